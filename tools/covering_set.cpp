@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <map>
-#include <tuple>
+#include <span>
 
 #include "kernels/common/moe_plan.h"
 #include "src/plan/profiles.h"
@@ -74,10 +74,10 @@ constexpr auto kVariants = std::to_array<Variant>({
      aligned(up(fp16, Activation::situ, GateLayout::interleaved32, fp32), Storage::row_major)},
 });
 
-// The warp groups of a two-consumer kernel trade registers, and wait for ever unless they start with these.
+// Warpgroups that trade registers wait for ever unless they start with these.
 int required_registers(const Tactic& tactic) {
   const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
-  return kernel != nullptr && kernel->consumers == 2 ? 168 : 0;
+  return kernel != nullptr && kernel->moves_registers() ? kernel->even_registers() : 0;
 }
 
 std::vector<Tactic> tactics_of(const GemmSpec& spec, const DeviceProfile& device) {
@@ -131,18 +131,89 @@ void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn
   jobs.push_back({"upload", target, cuda::upload_source(even ? kFewUploadWords : kMostUploadWords)});
 }
 
-void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
-  constexpr auto kPairs = std::to_array<std::pair<DType, DType>>(
-      {{bf16, int4x2}, {e4m3, e4m3}, {fp16, e2m1x2}, {e2m1x2, e2m1x2}, {e5m2, int8}});
-  size_t next = turn;
-  for (const size_t index : {0, 1}) {
-    GemmSpec spec = kVariants[next % kVariants.size()].spec;
-    std::tie(spec.input, spec.codes) = kPairs[next++ % kPairs.size()];
-    std::vector<Tactic> offered = tactics_of(spec, device);
-    std::erase_if(offered, [](const Tactic& tactic) { return tactic.refused(); });
-    jobs.push_back({offered.at(index).report.name + ", quantized", device.target(),
-                    cuda::gemm_source(spec, offered[index])});
+struct Format {
+  const char* name;
+  DType input, codes;
+  WeightForm form;
+  ScaleSpan x_scales = ScaleSpan::none;
+  bool fast_accumulation = false;
+
+  GemmSpec in(GemmSpec spec) const {
+    spec.input = input, spec.codes = codes, spec.form = form, spec.x_scales = x_scales;
+    spec.fast_accumulation = fast_accumulation;
+    spec.w_storage = Storage::row_major;
+    return spec;
   }
+};
+
+constexpr WeightForm packed_form(DType scales, u8 group, DType zeros = none, bool row_factors = false) {
+  return {Arrangement::packed, row_factors, scales, zeros, group};
+}
+
+constexpr auto kPackedFormats = std::to_array<Format>({
+    {"int4", bf16, int4x2, packed_form(bf16, 128)},
+    {"mxfp4", bf16, e2m1x2, packed_form(e8m0, 32)},
+    {"uint4 with zero points", bf16, uint4x2, packed_form(fp16, 32, int16)},
+    {"nvfp4", fp16, e2m1x2, packed_form(e4m3, 16, none, true)},
+    {"int8", bf16, int8, packed_form(none, 0, none, true)},
+    {"mxfp8", bf16, e4m3, packed_form(e8m0, 32)},
+    {"uint8 with zeros", fp16, uint8, packed_form(fp32, 64, fp32)},
+});
+
+constexpr auto kFp8Formats = std::to_array<Format>({
+    {"fp8_block", e4m3, e4m3, {Arrangement::fp8_blocks}, ScaleSpan::block},
+    {"fp8_channel", e4m3, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row},
+    {"fp8, fast", e5m2, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row, true},
+    {"e5m2 tensors", e4m3, e5m2, {Arrangement::fp8_rows}},
+});
+
+// Each tactic that the card offers, with the next format and the next variant that it takes. It requantizes
+// if it can.
+void add_quantized_gemms(std::vector<Job>& jobs, const DeviceProfile& device, std::span<const Format> formats,
+                         size_t& turn) {
+  const size_t count = tactics_of(formats[0].in(kVariants[0].spec), device).size();
+  for (size_t index = 0; index < count; ++index) {
+    for (size_t attempt = 0; attempt < formats.size(); ++attempt, ++turn) {
+      const Format& format = formats[turn % formats.size()];
+      const Variant& variant = kVariants[(turn + turn / formats.size()) % kVariants.size()];
+      GemmSpec spec = format.in(variant.spec);
+      if (spec.input == bf16 && !device.has_bf16_mma()) spec.input = fp16;
+      spec.requantizes = spec.form.is_fp8();
+      if (tactics_of(spec, device)[index].refused()) spec.requantizes = false;
+      const Tactic tactic = tactics_of(spec, device)[index];
+      if (tactic.refused()) continue;
+      jobs.push_back({concat(tactic.report.name, ", ", format.name, ", ", variant.name), device.target(),
+                      cuda::gemm_source(spec, tactic), required_registers(tactic)});
+      ++turn;
+      break;
+    }
+  }
+}
+
+void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
+  size_t next = 3 * turn;
+  add_quantized_gemms(jobs, device, kPackedFormats, next);
+  if (device.has_fp8()) add_quantized_gemms(jobs, device, kFp8Formats, next);
+
+  const Format plain{"plain", turn % 2 == 0 ? e2m1x2 : fp32, turn % 4 < 2 ? int4x2 : e4m3};
+  const GemmSpec general = plain.in(kVariants[turn % kVariants.size()].spec);
+  jobs.push_back(
+      {"simt, plain codes", device.target(), cuda::gemm_source(general, tactics_of(general, device).back())});
+  for (const Format& format :
+       {kPackedFormats[turn % kPackedFormats.size()], kFp8Formats[turn % kFp8Formats.size()]}) {
+    GemmSpec spec = format.in(kVariants[(turn + int{format.form.is_fp8()}) % 3].spec);
+    spec.input = format.form.is_fp8() ? bf16 : spec.input, spec.x_scales = ScaleSpan::none;
+    if (device.has_async_copy())
+      jobs.push_back({concat("small_batch, ", format.name), device.target(), cuda::small_batch_source(spec)});
+  }
+  constexpr auto kRecodings = std::to_array<recode::Spec>({{bf16, e4m3, ScaleSpan::block, true},
+                                                           {fp16, e4m3, ScaleSpan::row, false},
+                                                           {e5m2, e5m2, ScaleSpan::block, false}});
+  if (device.has_fp8())
+    jobs.push_back(
+        {"recode to FP8", device.target(), cuda::recode_source(kRecodings[turn % kRecodings.size()])});
+  jobs.push_back({"recode to 16 bits", device.target(),
+                  cuda::recode_source({turn % 2 == 0 ? e4m3 : e2m1x2, bf16, ScaleSpan::none, turn % 4 < 2})});
   const auto bit = [turn](size_t place) { return (turn >> place & 1) != 0; };
   jobs.push_back({"convert", device.target(), cuda::convert_source()});
   jobs.push_back({"swizzle", device.target(), cuda::swizzle_source({bit(0), bit(1), bit(2)})});

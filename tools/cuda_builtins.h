@@ -36,6 +36,7 @@ using float4 = Vector4<float>;
 extern const __device__ uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 __device__ int2 make_int2(int, int);
+__device__ int4 make_int4(int, int, int, int);
 __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 
 __device__ void __syncwarp(unsigned lanes = ~0U);
@@ -67,6 +68,7 @@ __device__ float __fadd_rn(float, float);
 __device__ float erfcf(float);
 __device__ float expf(float);
 __device__ float fabsf(float);
+__device__ float fmaxf(float, float);
 __device__ float log1pf(float);
 __device__ float sqrtf(float);
 __device__ float tanhf(float);

@@ -1,8 +1,8 @@
-// Quantizing and dequantizing weights, as passes of independent tasks. Every back end runs the same tasks, so
-// they all give the same codes and scales.
+// Quantizing, packing and dequantizing weights, as passes of independent tasks. Every back end runs the same
+// tasks, so they all give the same codes and scales.
 #pragma once
 
-#include "kernels/common/scales.h"
+#include "kernels/common/packing.h"
 
 namespace moiety::conversion {
 
@@ -11,6 +11,8 @@ enum class Pass : u8 {
   choose_scales,  // each block's scale and zero point; the global scales must be set
   encode,
   decode,
+  pack,  // from `codes` and `scales` to `units`
+  unpack,
 };
 
 constexpr i32 kSegment = 32;  // the columns that one task encodes or decodes
@@ -25,11 +27,17 @@ struct Params {
   Grid codes;
   WeightScales scales;
   u32* peaks;  // [experts, n]: as bits, in whose order NaN is largest
+  WeightForm form;
+  Experts units;  // if the form is packed
 
   // There are `experts * task_rows() * task_columns()` tasks.
-  MOIETY_INLINE i32 task_rows() const { return pass == Pass::choose_scales ? scales.scales.rows : n; }
+  MOIETY_INLINE i32 task_rows() const {
+    if (pass == Pass::pack) return round_up(n, packed::kRows);
+    return pass == Pass::choose_scales ? scales.scales.rows : n;
+  }
   MOIETY_INLINE i32 task_columns() const {
     if (pass == Pass::measure) return 1;
+    if (pass == Pass::pack || pass == Pass::unpack) return ceil_div(k, packed::kDepth);
     return pass == Pass::choose_scales ? scales.scales.columns : ceil_div(k, kSegment);
   }
   MOIETY_INLINE i64 tasks() const { return i64{experts} * task_rows() * task_columns(); }
@@ -78,7 +86,7 @@ MOIETY_INLINE float store_scale(const Grid& grid, i64 index, float wanted, float
 }
 
 MOIETY_INLINE void choose_scale(const Params& p, Task block) {
-  const auto& [grid, zeros, globals, groups, globals_divide] = p.scales;
+  const auto& [grid, zeros, globals, groups, globals_divide, unit] = p.scales;
   const i64 index = (i64{block.expert} * grid.rows + block.row) * grid.columns + block.column;
   const auto [low, high] = interval_of_block(p, block);
   const float peak = greater(high, -low);
@@ -118,11 +126,31 @@ MOIETY_INLINE void convert_segment(const Params& p, Task task) {
       });
 }
 
+MOIETY_INLINE void decode_packed_segment(const Params& p, Task task) {
+  const Matrix values = p.values.matrix(p.type, task.expert);
+  const Matrix units = p.units.matrix(DType::uint8, task.expert);
+  const RowScales scales(p.scales, task.expert, task.row);
+  for (i32 column = task.column * kSegment; column < lesser((task.column + 1) * kSegment, p.k); ++column)
+    values.store(p.type, task.row, column, scales.weight({p.codes.type, p.form}, units, task.row, column));
+}
+
+MOIETY_INLINE packed::UnitRow unit_row(const Params& p, Task task) {
+  const i32 first = task.column * packed::kDepth;
+  return {{p.codes.type, p.form},
+          packed::unit_at(p.units.matrix(DType::uint8, task.expert), task.row, first),
+          task.expert,
+          task.row,
+          first,
+          task.row < p.n ? lesser(p.k - first, i32{packed::kDepth}) : 0};
+}
+
 MOIETY_INLINE void run(const Params& p, Task task) {
   switch (p.pass) {
     case Pass::measure: return measure(p, task);
     case Pass::choose_scales: return choose_scale(p, task);
-    default: return convert_segment(p, task);
+    case Pass::pack: return unit_row(p, task).move<false>(p.codes, p.scales);
+    case Pass::unpack: return unit_row(p, task).move<true>(p.codes, p.scales);
+    default: return p.form.is_packed() ? decode_packed_segment(p, task) : convert_segment(p, task);
   }
 }
 

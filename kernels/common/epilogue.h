@@ -17,6 +17,19 @@ MOIETY_INLINE constexpr GateRows weight_rows_of(const GemmSpec& spec, i32 column
   return is_gated(spec.activation) ? gate_rows(spec.layout, column, columns) : GateRows{column, column};
 }
 
+// The tensor-core kernels leave out of their loops the scales that hold for a whole sum. This is their
+// product.
+MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 expert, i32 weight_row) {
+  float factor = spec.form.row_factors ? RowScales(p.w_scales, expert, weight_row).factor() : 1;
+  if (spec.form.scales != DType::none) factor *= p.w_scales.unit_for(spec.input, spec.codes);
+  if (is_fp8(spec.input) && spec.x_scales == ScaleSpan::none) factor *= p.x_scales.single_or(1);
+  return factor;
+}
+
+MOIETY_INLINE bool has_sum_factors(const GemmSpec& spec, const GemmParams& p) {
+  return spec.codes != DType::none && (spec.form.row_factors || sum_factor(spec, p, 0, 0) != 1);
+}
+
 // `column` must be in range.
 MOIETY_INLINE EpilogueColumn load_column(const GemmSpec& spec, const GemmParams& p, i32 expert, i32 column) {
   EpilogueColumn terms{weight_rows_of(spec, column, p.columns), 1, 0, 0};

@@ -17,7 +17,12 @@ struct GemmSpec {
   Storage x_storage, w_storage, out_storage;
   DType x_scale, expert_activation;  // `none` if absent
   DType codes;                       // of quantized weights, which a narrow x needs; otherwise `none`
+  WeightForm form;                   // of quantized weights
+  ScaleSpan x_scales;                // of a narrow x
+  bool fast_accumulation;            // FP8 sums may stay in the tensor cores, which keep fewer bits
+  bool requantizes;                  // once rounded to `output`, a GLU's result is stored as e4m3 in blocks
 
+  MOIETY_INLINE constexpr packed::Unit unit() const { return {codes, form}; }
   MOIETY_INLINE constexpr DType weights() const { return codes != DType::none ? codes : input; }
   bool operator==(const GemmSpec&) const = default;
 };
@@ -53,6 +58,10 @@ struct GemmParams {
   // Read only if the spec has codes.
   WeightScales w_scales;
   InputScales x_scales;  // by row of x
+
+  // Read only if the spec requantizes.
+  InputScales out_scale;  // a static one, if present
+  Matrix out_scales;      // float32, written for each row and block
 };
 
 }  // namespace moiety

@@ -21,12 +21,23 @@ struct Tactic {
   MOIETY_INLINE constexpr int weight_rows() const { return panels * kPanelRows; }
   // Of each block, in one warp.
   MOIETY_INLINE constexpr int warp_rows() const { return panels * kBlockRows / row_warps; }
-
-  // A stage is its weights, then its tokens. The epilogue borrows the stages, and needs no more.
-  MOIETY_INLINE constexpr int weight_bytes() const { return weight_rows() * kRowBytes; }
-  MOIETY_INLINE constexpr int stage_bytes() const { return weight_bytes() + max_tokens * kRowBytes; }
-  MOIETY_INLINE constexpr int shared_bytes() const { return stages * stage_bytes(); }
 };
+
+// A stage is its weights, its tokens and its scales. The epilogue borrows the stages, and needs no more.
+struct SharedPlan {
+  int tokens, scales;  // offsets in a stage
+  int stage_bytes, bytes;
+};
+
+MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tactic& tactic) {
+  SharedPlan plan{};
+  plan.tokens = round_up(weight_bytes(spec, tactic.weight_rows()), kRowBytes);
+  plan.scales = plan.tokens + token_sheets(spec) * tactic.max_tokens * kRowBytes;
+  plan.stage_bytes =
+      plan.scales + round_up(scale_bytes(spec, tactic.weight_rows(), tactic.max_tokens), kRowBytes);
+  plan.bytes = tactic.stages * plan.stage_bytes;
+  return plan;
+}
 
 MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic& tactic) {
   return panels_by_tokens(spec, tactic.panels, tactic.max_tokens);

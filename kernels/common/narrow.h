@@ -57,7 +57,11 @@ constexpr u32 kE8m0Nan = 0xff;
 MOIETY_INLINE float decode(DType type, u32 code) {
   switch (type) {
     case DType::e4m3:
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+      return fp16_to_float(static_cast<u16>(ptx::e4m3_to_fp16(static_cast<u16>(code))));
+#else
       return float_of(bits_of(SmallFloat<4, 3>::widen(code)) | ((code & kFp8Nan) == kFp8Nan ? kFloatNan : 0));
+#endif
     case DType::e5m2: return fp16_to_float(static_cast<u16>(code << 8));
     case DType::e2m1x2: return SmallFloat<2, 1>::widen(code);
     case DType::e8m0: return float_of(code << 23 | (code == 0 || code == kE8m0Nan ? 1U << 22 : 0));

@@ -1,4 +1,5 @@
-// How both tensor-core families hold 16-bit operands in shared memory.
+// How both tensor-core families hold their operands in shared memory. Sizes are those of 16-bit
+// operands; FP8 ones fill the same bytes with twice the depth.
 #pragma once
 
 #include "kernels/common/epilogue.h"
@@ -23,6 +24,38 @@ constexpr int kPanelRows = kBlocks * kBlockRows;
 // Where 16-byte vector `vector` of a row lies. Eight rows put the same vector in eight different banks.
 MOIETY_INLINE constexpr u32 swizzled(u32 row, u32 vector) {
   return row * kRowBytes + (vector ^ row % 8) * kVectorBytes;
+}
+
+// A stage of quantized weights is one unit or one block of scales deep.
+static_assert(packed::kDepth == 2 * kDepth && kFp8Block == 2 * kDepth);
+MOIETY_INLINE constexpr int stage_depth(const GemmSpec& spec) {
+  return spec.codes != DType::none ? 2 * kDepth : kDepth;
+}
+
+// So beside packed weights it has two sheets of token rows, one after the other.
+MOIETY_INLINE constexpr int token_sheets(const GemmSpec& spec) { return spec.form.is_packed() ? 2 : 1; }
+
+MOIETY_INLINE constexpr int weight_bytes(const GemmSpec& spec, int rows) {
+  return spec.form.is_packed() ? rows / packed::kRows * spec.unit().bytes() : rows * kRowBytes;
+}
+
+MOIETY_INLINE constexpr bool has_token_scales(const GemmSpec& spec) {
+  return spec.x_scales != ScaleSpan::none;
+}
+MOIETY_INLINE constexpr bool has_strip_scales(const GemmSpec& spec) {
+  return spec.form.arrangement == Arrangement::fp8_blocks;
+}
+
+// Of one stage; see StageScales.
+MOIETY_INLINE constexpr int scale_bytes(const GemmSpec& spec, int rows, int tokens) {
+  if (!has_token_scales(spec) && !has_strip_scales(spec)) return 0;
+  return (tokens + rows / kFp8StripRows) * static_cast<int>(sizeof(float));
+}
+
+// Whether FP8 sums leave the tensor cores after each stage. Scales that change along K leave no choice.
+MOIETY_INLINE constexpr bool promotes(const GemmSpec& spec) {
+  return is_fp8(spec.input) &&
+         (!spec.fast_accumulation || spec.x_scales == ScaleSpan::block || has_strip_scales(spec));
 }
 
 // Gate and up rows that alternate cannot be parted by a wide copy in every major order. They are loaded as

@@ -1,9 +1,8 @@
 // What turns a quantized operand's codes into values: (code - zero_point) * scale + zero.
 #pragma once
 
-#include "kernels/common/narrow.h"
-#include "kernels/common/operands.h"
 #include "kernels/common/scale_layout.h"
+#include "kernels/common/weight_form.h"
 
 namespace moiety {
 
@@ -36,13 +35,21 @@ struct Grid {
   }
 };
 
-// Weights with no scales are their codes.
+// Weights with no scales are their codes. Scales and zeros that are packed with the codes are absent here.
 struct WeightScales {
   Grid scales;
   Grid zeros;    // shaped like the scales: zero points if int16, and otherwise added
   Grid globals;  // float32 in one column: they multiply the scales, or divide them
   Grid groups;   // int32: each column's scale, for weights whose groups are not runs of columns
   bool globals_divide;
+  float unit;  // a power of two that no packed scale exceeds
+
+  // What packed scales are divided by while their weights are decoded to `type`. In bfloat16 that only makes
+  // room for PairDecoder::kDeficit; in float16 it puts the weights near the top of the range.
+  MOIETY_INLINE float unit_for(DType type, DType codes) const {
+    if (type == DType::bf16) return greater(unit, 1.0F);
+    return is_fp8(codes) || codes == DType::e2m1x2 ? unit : unit / 64;
+  }
 };
 
 // The scales of one row of one expert.
@@ -63,6 +70,20 @@ class RowScales {
     return of_group(groups_ != nullptr ? groups_[column] : column / all_.scales.block_columns);
   }
 
+  // Of any arrangement.
+  MOIETY_INLINE float weight(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
+    if (!unit.form.is_packed()) return at(column)(load_code(unit.codes, codes, row, column));
+    const char* const start = packed::unit_at(codes, row, column);
+    const float code = decode(unit.codes, unit.code_at(start, row % packed::kRows, column % packed::kDepth));
+    if (unit.form.scales == DType::none) return at(column)(code);
+    const i32 index = column % packed::kDepth / unit.form.group * packed::kRows + row % packed::kRows;
+    return affine(unit.form.scales, start + unit.scales(), unit.form.zeros, start + unit.zeros(),
+                  index)(code);
+  }
+
+  // All of its scales that hold for the whole row, if `scales` do.
+  MOIETY_INLINE float factor() const { return all_.scales.present() ? of_group(0).scale : with_global(1); }
+
   // Calls `visit(from, to, affine)` for runs of columns that together are [first, end).
   template <class Visit>
   MOIETY_INLINE void for_each_run(i32 first, i32 end, const Visit& visit) const {
@@ -76,18 +97,25 @@ class RowScales {
   }
 
  private:
-  MOIETY_INLINE Affine of_group(i32 group) const {
-    const float scale = load_scale(all_.scales.type, all_.scales.data, start_ + group);
-    Affine affine{.scale = all_.globals_divide ? scale / global_ : scale * global_};
-    if (all_.zeros.present()) {
-      const float zero = load_scale(all_.zeros.type, all_.zeros.data, start_ + group);
-      if (all_.zeros.type == DType::int16) {
-        affine.zero_point = zero;
-      } else {
-        affine.zero = zero;
-      }
+  MOIETY_INLINE float with_global(float scale) const {
+    return all_.globals_divide ? scale / global_ : scale * global_;
+  }
+
+  MOIETY_INLINE Affine affine(DType scale_type, const void* scales, DType zero_type, const void* zeros,
+                              i64 index) const {
+    Affine result{.scale = with_global(load_scale(scale_type, scales, index))};
+    if (zero_type == DType::none) return result;
+    const float zero = load_scale(zero_type, zeros, index);
+    if (zero_type == DType::int16) {
+      result.zero_point = zero;
+    } else {
+      result.zero = zero;
     }
-    return affine;
+    return result;
+  }
+
+  MOIETY_INLINE Affine of_group(i32 group) const {
+    return affine(all_.scales.type, all_.scales.data, all_.zeros.type, all_.zeros.data, start_ + group);
   }
 
   const WeightScales& all_;
@@ -102,6 +130,15 @@ struct GroupStart {
   i64 padded_row;
 };
 
+// Which scales of x a kernel is compiled for. The first three are what the tensor cores take.
+enum class ScaleSpan : u8 {
+  none,    // at most one value, on the host
+  row,     // float32 on the device, one for each row
+  block,   // likewise, for each kFp8Block columns of a row
+  narrow,  // one of those two, in another type
+  finer,   // for fewer columns
+};
+
 // The scales of a quantized x: one for each row and run of `block_columns` columns.
 struct InputScales {
   Matrix values;  // if its data is null, `host_value` serves all
@@ -109,6 +146,21 @@ struct InputScales {
   i32 block_columns;
   i32 swizzled_bytes;  // the length of `values`, if they are flat and swizzled; otherwise 0
   DType type;          // `none` if absent
+
+  MOIETY_INLINE bool present() const { return type != DType::none; }
+
+  // For scales that are one value at most.
+  MOIETY_INLINE float single_or(float otherwise) const {
+    if (!present()) return otherwise;
+    return values.data == nullptr ? host_value : load_float(type, values.data, 0);
+  }
+
+  MOIETY_INLINE ScaleSpan span() const {
+    if (values.data == nullptr) return ScaleSpan::none;
+    if (block_columns < kFp8Block) return ScaleSpan::finer;
+    if (type != DType::fp32) return ScaleSpan::narrow;
+    return block_columns == kFp8Block ? ScaleSpan::block : ScaleSpan::row;
+  }
 
   // Offsets on a GPU are not checked, so a scale past the end counts as 0.
   MOIETY_INLINE float at(GroupStart group, i32 row, i32 column, i32 columns) const {

@@ -25,8 +25,12 @@ namespace moiety::small_batch {
 constexpr int kRows = 16;
 constexpr int kMaxTokens = 8;
 
-constexpr int kMaxWarps = 6;
-constexpr int kMaxSlots = kMaxWarps * kWarpSize;  // a thread for each
+// Quantized weights make smaller stages and more instructions, so they take more warps.
+constexpr int kMaxWarps = 12;
+MOIETY_INLINE constexpr int most_warps(const GemmSpec& spec) {
+  return spec.codes != DType::none ? kMaxWarps : kMaxWarps / 2;
+}
+constexpr int kMaxSlots = 192;  // a thread for each
 
 // Each warp has a ring of stages. A stage is its weight rows, then a row for each token.
 constexpr int kStages = 3;
@@ -34,8 +38,18 @@ constexpr int kElementBytes = 2;
 constexpr int kRowBytes = kWarpSize * kVectorBytes;  // one copy by a whole warp
 constexpr int kDepth = kRowBytes / kElementBytes;
 
-MOIETY_INLINE constexpr int stage_bytes(int tokens) { return (kRows + tokens) * kRowBytes; }
-MOIETY_INLINE constexpr int ring_bytes(int tokens) { return kStages * stage_bytes(tokens); }
+MOIETY_INLINE constexpr int weight_bytes(const GemmSpec& spec) {
+  if (spec.form.is_packed())
+    return 2 * round_up(kDepth / packed::kDepth * spec.unit().bytes(), kRowBytes / 2);
+  const int scales = spec.form.arrangement == Arrangement::fp8_blocks ? kRows * kDepth / kFp8Block : 0;
+  return kRows * kDepth * bytes_of(spec.weights()) + scales * static_cast<int>(sizeof(float));
+}
+MOIETY_INLINE constexpr int stage_bytes(const GemmSpec& spec, int tokens) {
+  return weight_bytes(spec) + tokens * kRowBytes;
+}
+MOIETY_INLINE constexpr int ring_bytes(const GemmSpec& spec, int tokens) {
+  return kStages * stage_bytes(spec, tokens);
+}
 
 // A group is an expert with at most one slot of each token. The table lies before the rings.
 struct alignas(kCacheLineBytes) Table {
@@ -48,8 +62,8 @@ struct alignas(kCacheLineBytes) Table {
   bool passes_on[kMaxWarps];  // the unit that a warp inherited goes on past its run
 };
 
-MOIETY_INLINE constexpr int shared_bytes(int warps, int tokens) {
-  return static_cast<int>(sizeof(Table)) + warps * ring_bytes(tokens);
+MOIETY_INLINE constexpr int shared_bytes(const GemmSpec& spec, int warps, int tokens) {
+  return static_cast<int>(sizeof(Table)) + warps * ring_bytes(spec, tokens);
 }
 
 }  // namespace moiety::small_batch

@@ -23,8 +23,11 @@ struct Tactic {
   // The output is staged for TMA in slices of `slice_tokens` rows, `slices` of them for each consumer.
   // With none, threads store it, by way of one slice of raw sums.
   int slice_tokens, slices;
+  int blocks_per_sm = 1;
 
   MOIETY_INLINE constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }
+  MOIETY_INLINE constexpr bool moves_registers() const { return consumers * blocks_per_sm > 1; }
+  MOIETY_INLINE constexpr int even_registers() const { return 65536 / (threads() * blocks_per_sm) / 8 * 8; }
   MOIETY_INLINE constexpr int weight_rows() const { return consumers * kPanelRows; }
 };
 
@@ -32,32 +35,43 @@ MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic&
   return panels_by_tokens(spec, tactic.consumers, tactic.cluster * tactic.max_tokens);
 }
 
+// Weights are fetched in boxes of this many consecutive rows. TMA fills one outside the matrix with zeros.
+MOIETY_INLINE constexpr int weight_box_rows(const GemmSpec& spec) {
+  return is_gated(spec.activation) && spec.layout == GateLayout::interleaved32 ? 32 : kBlockRows;
+}
+
+// Where row `position` of a tile's weights lies in a stage: if they are packed, its unit. A box starts on a
+// multiple of 128 bytes.
+MOIETY_INLINE constexpr int weight_offset(const GemmSpec& spec, int position) {
+  const int box_rows = weight_box_rows(spec);
+  return position / box_rows * round_up(weight_bytes(spec, box_rows), kRowBytes) +
+         weight_bytes(spec, position % box_rows);
+}
+
 // Byte offsets from a 1024-byte boundary, which is the period of the swizzle.
 struct SharedPlan {
   int weight_bytes, stage_bytes;  // a stage is its weights, then its tokens; the stages start at 0
   int slice_bytes, staging;
+  int scale_bytes, scales;  // for each stage
   int tiles, tile_ready, full, empty;
   int bytes;
 };
 
 MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tactic& tactic) {
   SharedPlan plan{};
-  plan.weight_bytes = tactic.weight_rows() * kRowBytes;
-  plan.stage_bytes = plan.weight_bytes + tactic.max_tokens * kRowBytes;
+  plan.weight_bytes = round_up(weight_offset(spec, tactic.weight_rows()), 8 * kRowBytes);
+  plan.stage_bytes = plan.weight_bytes + token_sheets(spec) * tactic.max_tokens * kRowBytes;
   plan.slice_bytes = tactic.slices > 0 ? output_blocks(spec) * tactic.slice_tokens * kRowBytes
                                        : kRawSliceRows * kRawSlicePitch * static_cast<int>(sizeof(float));
   plan.staging = tactic.stages * plan.stage_bytes;
-  plan.tiles = plan.staging + tactic.consumers * greater(tactic.slices, 1) * plan.slice_bytes;
+  plan.scale_bytes = scale_bytes(spec, tactic.weight_rows(), tactic.max_tokens);
+  plan.scales = plan.staging + tactic.consumers * greater(tactic.slices, 1) * plan.slice_bytes;
+  plan.tiles = plan.scales + tactic.stages * plan.scale_bytes;
   plan.tile_ready = plan.tiles + kQueueDepth * static_cast<int>(sizeof(Tile));
   plan.full = plan.tile_ready + kQueueDepth * kBarrierBytes;
   plan.empty = plan.full + tactic.stages * kBarrierBytes;
   plan.bytes = plan.empty + tactic.stages * kBarrierBytes;
   return plan;
-}
-
-// Weights are fetched in boxes of this many consecutive rows. TMA fills one outside the matrix with zeros.
-MOIETY_INLINE constexpr int weight_box_rows(const GemmSpec& spec) {
-  return is_gated(spec.activation) && spec.layout == GateLayout::interleaved32 ? 32 : kBlockRows;
 }
 
 // One tensor map serves all experts, through its two outer dimensions. Stacked weights use the first.
@@ -66,7 +80,7 @@ constexpr i64 kLowDigitBytes = kVectorBytes;
 constexpr i64 kHighDigitBytes = i64{1} << 32;
 
 struct Arguments {
-  TensorMap weights;  // [high digit, expert or low digit, outer, inner]
+  TensorMap weights;  // [high digit, expert or low digit, outer, inner]; packed, [expert, unit, strip, word]
   TensorMap tokens;   // [rows, k]; unused with a gather
   // Stores must stop at the end of a group, but TMA clips only at the end of a dimension. So rows get two
   // dimensions of equal stride, [rows + 1, slice_tokens, columns], from a base `slice_tokens` rows early.

@@ -22,6 +22,12 @@ class Elements {
     }
   }
 
+  // One vector.
+  MOIETY_DEVICE void load_shared(const void* from) {
+    const uint4 vector = *static_cast<const uint4*>(from);
+    words_[0] = vector.x, words_[1] = vector.y, words_[2] = vector.z, words_[3] = vector.w;
+  }
+
   MOIETY_DEVICE float operator[](int i) const {
     const u32 word = words_[i / kPerWord];
     if constexpr (kType == DType::fp32) return float_of(word);

@@ -110,7 +110,7 @@ MOIETY_DEVICE void multiply_quantized_tile(Sums& sums, const GemmParams& p, cons
     for (int position = first_position; position < kWeightRows; position += kSide) {
       const i32 row = weight_row_at(p, tile, position);
       stage.weights[own_k][position] =
-          k < p.k ? RowScales(p.w_scales, tile.group, row).at(k)(load_code(kSpec.codes, codes, row, k)) : 0;
+          k < p.k ? RowScales(p.w_scales, tile.group, row).weight(kSpec.unit(), codes, row, k) : 0;
     }
 #pragma unroll 1
     for (int position = first_position; position < kTactic.max_tokens; position += kSide) {

@@ -28,13 +28,22 @@ MOIETY_DEVICE void copy_partial_vector(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// Copies 4 bytes through L1, or does nothing. There is no branch.
+MOIETY_DEVICE void copy_word(u32 to, const void* from, bool wanted) {
+  asm volatile(
+      "{.reg .pred wanted; setp.ne.u32 wanted, %2, 0; @wanted cp.async.ca.shared.global [%0], [%1], 4;}" ::
+          "r"(to),
+      "l"(from), "r"(u32{wanted})
+      : "memory");
+}
+
 // `address += bytes`, in place: the compiler may not turn it into a base and a shared offset.
 MOIETY_DEVICE void advance(const char*& address, i64 bytes) {
   address += bytes;
   asm volatile("" : "+l"(address));
 }
 
-// One of `barrier`'s arrivals, made when this thread's copy_vector calls so far have landed.
+// One of `barrier`'s arrivals, made when this thread's copies so far have landed.
 MOIETY_DEVICE void arrive_after_copies(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");
 }

@@ -57,6 +57,23 @@ MOIETY_DEVICE void mma(float (&sums)[4], const Fragment& a, const u32* b) {
         : "r"(m[2 * half]), "r"(m[2 * half + 1]), "r"(b[half]));
   }
 #endif
+}
+
+// The same with FP8 and twice the depth, from SM89 on. Two codes take the place of each 16-bit value.
+template <DType kA, DType kB>
+MOIETY_DEVICE void mma_fp8(float (&sums)[4], const Fragment& a, const u32* b) {
+  const u32* m = a.matrices;
+#define MOIETY_MMA(A, B)                                                     \
+  if constexpr (kA == DType::A && kB == DType::B)                            \
+  asm("mma.sync.aligned.m16n8k32.row.col.f32." #A "." #B                     \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : MOIETY_SUMS                                                          \
+      : "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3]), "r"(b[0]), "r"(b[1]))
+  MOIETY_MMA(e4m3, e4m3);
+  MOIETY_MMA(e4m3, e5m2);
+  MOIETY_MMA(e5m2, e4m3);
+  MOIETY_MMA(e5m2, e5m2);
+#undef MOIETY_MMA
 #undef MOIETY_SUMS
 }
 

@@ -24,12 +24,19 @@ struct MatrixDescriptor {
 // Orders earlier register accesses before the wgmmas that follow.
 MOIETY_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-MOIETY_DEVICE void wgmma_commit_and_wait() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+MOIETY_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Returns when all but the latest `kPending` commits are done.
+template <int kPending>
+MOIETY_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // The compiler believes that a wgmma's sums are ready when it is issued. This keeps their use after the wait.
 MOIETY_DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// Likewise, this keeps the making of a register operand before the fence.
+MOIETY_DEVICE void pin(u32& operand) { asm volatile("" : "+r"(operand)::"memory"); }
 
 // __shfl_sync works on integers. The compiler would then keep the sums as integers, and the moves that
 // convert them for each wgmma would force waits into the main loop.
@@ -54,7 +61,11 @@ MOIETY_DEVICE void grow_registers() {
 // c = 8j + 2 * (lane % 4), a thread's sums[4j..4j + 3] are (r, c), (r, c + 1), (r + 8, c) and (r + 8, c + 1).
 // b is K-major. From one k to the next is `kABytesPerK` in a: 2 if it is K-major too, else it is M-major.
 //
+// FP8 operands are twice as deep, and K-major.
+//
 // That is four instructions. They share one statement because compile time grows with the number of operands.
+//
+// With `a` in registers it is one instruction, of depth 16. Each warp has a ptx::Fragment of its own 16 rows.
 template <int kN>
 struct Wgmma;
 
@@ -77,44 +88,63 @@ struct Wgmma;
 #define MOIETY_SUM_NAME(i) ", %" #i
 #define MOIETY_SUM_OPERAND(i) , "+f"(sums[i])
 
-#define MOIETY_K16(TYPE, N, M_MAJOR, A_STEP)                                                               \
-  "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                                          \
-  " {%0" MOIETY_SUMS_##N(MOIETY_SUM_NAME) "}, a, b, add, 1, 1, %" #M_MAJOR ", 0;"                          \
+#define MOIETY_INSTRUCTION(N, SHAPE) \
+  "wgmma.mma_async.sync.aligned.m64n" #N SHAPE " {%0" MOIETY_SUMS_##N(MOIETY_SUM_NAME) "}, "
+
+#define MOIETY_STEP(N, SHAPE, MAJOR, A_STEP)                                                               \
+  MOIETY_INSTRUCTION(N, SHAPE) "a, b, add, 1, 1" MAJOR ";"                                                 \
   "add.u64 a, a, %" #A_STEP "; add.u64 b, b, 2; mov.pred add, 1;"
 
-#define MOIETY_K64(TYPE, N, A, B, ADD, ...)                                                                \
+#define MOIETY_FROM_SHARED(N, SHAPE, MAJOR, A, B, ADD, A_STEP)                                             \
   asm volatile("{.reg .b64 a, b; .reg .pred add;"                                                          \
                "mov.b64 a, %" #A "; mov.b64 b, %" #B "; setp.ne.u32 add, %" #ADD ", 0;"                    \
-               MOIETY_K16(TYPE, N, __VA_ARGS__) MOIETY_K16(TYPE, N, __VA_ARGS__)                           \
-               MOIETY_K16(TYPE, N, __VA_ARGS__) MOIETY_K16(TYPE, N, __VA_ARGS__) "}"                       \
+               MOIETY_STEP(N, SHAPE, MAJOR, A_STEP) MOIETY_STEP(N, SHAPE, MAJOR, A_STEP)                   \
+               MOIETY_STEP(N, SHAPE, MAJOR, A_STEP) MOIETY_STEP(N, SHAPE, MAJOR, A_STEP) "}"               \
                : "+f"(sums[0]) MOIETY_SUMS_##N(MOIETY_SUM_OPERAND)                                         \
-               : "l"(a.bits()), "l"(b.bits()), "r"(u32{add}), "n"(int{kABytesPerK != 2}), "n"(kABytesPerK))
+               : "l"(a.bits()), "l"(b.bits()), "r"(u32{add}), "n"(kABytesPerK), "n"(int{kABytesPerK != 2}))
 
-#define MOIETY_WGMMA(N, ...)                                                                               \
+#define MOIETY_FROM_REGISTERS(N, SHAPE, A0, A1, A2, A3, B, ADD)                                            \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, %" #ADD ", 0;" MOIETY_INSTRUCTION(N, SHAPE)              \
+               "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, 0;}"                         \
+               : "+f"(sums[0]) MOIETY_SUMS_##N(MOIETY_SUM_OPERAND)                                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(u32{add}))
+
+#define MOIETY_FP8(N, A, B, ...)                                                                           \
+  if constexpr (kA == DType::A && kB == DType::B) MOIETY_FROM_SHARED(N, "k32.f32." #A "." #B, "", __VA_ARGS__)
+
+#define MOIETY_WGMMA(N, I0, I1, I2, I3, I4, I5)                                                            \
   template <>                                                                                              \
   struct Wgmma<N> {                                                                                        \
-    template <DType kType, int kABytesPerK>                                                                \
+    template <DType kA, DType kB, int kABytesPerK>                                                         \
     static MOIETY_DEVICE void run(float* sums, MatrixDescriptor a, MatrixDescriptor b, bool add) {         \
-      if constexpr (kType == DType::bf16) {                                                                \
-        MOIETY_K64("bf16", N, __VA_ARGS__);                                                                \
-      } else {                                                                                             \
-        MOIETY_K64("f16", N, __VA_ARGS__);                                                                 \
-      }                                                                                                    \
+      if constexpr (kA == DType::bf16)                                                                     \
+        MOIETY_FROM_SHARED(N, "k16.f32.bf16.bf16", ", %" #I4 ", 0", I0, I1, I2, I3);                       \
+      if constexpr (kA == DType::fp16)                                                                     \
+        MOIETY_FROM_SHARED(N, "k16.f32.f16.f16", ", %" #I4 ", 0", I0, I1, I2, I3);                         \
+      MOIETY_FP8(N, e4m3, e4m3, I0, I1, I2, I3);                                                           \
+      MOIETY_FP8(N, e4m3, e5m2, I0, I1, I2, I3);                                                           \
+      MOIETY_FP8(N, e5m2, e4m3, I0, I1, I2, I3);                                                           \
+      MOIETY_FP8(N, e5m2, e5m2, I0, I1, I2, I3);                                                           \
+    }                                                                                                      \
+    template <DType kType>                                                                                 \
+    static MOIETY_DEVICE void run(float* sums, const u32 (&a)[4], MatrixDescriptor b, bool add) {          \
+      if constexpr (kType == DType::bf16) MOIETY_FROM_REGISTERS(N, "k16.f32.bf16.bf16", I0, I1, I2, I3, I4, I5); \
+      if constexpr (kType == DType::fp16) MOIETY_FROM_REGISTERS(N, "k16.f32.f16.f16", I0, I1, I2, I3, I4, I5); \
     }                                                                                                      \
   };
 
-MOIETY_WGMMA(16, 8, 9, 10, 11, 12)
-MOIETY_WGMMA(32, 16, 17, 18, 19, 20)
-MOIETY_WGMMA(48, 24, 25, 26, 27, 28)
-MOIETY_WGMMA(64, 32, 33, 34, 35, 36)
-MOIETY_WGMMA(80, 40, 41, 42, 43, 44)
-MOIETY_WGMMA(96, 48, 49, 50, 51, 52)
-MOIETY_WGMMA(112, 56, 57, 58, 59, 60)
-MOIETY_WGMMA(128, 64, 65, 66, 67, 68)
-MOIETY_WGMMA(144, 72, 73, 74, 75, 76)
-MOIETY_WGMMA(160, 80, 81, 82, 83, 84)
-MOIETY_WGMMA(176, 88, 89, 90, 91, 92)
-MOIETY_WGMMA(192, 96, 97, 98, 99, 100)
+MOIETY_WGMMA(16, 8, 9, 10, 11, 12, 13)
+MOIETY_WGMMA(32, 16, 17, 18, 19, 20, 21)
+MOIETY_WGMMA(48, 24, 25, 26, 27, 28, 29)
+MOIETY_WGMMA(64, 32, 33, 34, 35, 36, 37)
+MOIETY_WGMMA(80, 40, 41, 42, 43, 44, 45)
+MOIETY_WGMMA(96, 48, 49, 50, 51, 52, 53)
+MOIETY_WGMMA(112, 56, 57, 58, 59, 60, 61)
+MOIETY_WGMMA(128, 64, 65, 66, 67, 68, 69)
+MOIETY_WGMMA(144, 72, 73, 74, 75, 76, 77)
+MOIETY_WGMMA(160, 80, 81, 82, 83, 84, 85)
+MOIETY_WGMMA(176, 88, 89, 90, 91, 92, 93)
+MOIETY_WGMMA(192, 96, 97, 98, 99, 100, 101)
 // clang-format on
 
 }  // namespace moiety::ptx

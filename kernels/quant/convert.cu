@@ -4,7 +4,7 @@
 
 namespace moiety::conversion {
 
-extern "C" __global__ void __launch_bounds__(kThreads) moiety_convert(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(kThreads, 2) moiety_convert(const __grid_constant__ Params p) {
   ptx::wait_for_previous_kernel();
   for (i64 task = i64{blockIdx.x} * kThreads + threadIdx.x; task < p.tasks();
        task += i64{gridDim.x} * kThreads) {

@@ -16,7 +16,8 @@ bool same_view(const Tensor& a, const Tensor& b) {
 }
 
 CheckedWeights in_place(const Tensor& stack, Storage storage, const ops::Weights& weights) {
-  return {stack, storage, weights, is_fp8(stack.type) ? stack.type : DType::none, is_fp8(stack.type)};
+  if (!is_fp8(stack.type)) return {stack, storage, weights};
+  return {stack, storage, weights, stack.type, {Arrangement::fp8_rows}, true};
 }
 
 }  // namespace
@@ -88,9 +89,10 @@ CheckedWeights Arguments::quantized(const char* name, const moiety_quantized& gi
                                         .type = layout.codes,
                                         .rank = 3,
                                         .shape = {layout.experts, layout.n, layout.k}});
-  const Storage storage = given.codes().columns % kVectorBytes == 0 ? Storage::row_major : Storage::strided;
-  return {
-      stack, storage, {given.experts(), {}, given.scales()}, layout.codes, formats::is_fp8(layout.format)};
+  const Storage storage =
+      given.experts().first.row_stride % kVectorBytes == 0 ? Storage::row_major : Storage::strided;
+  return {stack,        storage,      {given.experts(), {}, given.scales()},
+          layout.codes, given.form(), formats::is_fp8(layout.format)};
 }
 
 CheckedWeights Arguments::weights(const char* name, const moiety_weights& given, const Tensor* model,

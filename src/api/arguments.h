@@ -24,7 +24,8 @@ struct CheckedWeights {
   Storage storage;
   ops::Weights weights;
   DType codes = DType::none;  // if they are quantized
-  bool takes_fp8 = false;     // a card with FP8 could quantize x for them
+  WeightForm form{};
+  bool takes_fp8 = false;  // a card with FP8 could quantize x for them
 
   bool separate() const { return !weights.table.empty(); }
 };

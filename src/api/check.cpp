@@ -83,7 +83,9 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
                       .x_storage = row_storage_of(x),
                       .w_storage = w.storage,
                       .out_storage = row_storage_of(out),
-                      .codes = w.codes};
+                      .codes = w.codes,
+                      .form = w.form,
+                      .x_scales = input.quantized() ? x_scales.span() : ScaleSpan::none};
   return {{x.device, {spec, rows, groups, n, k}, alpha_source, w.separate()},
           {.rows = rows,
            .x = x.matrix(),
@@ -166,7 +168,10 @@ Call<ops::FusedMoe> check_experts(const moiety_fused_moe_args& args, Arguments& 
            .weight_on_input = args.weight_on_input != 0,
            .expert_activation = expert_activation.type,
            .w1_codes = w1.codes,
-           .w2_codes = w2.codes},
+           .w2_codes = w2.codes,
+           .w1_form = w1.form,
+           .w2_form = w2.form,
+           .x_scales = input != nullptr && input->quantized() ? x_scales.span() : ScaleSpan::none},
           {.w1 = w1.weights,
            .w2 = w2.weights,
            .bias1 = bias1.matrix(),

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "src/formats/quantized.h"
-
 namespace moiety::api {
 namespace {
 
@@ -23,14 +21,14 @@ InputScales read_single(Arguments& read, const moiety_tensor& given) {
 }
 
 InputScales read_float_scales(const Tensor& scales, const Input& input) {
-  const i32 blocks = ceil_div(input.columns, formats::kFp8Block);
+  const i32 blocks = ceil_div(input.columns, kFp8Block);
   const bool by_row = scales.rank == 1 || (scales.rank == 2 && scales.shape[1] == 1);
   if (scales.shape[0] != input.rows || !(by_row || (scales.rank == 2 && scales.shape[1] == blocks))) {
     fail(MOIETY_BAD_VALUE, has_shape(scales), ", but ", has_shape(input.x), "; expected one value, [",
-         input.rows, "] for rows, or [", input.rows, ", ", blocks, "] for blocks of ", formats::kFp8Block);
+         input.rows, "] for rows, or [", input.rows, ", ", blocks, "] for blocks of ", kFp8Block);
   }
   return {.values = {scales.data, scales.strides[0], by_row ? 0 : scales.strides[1]},
-          .block_columns = by_row ? kMaxExtent : formats::kFp8Block,
+          .block_columns = by_row ? kMaxExtent : kFp8Block,
           .type = scales.type};
 }
 
@@ -50,8 +48,8 @@ InputScales read_byte_scales(const Tensor& scales, const Input& input, bool may_
   if (scales.rank == 2 && scales.shape[0] == shape.rows && scales.shape[1] == shape.blocks)
     return {.values = scales.matrix(), .block_columns = block, .type = type};
   if (scales.type == e8m0 && is_fp8(input.type) && scales.rank == 2 && scales.shape[0] == input.rows &&
-      scales.shape[1] == ceil_div(input.columns, formats::kFp8Block)) {
-    return {.values = scales.matrix(), .block_columns = formats::kFp8Block, .type = e8m0};
+      scales.shape[1] == ceil_div(input.columns, kFp8Block)) {
+    return {.values = scales.matrix(), .block_columns = kFp8Block, .type = e8m0};
   }
   if (may_be_swizzled && scales.rank == 1 && scales.shape[0] >= shape.padded_bytes()) {
     return {.values = {scales.data, 0, scales.strides[0]},
@@ -97,8 +95,6 @@ InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const
       fail(MOIETY_BAD_VALUE, "x_scale is given, but x has dtype ", describe(input.type),
            "; expected a quantized x, or one static value with FP8 weights");
     }
-    read_single(read, *given);  // x stays as it is, which needs no scale
-    return {};
   }
   if (single) return read_single(read, *given);
   const Tensor& scales = read.input_of_any_rank("x_scale", *given, {fp32, bf16, fp16, e8m0, e4m3, uint8});

@@ -194,7 +194,9 @@ void BoundLayer::read_shared_expert(const moiety_layer_config& config) {
                           .w2_storage = w2.storage,
                           .gate_storage = gated ? storage_of(as_row(gate)) : Storage::row_major,
                           .w1_codes = w1.codes,
-                          .w2_codes = w2.codes};
+                          .w2_codes = w2.codes,
+                          .w1_form = w1.form,
+                          .w2_form = w2.form};
   call_.operands.shared = {.w1 = w1.weights,
                            .w2 = w2.weights,
                            .bias1 = {bias1.data, 0, bias1.strides[0]},

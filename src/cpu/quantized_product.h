@@ -59,7 +59,7 @@ inline void pack_row(const Block& block, GroupStart start, i32 row, Range slab) 
   }
   float* const values = block.scratch.w;
   widen(block.spec.input, p.x, block.x_row(row), slab, values);
-  for (i32 done = 0; p.x_scales.type != DType::none && done < slab.depth;) {
+  for (i32 done = 0; is_narrow(block.spec.input) && p.x_scales.present() && done < slab.depth;) {
     const i32 column = slab.first + done;
     const i32 count = lesser(p.x_scales.block_columns - column % p.x_scales.block_columns, slab.depth - done);
     apply({.scale = p.x_scales.at(start, block.x_row(row), column, p.k)}, values + done, count);

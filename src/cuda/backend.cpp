@@ -7,6 +7,7 @@
 
 #include "src/cuda/formats.h"
 #include "src/cuda/steps.h"
+#include "src/plan/planner.h"
 #include "src/plan/small_batch.h"
 
 namespace moiety::cuda {
@@ -42,6 +43,13 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& problem) const override {
     return make_small_batch(device_, problem);
+  }
+
+  bool has_tensor_cores_for(const GemmProblem& problem, std::string_view tactic) const override {
+    return moiety::has_tensor_cores_for(problem, device_.profile(), tactic);
+  }
+  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override {
+    return make_recode(device_, problem);
   }
 
   const FormatBackend& formats() const override { return formats_; }

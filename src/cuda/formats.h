@@ -9,6 +9,7 @@ class CudaFormats final : public FormatBackend {
  public:
   explicit CudaFormats(const Device& device) : device_(device) {}
 
+  TensorCores tensor_cores() const override { return device_.profile().tensor_cores(); }
   Memory allocate(size_t bytes) const override;
   void wait(Stream stream) const override;
   void read(std::span<std::byte> to, const std::byte* from, Stream stream) const override;

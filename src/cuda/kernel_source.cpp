@@ -12,6 +12,13 @@ std::string literal(DType value) { return "DType{" + literal(static_cast<int>(va
 std::string literal(Activation value) { return "Activation{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(GateLayout value) { return "GateLayout{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(Storage value) { return "Storage{" + literal(static_cast<int>(value)) + "}"; }
+std::string literal(ScaleSpan value) { return "ScaleSpan{" + literal(static_cast<int>(value)) + "}"; }
+
+std::string literal(const WeightForm& form) {
+  const auto& [arrangement, row_factors, scales, zeros, group] = form;
+  return concat("WeightForm{Arrangement{", static_cast<int>(arrangement), "}, ", literal(row_factors), ", ",
+                literal(scales), ", ", literal(zeros), ", ", int{group}, "}");
+}
 
 // Callers take their struct apart with a structured binding, which stops compiling when it gains a field.
 template <class... Fields>
@@ -21,9 +28,10 @@ std::string constant(const char* declaration, const Fields&... fields) {
 
 std::string constant(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes] = spec;
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] = spec;
   return constant("GemmSpec kSpec", input, output, alpha, bias, row_bias, row_scale, activation, layout,
-                  gather, accumulate, x, w, out, x_scale, expert_activation, codes);
+                  gather, accumulate, x, w, out, x_scale, expert_activation, codes, form, x_scales,
+                  fast_accumulation, requantizes);
 }
 
 std::string configuration(const char* header, const std::string& constants) {
@@ -32,11 +40,11 @@ std::string configuration(const char* header, const std::string& constants) {
 }
 
 KernelSource source_of(const GemmSpec& spec, const wgmma::Tactic& tactic) {
-  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices] = tactic;
-  return {
-      "kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
-      configuration("wgmma_plan.h", constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens,
-                                                              stages, cluster, slice_tokens, slices))};
+  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm] = tactic;
+  return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
+          configuration("wgmma_plan.h",
+                        constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
+                                                  cluster, slice_tokens, slices, blocks_per_sm))};
 }
 
 KernelSource source_of(const GemmSpec& spec, const mma::Tactic& tactic) {
@@ -77,6 +85,12 @@ KernelSource spread_source(const SpreadSpec& spec) {
   const auto& [type, vectorized] = spec;
   return {"kernels/moe/spread.cu", "moiety_spread",
           configuration("moe.h", constant("SpreadSpec kSpec", type, vectorized))};
+}
+
+KernelSource recode_source(const recode::Spec& spec) {
+  const auto& [input, output, span, vectorized] = spec;
+  return {"kernels/quant/recode.cu", "moiety_recode",
+          configuration("recode.h", constant("recode::Spec kSpec", input, output, span, vectorized))};
 }
 
 KernelSource combine_source(const CombineSpec& spec) {

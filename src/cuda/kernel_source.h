@@ -22,6 +22,7 @@ KernelSource route_source(int experts);
 KernelSource small_batch_source(GemmSpec spec);
 KernelSource sort_source();
 KernelSource spread_source(const SpreadSpec& spec);
+KernelSource recode_source(const recode::Spec& spec);
 KernelSource combine_source(const CombineSpec& spec);
 KernelSource upload_source(int words);
 KernelSource convert_source();

@@ -70,6 +70,21 @@ class Spread final : public PlainStep<SpreadParams> {
   SpreadProblem planned_;
 };
 
+class Recode final : public PlainStep<recode::Params> {
+ public:
+  Recode(const Device& device, const RecodeProblem& problem)
+      : PlainStep(device, recode_source(problem.spec), launch_shape(problem, device.profile())),
+        planned_(problem) {}
+
+  void run(const recode::Params& params, Stream stream) const override {
+    const RecodeProblem problem{planned_.spec, params.rows, params.columns, planned_.max_sms};
+    launch(launch_shape(problem, profile()), &params, stream);
+  }
+
+ private:
+  RecodeProblem planned_;
+};
+
 class Combine final : public PlainStep<CombineParams> {
  public:
   Combine(const Device& device, const CombineProblem& problem)
@@ -137,6 +152,10 @@ std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProb
 
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem) {
   return std::make_unique<Spread>(device, problem);
+}
+
+std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem) {
+  return std::make_unique<Recode>(device, problem);
 }
 
 std::unique_ptr<Step<CombineParams>> make_combine(const Device& device, const CombineProblem& problem) {

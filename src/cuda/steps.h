@@ -16,6 +16,7 @@ std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem);
 std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProblem& problem);
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem);
+std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem);
 std::unique_ptr<Step<CombineParams>> make_combine(const Device& device, const CombineProblem& problem);
 std::unique_ptr<Step<UploadParams>> make_upload(const Device& device, size_t typical_bytes);
 

@@ -15,9 +15,12 @@ struct Dimension {
   int box;
 };
 
-// Dimensions come innermost first. The swizzle is as wide as the box.
+// Packed units are copied as they lie, in the widest elements: a box has at most 256 in a row.
+constexpr int kUnitElementBytes = 8;
+
+// Dimensions come innermost first. Operands are swizzled as widely as their box.
 template <size_t kRank>
-void encode(TensorMap& map, void* base, const Dimension (&dimensions)[kRank],
+void encode(TensorMap& map, void* base, int element_bytes, const Dimension (&dimensions)[kRank],
             CUtensorMapL2promotion promotion) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
   std::array<cuuint64_t, kRank> extents{}, strides{};
@@ -28,11 +31,16 @@ void encode(TensorMap& map, void* base, const Dimension (&dimensions)[kRank],
     box[i] = dimensions[i].box;
     steps[i] = 1;
   }
-  const auto swizzle =
-      box[0] * kElementBytes == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
-  check(driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), CU_TENSOR_MAP_DATA_TYPE_UINT16,
-                                        kRank, base, extents.data(), strides.data() + 1, box.data(),
-                                        steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+  const bool units = element_bytes == kUnitElementBytes;
+  const auto type = units                ? CU_TENSOR_MAP_DATA_TYPE_UINT64
+                    : element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                         : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  const auto swizzle = units                                 ? CU_TENSOR_MAP_SWIZZLE_NONE
+                       : box[0] * element_bytes == kRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                             : CU_TENSOR_MAP_SWIZZLE_64B;
+  check(driver().cuTensorMapEncodeTiled(reinterpret_cast<CUtensorMap*>(&map), type, kRank, base,
+                                        extents.data(), strides.data() + 1, box.data(), steps.data(),
+                                        CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describe a tensor to TMA");
 }
@@ -41,7 +49,8 @@ void encode(TensorMap& map, void* base, const Dimension (&dimensions)[kRank],
 // once those overflow L2 anyway, their write-backs only get in the way of the reads.
 bool should_stream_weights(const GemmSpec& spec, const GemmParams& p, const DeviceProfile& device) {
   const double x_columns = spec.gather ? 0 : p.k;  // gathered rows repeat, top_k times each
-  return p.rows * (x_columns * kElementBytes + 1.0 * p.columns * bytes_of(spec.output)) <=
+  return p.rows * (x_columns * bytes_of(spec.input) +
+                   1.0 * p.columns * (spec.requantizes ? 1 : bytes_of(spec.output))) <=
          1.1 * device.l2_bytes;
 }
 
@@ -53,20 +62,33 @@ CUtensorMapL2promotion fetch_width(bool wide, const void* base, i64 pitch_bytes)
   return wide && aligned ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 }
 
+void encode_units(TensorMap& map, const GemmSpec& spec, const GemmParams& p) {
+  const Matrix& units = p.w.first;
+  const int elements = spec.unit().bytes() / kUnitElementBytes;
+  encode(map, units.data, kUnitElementBytes,
+         {{elements, 0, elements},
+          {ceil_div(p.n, packed::kRows), units.row_stride, weight_box_rows(spec) / packed::kRows},
+          {ceil_div(p.k, packed::kDepth), units.column_stride, 1},
+          {p.groups, p.w.expert_stride, 1}},
+         CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+}
+
 void encode_weights(TensorMap& map, const GemmSpec& spec, const GemmParams& p, bool streams) {
+  if (spec.form.is_packed()) return encode_units(map, spec, p);
   const Matrix& w = p.w.first;
-  const Dimension rows{p.n, w.row_stride * kElementBytes, weight_box_rows(spec)};
-  const Dimension depth{p.k, w.column_stride * kElementBytes, kDepth};
+  const int bytes = bytes_of(spec.weights());
+  const Dimension rows{p.n, w.row_stride * bytes, weight_box_rows(spec)};
+  const Dimension depth{p.k, w.column_stride * bytes, kRowBytes / bytes};
   const bool row_major = spec.w_storage == Storage::row_major;
   constexpr i64 kAddressSpace = i64{1} << 57;
   const bool separate = p.w.table != nullptr;
   const i64 expert_bytes =
-      p.groups > 1 ? p.w.expert_stride * kElementBytes : kLowDigitBytes;  // a lone one's may be 0
+      p.groups > 1 ? p.w.expert_stride * bytes : kLowDigitBytes;  // a lone one's may be 0
   const Dimension low = separate ? Dimension{kHighDigitBytes / kLowDigitBytes, kLowDigitBytes, 1}
                                  : Dimension{std::max(p.groups, 1), expert_bytes, 1};
   const Dimension high{separate ? kAddressSpace / kHighDigitBytes : 1, kHighDigitBytes, 1};
   const Dimension& outer = row_major ? rows : depth;
-  encode(map, w.data, {row_major ? depth : rows, outer, low, high},
+  encode(map, w.data, bytes, {row_major ? depth : rows, outer, low, high},
          fetch_width(streams, w.data, outer.stride_bytes));
 }
 
@@ -77,14 +99,15 @@ Arguments wgmma_arguments(const GemmSpec& spec, const wgmma::Tactic& tactic, con
   Arguments args{.params = p, .streams_weights = should_stream_weights(spec, p, device)};
   encode_weights(args.weights, spec, p, args.streams_weights);
   if (!spec.gather) {
-    const i64 row_bytes = p.x.row_stride * kElementBytes;
-    encode(args.tokens, p.x.data, {{p.k, 0, kDepth}, {p.rows, row_bytes, kTokenStep}},
+    const int bytes = bytes_of(spec.input);
+    const i64 row_bytes = p.x.row_stride * bytes;
+    encode(args.tokens, p.x.data, bytes, {{p.k, 0, kRowBytes / bytes}, {p.rows, row_bytes, kTokenStep}},
            fetch_width(true, p.x.data, row_bytes));
   }
-  if (tactic.slices > 0) {
+  if (tactic.slices > 0 && !spec.requantizes) {
     const i64 row_bytes = p.out.row_stride * kElementBytes;
     const int slice = tactic.slice_tokens;
-    encode(args.out, p.out.address(spec.output, -slice, 0),
+    encode(args.out, p.out.address(spec.output, -slice, 0), kElementBytes,
            {{p.columns, 0, kBlockRows}, {slice, row_bytes, slice}, {p.rows + 1, row_bytes, 1}},
            CU_TENSOR_MAP_L2_PROMOTION_NONE);
   }

@@ -47,6 +47,10 @@ class Collector final : public ops::ProfileBackend {
     want(spread_source(problem.spec));
     return ProfileBackend::spread(problem);
   }
+  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override {
+    want(recode_source(problem.spec));
+    return ProfileBackend::recode(problem);
+  }
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override {
     want(combine_source(problem.spec));
     return ProfileBackend::combine(problem);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "src/formats/arrange.h"
+
 namespace moiety::formats {
 namespace {
 
@@ -97,7 +99,7 @@ Quantized quantize(const FloatWeights& w, const Recipe& recipe, Stream stream) {
   }
   step->run(params(Pass::encode), stream);
   backend.wait(stream);
-  return result;
+  return arranged(result, backend.tensor_cores(), stream);
 }
 
 }  // namespace moiety::formats

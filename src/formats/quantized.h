@@ -1,4 +1,5 @@
-// Quantized weights: a few dense arrays in one allocation. Every format and every checkpoint is a case of
+// Quantized weights: a few dense arrays, which a GPU may keep packed. Every format and every checkpoint is a
+// case of
 //
 //   w[e, n, k] = (code - zero_point) * scale * global + zero
 //
@@ -23,7 +24,6 @@ inline std::string_view describe(Format format) { return kFormatNames[static_cas
 Format parse_format(std::string_view name);
 inline bool is_fp8(Format format) { return format <= Format::fp8_block; }
 
-constexpr i32 kFp8Block = 128;
 // A block that is as long as any matrix.
 constexpr i32 kWhole = kMaxExtent;
 
@@ -56,7 +56,7 @@ class Quantized {
       std::to_array<std::string_view>({"codes", "scales", "zeros", "global_scales", "groups"});
   using Arrays = std::array<Grid, kArrayNames.size()>;
 
-  // The arrays are yet to be filled.
+  // Plain, with arrays that are yet to be filled.
   Quantized(const Layout& layout, Place place);
 
   // With no addresses.
@@ -65,25 +65,35 @@ class Quantized {
 
   const Layout& layout() const { return layout_; }
   Place place() const { return place_; }
-  size_t bytes() const { return bytes_; }
+  const WeightForm& form() const { return form_; }
+  size_t bytes() const;
+  // Of plain weights.
   const Arrays& arrays() const { return arrays_; }
   const Grid& codes() const { return arrays_[0]; }
-  WeightScales scales() const {
-    return {arrays_[1], arrays_[2], arrays_[3], arrays_[4], layout_.globals_divide};
-  }
+  // As the kernels read them.
+  WeightScales scales() const;
   Experts experts() const;
 
-  // It waits for the copy, if there is one.
+  // It shares the arrays that both forms have. The others are yet to be filled.
+  Quantized in_form(WeightForm form, float unit) const;
+  // In the form that `place` keeps. It waits for the copy, if there is one.
   Quantized to(Place place) const;
   // Of a pass that reads or writes `values`.
   conversion::Params params(conversion::Pass pass, DType type, const Experts& values) const;
 
  private:
+  // After the plain arrays come packed units, and the float32 copy of an FP8 format's block scales.
+  static constexpr size_t kUnits = kArrayNames.size(), kWideScales = kUnits + 1;
+
+  size_t bytes_of(size_t part) const;
+  void allocate_missing();
+
   Layout layout_;
   Place place_;
+  WeightForm form_{};
+  float unit_ = 1;
   Arrays arrays_;
-  size_t bytes_ = 0;
-  Memory memory_;
+  std::array<Memory, kWideScales + 1> parts_;  // null where the form has none
 };
 
 }  // namespace moiety::formats

@@ -80,6 +80,14 @@ class Backend {
     return nullptr;
   }
 
+  // Likewise, only a back end with tensor cores is asked to recode. An empty `tactic` means any.
+  virtual bool has_tensor_cores_for(const GemmProblem& /*problem*/, std::string_view /*tactic*/) const {
+    return false;
+  }
+  virtual std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& /*problem*/) const {
+    return nullptr;
+  }
+
   virtual const FormatBackend& formats() const = 0;
 
   // Waits for the stream and returns the indices. Returns none while the stream is being captured.

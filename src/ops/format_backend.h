@@ -7,6 +7,7 @@
 #include "kernels/common/mxfp8.h"
 #include "kernels/common/swizzle.h"
 #include "src/ops/backend.h"
+#include "src/plan/device.h"
 
 namespace moiety {
 
@@ -15,6 +16,8 @@ using Memory = std::shared_ptr<std::byte>;
 class FormatBackend {
  public:
   virtual ~FormatBackend() = default;
+
+  virtual TensorCores tensor_cores() const { return TensorCores::none; }
 
   // At least 16-byte aligned, and never null. Freeing it waits for the work that uses it.
   virtual Memory allocate(size_t bytes) const = 0;

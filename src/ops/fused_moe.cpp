@@ -61,6 +61,8 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
   token_of_row = layout.reserve<i32>(rows);
   weight_of_row = layout.reserve<float>(problem.weight_on_input ? rows : 0);
   hidden = layout.reserve<std::byte>(rows * hidden_stride * bytes_of(problem.input));
+  fp8_hidden = layout.reserve<std::byte>(
+      problem.w2_form.is_fp8() ? RecodedInput::fp8_bytes(static_cast<i64>(rows), intermediate) : 0);
   // Until the down GEMM fills it, y is room for a copy of x.
   y = layout.reserve<std::byte>(greater<size_t>(rows, tokens) * y_stride * bytes_of(problem.input));
   bytes = layout.bytes();
@@ -73,7 +75,9 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
                                        [&](i32 tokens) { return Scratch(problem, tokens).bytes; })),
       x_{problem.input, problem.hidden} {
   if (scratch_.table_bytes > 0) upload_ = add("upload", backend.upload(scratch_.table_bytes));
-  if (problem.x_codes == DType::none && AlignedInput::needs_copy(problem.x_storage, options.batch_invariant))
+  // Quantizing x aligns it as well.
+  if (problem.x_codes == DType::none && !problem.w1_form.is_fp8() &&
+      AlignedInput::needs_copy(problem.x_storage, options.batch_invariant))
     x_.copy = add("copy", backend.spread(x_.problem(scratch_.tokens, options.max_sms)));
 
   const auto gemm = [&](const GemmSpec& spec, i32 n, i32 k) {
@@ -95,7 +99,10 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
                                .w_storage = problem.w1_storage,
                                .out_storage = Storage::row_major,
                                .expert_activation = problem.expert_activation,
-                               .codes = problem.w1_codes},
+                               .codes = problem.w1_codes,
+                               .form = problem.w1_form,
+                               .x_scales = problem.x_scales,
+                               .fast_accumulation = problem.fast_accumulation && problem.w1_form.is_fp8()},
                               problem.w1_rows, problem.hidden);
   const GemmProblem down = gemm({.input = problem.input,
                                  .output = problem.input,
@@ -104,7 +111,9 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
                                  .x_storage = Storage::row_major,
                                  .w_storage = problem.w2_storage,
                                  .out_storage = Storage::row_major,
-                                 .codes = problem.w2_codes},
+                                 .codes = problem.w2_codes,
+                                 .form = problem.w2_form,
+                                 .fast_accumulation = problem.fast_accumulation && problem.w2_form.is_fp8()},
                                 problem.hidden, scratch_.intermediate);
   const SmallBatchProblem small_up{up, scratch_.tokens};
   SmallBatchProblem small_down{down, scratch_.tokens};
@@ -120,13 +129,28 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
   load({{problem.output, {problem.tokens, problem.hidden}}}, scratch_.bytes, static_cast<i32>(chunks));
 }
 
-void FusedMoe::add_sorted_steps(GemmProblem up, const GemmProblem& down, const Options& options) {
+void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options& options) {
   const Problem& p = problem_;
   if (p.weight_on_input) up.spec.x_scale = DType::fp32;
   const CombineSpec combine{p.input, p.weights, p.output,
                             combines_vectors(Storage::row_major, p.out_storage, p.hidden), p.addend};
+  // The activations are scaled in blocks, which an epilogue can do, unless that would rule out fast sums.
+  const bool by_row = p.fast_accumulation && !p.static_hidden_scale;
+  recoded_x_ = RecodedInput(backend(), up, RecodedInput::usual_span(p.w1_form));
+  recoded_hidden_ = RecodedInput(
+      backend(), down, p.fast_accumulation ? RecodedInput::usual_span(p.w2_form) : ScaleSpan::block);
+  up.spec.requantizes =
+      recoded_hidden_.needed() && !(by_row && recoded_hidden_.spec().span == ScaleSpan::row);
+  up_requantizes_ = up.spec.requantizes =
+      up.spec.requantizes && backend().has_tensor_cores_for(up, options.up_tactic);
+
+  if (recoded_x_.needed())
+    recoded_x_.take(add("recode", backend().recode(recoded_x_.problem(scratch_.tokens, options.max_sms))));
   sort_ = add("sort", backend().sort({up.rows, p.experts, options.max_sms}));
   up_ = add("up", make_gemm(backend(), up, "up_tactic", options.up_tactic));
+  if (recoded_hidden_.needed() && !up_requantizes_)
+    recoded_hidden_.take(
+        add("requantize", backend().recode(recoded_hidden_.problem(down.rows, options.max_sms))));
   down_ = add("down", make_gemm(backend(), down, "down_tactic", options.down_tactic));
   combine_ = add("combine", backend().combine({combine, scratch_.tokens, p.hidden, options.max_sms}));
 }
@@ -193,7 +217,8 @@ FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 toke
                    .columns = p.hidden,
                    // An up GEMM with no columns launches nothing, and then the offsets are pending too.
                    .only_x_pending = scratch_.intermediate > 0,
-                   .w_scales = operands.w2.scales},
+                   .w_scales = operands.w2.scales,
+                   .x_scales = operands.hidden_scale},
           .out = rows_from(first, operands.out, p.output),
           .addend = rows_from(first, operands.addend, p.addend)};
 }
@@ -224,8 +249,18 @@ void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) con
   down.tile_counter = sort.counters + 1;
   down.out = {scratch_.y.in(workspace), scratch_.y_stride, 1};
 
+  if (up_requantizes_) {
+    const recode::Params hidden =
+        recoded_hidden_.redirect(down, down.rows, scratch_.fp8_hidden.in(workspace));
+    up.out = hidden.out;
+    up.out_scale = hidden.x_scales;
+    up.out_scales = hidden.out_scales;
+  }
+
+  recoded_x_.run(up, slots.tokens, scratch_.y.in(workspace), stream);
   sort_->run(sort, stream);
   up_->run(up, stream);
+  recoded_hidden_.run(down, down.rows, scratch_.fp8_hidden.in(workspace), stream);
   down_->run(down, stream);
   combine_->run({.y = down.out,
                  .weights = problem_.weight_on_input ? Matrix{} : slots.weights,

@@ -1,5 +1,6 @@
 // The layer: sort, the up GEMM with its gather and activation, the down GEMM, and combine, for each chunk of
-// tokens in turn. A small batch takes only two steps, one for each GEMM.
+// tokens in turn. A small batch takes only two steps, one for each GEMM. Quantized weights may add a pass
+// before either GEMM; see RecodedInput.
 #pragma once
 
 #include <string>
@@ -8,6 +9,7 @@
 #include "src/ops/host_block.h"
 #include "src/ops/plan.h"
 #include "src/ops/problem.h"
+#include "src/ops/recoded_input.h"
 #include "src/ops/workspace.h"
 
 namespace moiety::ops {
@@ -30,6 +32,10 @@ class FusedMoe final : public Plan {
     // `none` for an operand that is not quantized. With a quantized x, `input` is only the activations'
     // dtype.
     DType x_codes, w1_codes, w2_codes;
+    WeightForm w1_form, w2_form;
+    ScaleSpan x_scales;  // of a quantized x
+    bool fast_accumulation;
+    bool static_hidden_scale;
 
     DType x_type() const { return x_codes != DType::none ? x_codes : input; }
 
@@ -47,6 +53,11 @@ class FusedMoe final : public Plan {
       visit("x's dtype", p.x_type()...);
       visit("the dtype of w1's codes", p.w1_codes...);
       visit("the dtype of w2's codes", p.w2_codes...);
+      visit("the form of w1's codes", p.w1_form...);
+      visit("the form of w2's codes", p.w2_form...);
+      visit("the span of x_scale", p.x_scales...);
+      visit("fast_accumulation", p.fast_accumulation...);
+      visit("whether hidden_scale is given", p.static_hidden_scale...);
       visit("out's dtype", p.output...);
       visit("weights' dtype", p.weights...);
       visit("bias1's dtype", p.bias1...);
@@ -83,7 +94,8 @@ class FusedMoe final : public Plan {
     ActivationParams activation;
     Matrix expert_activation;  // [E,3], as in GemmParams
     Matrix addend;             // [T,H], added to each sum. Storage::row_major if H is a multiple of 8
-    InputScales x_scales;
+    // Where 16-bit rows are quantized, for w1 and for w2, each is absent or one static value.
+    InputScales x_scales, hidden_scale;
   };
 
   FusedMoe(const Backend& backend, const Problem& problem, const Options& options);
@@ -101,7 +113,7 @@ class FusedMoe final : public Plan {
     i64 hidden_stride, y_stride;
     size_t table_bytes = 0;
     size_t bytes = 0;
-    Part<std::byte> tables, hidden, y;
+    Part<std::byte> tables, hidden, fp8_hidden, y;
     Part<u32> counters;
     Part<i32> histograms, offsets, row_of_slot, token_of_row;
     Part<float> weight_of_row;
@@ -114,7 +126,7 @@ class FusedMoe final : public Plan {
     Matrix out, addend;
   };
 
-  void add_sorted_steps(GemmProblem up, const GemmProblem& down, const Options& options);
+  void add_sorted_steps(GemmProblem up, GemmProblem down, const Options& options);
 
   void upload_tables(Weights& w1, Weights& w2, std::byte* workspace, Stream stream) const;
   Chunk chunk_of(const Operands& operands, i32 first, i32 tokens, std::byte* workspace) const;
@@ -124,6 +136,8 @@ class FusedMoe final : public Plan {
   Problem problem_;
   Scratch scratch_;
   AlignedInput x_;
+  RecodedInput recoded_x_, recoded_hidden_;
+  bool up_requantizes_ = false;
   const Step<UploadParams>* upload_ = nullptr;
   // Either these two,
   const Step<SmallBatchParams>* small_up_ = nullptr;

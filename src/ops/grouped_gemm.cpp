@@ -19,6 +19,7 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
     : Plan(kName, backend), problem_(problem) {
   GemmProblem shape = problem.gemm;
   shape.max_sms = options.max_sms;
+  x_ = RecodedInput(backend, shape, RecodedInput::usual_span(shape.spec.form));
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
   size_t block_bytes = 0;
@@ -26,10 +27,12 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
   if (problem.alpha_source == AlphaSource::host_vector) block_bytes += shape.groups * sizeof(float);
   if (gemm->wants_tile_counter()) block_bytes += sizeof(u32);
   if (block_bytes > 0) upload_ = add("upload", backend.upload(block_bytes));
+  if (x_.needed()) x_.take(add("recode", backend.recode(x_.problem(shape.rows, shape.max_sms))));
   gemm_ = add("gemm", std::move(gemm));
 
   WorkspaceLayout workspace;
   workspace.reserve<std::byte>(block_bytes);
+  x_room_ = workspace.reserve<std::byte>(x_.bytes(shape.rows));
   load({{shape.spec.output, {shape.rows, output_columns(shape.spec.activation, shape.n)}}},
        workspace.bytes());
 }
@@ -62,6 +65,7 @@ void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) con
     params.host_alpha = operands.alpha.load(operands.alpha_type, 0);
   }
   if (upload_ != nullptr) upload(operands, workspace, launch.stream, params);
+  x_.run(params, params.rows, x_room_.in(workspace), launch.stream);
   gemm_->run(params, launch.stream);
 }
 

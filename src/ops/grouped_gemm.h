@@ -1,4 +1,4 @@
-// The grouped GEMM: an upload if the call needs one, then one GEMM step.
+// The grouped GEMM: an upload and a pass over x if the call needs them, then one GEMM step.
 #pragma once
 
 #include <string>
@@ -6,6 +6,8 @@
 #include "src/ops/host_block.h"
 #include "src/ops/plan.h"
 #include "src/ops/problem.h"
+#include "src/ops/recoded_input.h"
+#include "src/ops/workspace.h"
 
 namespace moiety::ops {
 
@@ -34,6 +36,9 @@ class GroupedGemm final : public Plan {
       visit("the number of x's columns", p.gemm.k...);
       visit("x's dtype", p.gemm.spec.input...);
       visit("the dtype of w's codes", p.gemm.spec.codes...);
+      visit("the form of w's codes", p.gemm.spec.form...);
+      visit("the span of x_scale", p.gemm.spec.x_scales...);
+      visit("fast_accumulation", p.gemm.spec.fast_accumulation...);
       visit("out's dtype", p.gemm.spec.output...);
       visit("alpha", p.alpha_source...);
       visit("alpha's dtype", p.gemm.spec.alpha...);
@@ -80,6 +85,8 @@ class GroupedGemm final : public Plan {
 
   Problem problem_;
   const Step<UploadParams>* upload_ = nullptr;
+  RecodedInput x_;
+  Part<std::byte> x_room_;
   const GemmStep* gemm_;
 };
 

@@ -62,7 +62,10 @@ FusedMoe::Problem shared_problem(const Layer::Problem& p, i32 tokens) {
           .w2_storage = p.shared.w2_storage,
           .out_storage = Storage::row_major,
           .w1_codes = p.shared.w1_codes,
-          .w2_codes = p.shared.w2_codes};
+          .w2_codes = p.shared.w2_codes,
+          .w1_form = p.shared.w1_form,
+          .w2_form = p.shared.w2_form,
+          .fast_accumulation = p.experts.fast_accumulation};
 }
 
 }  // namespace

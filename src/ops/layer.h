@@ -29,6 +29,7 @@ class Layer final : public Plan {
     DType bias1, bias2;
     Storage w1_storage, w2_storage, gate_storage;
     DType w1_codes, w2_codes;
+    WeightForm w1_form, w2_form;
 
     bool operator==(const SharedExpert&) const = default;
   };
@@ -57,6 +58,8 @@ class Layer final : public Plan {
       visit("shared.bias2's dtype", p.shared.bias2...);
       visit("the dtype of shared.w1's codes", p.shared.w1_codes...);
       visit("the dtype of shared.w2's codes", p.shared.w2_codes...);
+      visit("the form of shared.w1's codes", p.shared.w1_form...);
+      visit("the form of shared.w2's codes", p.shared.w2_form...);
       visit("shared.w1", p.shared.w1_storage...);
       visit("shared.w2", p.shared.w2_storage...);
       visit("shared.gate", p.shared.gate_storage...);

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "kernels/common/activation.h"
-#include "kernels/common/operands.h"
+#include "kernels/common/scales.h"
 
 namespace moiety::ops {
 
@@ -21,11 +21,23 @@ inline constexpr auto kGateLayoutNames =
     std::to_array<std::string_view>({"gate_up", "up_gate", "interleaved", "interleaved32"});
 inline constexpr auto kStorageNames = std::to_array<std::string_view>(
     {"row-major with 16-byte alignment", "column-major with 16-byte alignment", "strided or unaligned"});
+inline constexpr auto kScaleSpanNames =
+    std::to_array<std::string_view>({"none", "row", "block", "narrow", "finer"});
+inline constexpr auto kArrangementNames =
+    std::to_array<std::string_view>({"plain", "fp8_rows", "fp8_blocks", "packed"});
 
 inline std::string_view describe(DType type) { return kDTypeNames[static_cast<size_t>(type)]; }
 inline std::string_view describe(Activation kind) { return kActivationNames[static_cast<size_t>(kind)]; }
 inline std::string_view describe(GateLayout layout) { return kGateLayoutNames[static_cast<size_t>(layout)]; }
 inline std::string_view describe(Storage storage) { return kStorageNames[static_cast<size_t>(storage)]; }
+inline std::string_view describe(ScaleSpan span) { return kScaleSpanNames[static_cast<size_t>(span)]; }
+inline std::string describe(const WeightForm& form) {
+  std::string text(kArrangementNames[static_cast<size_t>(form.arrangement)]);
+  if (form.scales != DType::none)
+    text.append("+").append(describe(form.scales)).append("/").append(std::to_string(form.group));
+  if (form.zeros != DType::none) text.append("+").append(describe(form.zeros));
+  return form.row_factors ? text + "+rows" : text;
+}
 inline std::string_view describe(bool flag) { return flag ? "true" : "false"; }
 inline std::string describe(i32 count) { return std::to_string(count); }
 

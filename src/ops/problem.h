@@ -40,11 +40,19 @@ void require_served(const Problem& planned, const Problem& given) {
   Problem::properties(compare, planned, given);
 }
 
+template <class Value>
+u64 number_of(Value value) {
+  return static_cast<u64>(value);
+}
+inline u64 number_of(const WeightForm& form) {
+  return number_of(form.arrangement) << 16 | number_of(form.scales) << 8 | form.group;
+}
+
 template <class Problem>
 size_t hash_of(const Problem& problem) {
   constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;
   u64 hash = 0;
-  const auto mix = [&](const char*, auto value) { hash = (hash + static_cast<u64>(value)) * kGoldenRatio; };
+  const auto mix = [&](const char*, auto value) { hash = (hash + number_of(value)) * kGoldenRatio; };
   Problem::properties(mix, problem);
   return hash;
 }

@@ -70,6 +70,14 @@ std::unique_ptr<Step<SmallBatchParams>> ProfileBackend::small_batch(const SmallB
   return std::make_unique<Described<SmallBatchParams>>(*this, report_of(problem, profile_));
 }
 
+bool ProfileBackend::has_tensor_cores_for(const GemmProblem& problem, std::string_view tactic) const {
+  return moiety::has_tensor_cores_for(problem, profile_, tactic);
+}
+
+std::unique_ptr<Step<recode::Params>> ProfileBackend::recode(const RecodeProblem& problem) const {
+  return std::make_unique<Described<recode::Params>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
 std::vector<i64> ProfileBackend::read(const IndexVector& /*indices*/, i32 /*count*/,
                                       Stream /*stream*/) const {
   refuse_to_run();

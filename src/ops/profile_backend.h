@@ -24,6 +24,8 @@ class ProfileBackend : public Backend {
   std::unique_ptr<Step<UploadParams>> upload(size_t typical_bytes) const override;
   SmallBatchVerdict judge(const SmallBatchProblem& problem) const override;
   std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& problem) const override;
+  bool has_tensor_cores_for(const GemmProblem& problem, std::string_view tactic) const override;
+  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override;
   const FormatBackend& formats() const override { refuse_to_run(); }
   std::vector<i64> read(const IndexVector& indices, i32 count, Stream stream) const override;
 

@@ -17,6 +17,9 @@ struct Target {
   }
 };
 
+// The narrowest operands that they take.
+enum class TensorCores : unsigned char { none, half, fp8 };
+
 struct DeviceProfile {
   std::string name;
   int architecture;  // 90 for compute capability 9.0
@@ -33,6 +36,10 @@ struct DeviceProfile {
   bool has_mma() const { return architecture >= 75; }
   bool has_async_copy() const { return architecture >= 80; }
   bool has_bf16_mma() const { return architecture >= 80; }
+  bool has_fp8() const { return architecture >= 89; }
+  TensorCores tensor_cores() const {
+    return has_fp8() ? TensorCores::fp8 : has_mma() ? TensorCores::half : TensorCores::none;
+  }
   // Features do not accumulate: the generations after Hopper have no wgmma.
   bool has_wgmma() const { return architecture == 90; }
   bool has_dependent_launch() const { return architecture >= 90 && !emulated; }

@@ -36,6 +36,11 @@ LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& devi
   return share_among_warps(problem.slots, problem.max_sms, device);
 }
 
+LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device) {
+  const i64 tasks = i64{problem.rows} * recode::tasks_per_row(problem.spec, problem.columns);
+  return share_among_warps(tasks, problem.max_sms, device);
+}
+
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device) {
   const i64 segments = ceil_div(problem.columns, combine_segment(problem.spec));
   return share_among_warps(problem.tokens * segments, problem.max_sms, device);

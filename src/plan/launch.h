@@ -24,6 +24,7 @@ constexpr LaunchShape kUploadShape{1, kUploadThreads};
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device);
 
 }  // namespace moiety

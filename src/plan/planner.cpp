@@ -28,6 +28,13 @@ const Tactic& fastest(const std::vector<Tactic>& tactics) {
 
 }  // namespace
 
+bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
+  return std::ranges::any_of(list_tactics(problem, device), [&](const Tactic& tactic) {
+    return !tactic.refused() && !std::holds_alternative<simt::Tactic>(tactic.kernel) &&
+           (name.empty() || tactic.report.name == name);
+  });
+}
+
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
   const std::vector<Tactic> tactics = list_tactics(problem, device);
   const Tactic& tactic = name.empty() ? fastest(tactics) : named(tactics, name);

@@ -5,6 +5,7 @@
 
 #include "kernels/common/gemm.h"
 #include "kernels/common/moe.h"
+#include "kernels/common/recode.h"
 
 namespace moiety {
 
@@ -45,6 +46,12 @@ struct SortProblem {
 struct SpreadProblem {
   SpreadSpec spec;
   i32 slots;
+  int max_sms = 0;
+};
+
+struct RecodeProblem {
+  recode::Spec spec;
+  i32 rows, columns;
   int max_sms = 0;
 };
 

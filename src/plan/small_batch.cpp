@@ -21,10 +21,12 @@ constexpr double kMostWeightsRead = 0x1p40;
 // shared memory, which leaves room for exactly one block of the up GEMM.
 constexpr int kPastHalf = 128;  // the granule of allocation
 
-int warps_that_fit(int tokens, const DeviceProfile& device) {
+int warps_that_fit(const SmallBatchProblem& problem, const DeviceProfile& device) {
   const int limit =
       device.has_dependent_launch() ? device.shared_limit(2) - kPastHalf : device.shared_limit(1);
-  return std::min((limit - shared_bytes(0, tokens)) / ring_bytes(tokens), kMaxWarps);
+  const GemmSpec& spec = problem.gemm.spec;
+  return std::min((limit - shared_bytes(spec, 0, problem.tokens)) / ring_bytes(spec, problem.tokens),
+                  most_warps(spec));
 }
 
 std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& device) {
@@ -33,16 +35,21 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
     return concat("needs compute capability 8.0 or later; ", device.name, " is older");
   if (gemm.batch_invariant) return "is not batch-invariant";
   if (problem.tokens > kMaxTokens) return concat("takes at most ", kMaxTokens, " tokens");
-  if (gemm.spec.codes != DType::none) return "takes no quantized weights";
-  if (gemm.spec.input == DType::fp32) return "needs bfloat16 or float16 inputs";
+  if (gemm.spec.codes != DType::none && gemm.spec.form.arrangement == Arrangement::plain)
+    return "needs finite scales for runs of 16 columns or a multiple, with no act-order";
+  if (gemm.spec.form.is_packed() && is_gated(gemm.spec.activation) && gemm.columns() % packed::kRows != 0)
+    return "needs a multiple of 8 gates";
+  if (bytes_of(gemm.spec.input) != kElementBytes) return "needs bfloat16 or float16 inputs";
   if (gemm.groups == 0 || gemm.n == 0 || gemm.k == 0) return "needs weights that are not empty";
   if (gemm.spec.x_storage != Storage::row_major || gemm.spec.w_storage != Storage::row_major ||
-      gemm.k * i64{kElementBytes} % kVectorBytes != 0) {
+      gemm.k * i64{gemm.spec.form.is_fp8() ? 1 : kElementBytes} % kVectorBytes != 0) {
     return "needs contiguous rows of x and w that start and end on 16-byte boundaries";
   }
-  const int warps = warps_that_fit(problem.tokens, device);
-  if (warps < 1) return concat("needs ", shared_bytes(1, problem.tokens), " bytes of shared memory");
-  if (gemm.rows > warps * kWarpSize) return concat("takes at most ", warps * kWarpSize, " slots");
+  const int warps = warps_that_fit(problem, device);
+  if (warps < 1)
+    return concat("needs ", shared_bytes(gemm.spec, 1, problem.tokens), " bytes of shared memory");
+  if (const int most = std::min(warps * kWarpSize, kMaxSlots); gemm.rows > most)
+    return concat("takes at most ", most, " slots");
   if (1.0 * gemm.rows * round_up(gemm.n, kRows) * round_up(gemm.k, kDepth) > kMostWeightsRead)
     return "reads at most 2^40 weights";
   return {};
@@ -73,12 +80,13 @@ LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& 
   const GemmProblem& gemm = problem.gemm;
   const bool up = gemm.spec.gather;
   const i64 most_blocks =
-      up ? i64{gemm.rows} * ceil_div(gemm.n, kRows) : ceil_div(gemm.n, kFewestDownColumns);
-  const int warps = warps_that_fit(problem.tokens, device);
+      up ? i64{gemm.rows} * ceil_div(gemm.n, kRows)
+         : ceil_div(gemm.n, gemm.spec.form.is_packed() ? packed::kRows : kFewestDownColumns);
+  const int warps = warps_that_fit(problem, device);
   return {std::clamp<i64>(most_blocks, 1, is_capped(gemm.max_sms, device) ? gemm.max_sms : device.sms),
           warps * kWarpSize,
           !up && device.has_dependent_launch() ? device.shared_limit(2) + kPastHalf
-                                               : shared_bytes(warps, problem.tokens)};
+                                               : shared_bytes(gemm.spec, warps, problem.tokens)};
 }
 
 }  // namespace moiety

@@ -12,6 +12,8 @@ namespace {
 
 using operand_tile::kVectorLength;
 
+constexpr const char* kCannotRequantize = "cannot quantize its output";
+
 // Staging is left out: it gets the shared memory that the stages leave.
 constexpr std::array kWgmmaTactics = {
     wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
@@ -19,6 +21,28 @@ constexpr std::array kWgmmaTactics = {
     wgmma::Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
     wgmma::Tactic{.consumers = 2, .max_tokens = 192, .stages = 3, .cluster = 2},
+};
+
+// With quantized weights, stages are the most that are of use, and a format gets what fits. Promoted sums
+// leave room for 128 tokens.
+constexpr std::array kFp8WgmmaTactics = {
+    wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
+    wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 32, .stages = 6, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 5, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 2},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
+};
+
+// One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
+// for a pair to gain by sharing them.
+constexpr std::array kPackedWgmmaTactics = {
+    wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 32, .stages = 8, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 6, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 1},
 };
 
 // Stages and blocks are the most that are of use. A card gets what fits.
@@ -33,6 +57,16 @@ constexpr std::array kMmaTactics = {
         .panels = 2, .max_tokens = 128, .row_warps = 4, .token_warps = 2, .stages = 4, .blocks_per_sm = 1},
 };
 
+// No two warps share a row, which they would both decode.
+constexpr std::array kQuantizedMmaTactics = {
+    mma::Tactic{
+        .panels = 1, .max_tokens = 32, .row_warps = 4, .token_warps = 1, .stages = 5, .blocks_per_sm = 2},
+    mma::Tactic{
+        .panels = 1, .max_tokens = 64, .row_warps = 4, .token_warps = 1, .stages = 4, .blocks_per_sm = 2},
+    mma::Tactic{
+        .panels = 2, .max_tokens = 96, .row_warps = 8, .token_warps = 1, .stages = 4, .blocks_per_sm = 1},
+};
+
 constexpr std::array kSimtTactics = {
     simt::Tactic{.max_tokens = 16, .blocks_per_sm = 3},
     simt::Tactic{.max_tokens = 64, .blocks_per_sm = 2},
@@ -42,27 +76,60 @@ std::string name_of(const char* family, int weight_rows, int max_tokens) {
   return concat(family, "_", weight_rows, "x", max_tokens);
 }
 
-// What both tensor-core families need of their operands.
-std::string why_not_tensor_cores(const GemmProblem& problem) {
+// A tile's gates, and its ups, must start on a multiple of `rows`.
+bool splits_strips(const GemmProblem& problem, int rows) {
+  return is_gated(problem.spec.activation) && !operand_tile::gates_alternate(problem.spec) &&
+         problem.columns() % rows != 0;
+}
+
+std::string why_not_quantized(const GemmProblem& problem, const DeviceProfile& device) {
   const GemmSpec& spec = problem.spec;
-  if (spec.codes != DType::none) return "takes no quantized weights";
+  if (spec.form.arrangement == Arrangement::plain)
+    return "needs finite scales for runs of 16 columns or a multiple, with no act-order";
+  if (spec.form.is_packed()) {
+    if (is_narrow(spec.input)) return "needs bfloat16 or float16 inputs";
+    if (splits_strips(problem, packed::kRows)) return "needs a multiple of 8 gates";
+    return {};
+  }
+  if (!device.has_fp8()) return concat("needs QuantizedWeights on ", device.name, ", which has no FP8");
+  if (!is_fp8(spec.input) || spec.x_scales > ScaleSpan::block)
+    return "needs FP8 inputs, with float32 scales for rows or for blocks of 128";
+  if (spec.w_storage != Storage::row_major || problem.k % kVectorBytes != 0)
+    return "needs contiguous rows of w that start and end on 16-byte boundaries";
+  if (operand_tile::has_strip_scales(spec) && splits_strips(problem, kFp8StripRows))
+    return "needs a multiple of 16 gates";
+  return {};
+}
+
+// What both tensor-core families need of their operands.
+std::string why_not_tensor_cores(const GemmProblem& problem, const DeviceProfile& device) {
+  const GemmSpec& spec = problem.spec;
+  if (spec.codes != DType::none) {
+    if (std::string reason = why_not_quantized(problem, device); !reason.empty()) return reason;
+  }
   if (spec.input == DType::fp32) return "needs bfloat16 or float16 inputs";
   if (problem.k == 0 || problem.groups == 0) return "needs weights that are not empty";
   if (spec.x_storage != Storage::row_major) return "needs contiguous rows of x on 16-byte boundaries";
   if (spec.w_storage == Storage::strided)
     return "needs contiguous rows or columns of w on 16-byte boundaries";
-  if (spec.w_storage == Storage::column_major && is_gated(spec.activation) &&
-      !operand_tile::gates_alternate(spec) && problem.columns() % kVectorLength != 0) {
+  if (spec.w_storage == Storage::column_major && splits_strips(problem, kVectorLength)) {
     return "needs the gate and up parts of column-major w to start on 16-byte boundaries";
   }
   return {};
 }
 
-std::string why_not_wgmma(const GemmProblem& problem, const DeviceProfile& device) {
+std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& problem,
+                          const DeviceProfile& device) {
   if (!device.has_wgmma()) return concat("needs compute capability 9.0; ", device.name, " has no wgmma");
-  if (std::string reason = why_not_tensor_cores(problem); !reason.empty()) return reason;
+  if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
+  constexpr int kMostPromotedTokens = 128;
+  if (operand_tile::promotes(problem.spec) && kernel.max_tokens > kMostPromotedTokens)
+    return "needs fast accumulation";
+  if (problem.spec.requantizes &&
+      (kernel.consumers != 2 || !is_gated(problem.spec.activation) || problem.columns() % kVectorBytes != 0))
+    return kCannotRequantize;
   return {};
 }
 
@@ -72,7 +139,10 @@ std::string why_not_mma(const GemmProblem& problem, const DeviceProfile& device)
     return concat("needs float16 inputs on ", device.name,
                   ", whose tensor cores have no bfloat16; that takes the slower simt family");
   }
-  return why_not_tensor_cores(problem);
+  if (problem.spec.requantizes) return kCannotRequantize;
+  if (problem.spec.codes != DType::none && problem.k % kVectorLength != 0)
+    return "needs rows of x that are a multiple of 16 bytes";
+  return why_not_tensor_cores(problem, device);
 }
 
 bool can_store_by_tma(const GemmProblem& problem) {
@@ -95,14 +165,22 @@ void add_staging(wgmma::Tactic& kernel, const GemmSpec& spec, int shared_limit) 
 }
 
 Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
-  if (can_store_by_tma(problem)) add_staging(kernel, problem.spec, device.shared_limit(1));
+  const int limit = device.shared_limit(kernel.blocks_per_sm);
+  const bool staged = can_store_by_tma(problem);
+  if (problem.spec.codes != DType::none) {
+    // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
+    kernel.slices = staged ? 2 : 0;
+    kernel.slice_tokens = !staged ? 0 : problem.spec.requantizes ? 32 : 16;
+    while (kernel.stages > 2 && wgmma::shared_plan(problem.spec, kernel).bytes > limit) --kernel.stages;
+  }
+  if (staged && !problem.spec.requantizes) add_staging(kernel, problem.spec, limit);
   return {.kernel = kernel,
           .report = {.name = name_of("wgmma", kernel.weight_rows(), kernel.max_tokens) +
                              (kernel.cluster > 1 ? "_pair" : ""),
                      .family = "wgmma",
                      .shared_bytes = wgmma::shared_plan(problem.spec, kernel).bytes,
-                     .refused = why_not_wgmma(problem, device),
-                     .blocks_per_sm = 1},
+                     .refused = why_not_wgmma(kernel, problem, device),
+                     .blocks_per_sm = kernel.blocks_per_sm},
           .tile = wgmma::tile_shape(problem.spec, kernel),
           .threads = kernel.threads(),
           .cluster = kernel.cluster};
@@ -115,7 +193,7 @@ Tactic fit(mma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& 
   kernel.ragged = problem.k % kVectorLength != 0 ||
                   (problem.spec.w_storage == Storage::column_major && problem.n % kVectorLength != 0);
   const auto stages_that_fit = [&] {
-    return device.shared_limit(kernel.blocks_per_sm) / kernel.stage_bytes();
+    return device.shared_limit(kernel.blocks_per_sm) / mma::shared_plan(problem.spec, kernel).stage_bytes;
   };
   while (kernel.blocks_per_sm > 1 && stages_that_fit() < kFewestStages) --kernel.blocks_per_sm;
 
@@ -124,7 +202,7 @@ Tactic fit(mma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& 
   return {.kernel = kernel,
           .report = {.name = name_of("mma", kernel.weight_rows(), kernel.max_tokens),
                      .family = "mma",
-                     .shared_bytes = kernel.shared_bytes(),
+                     .shared_bytes = mma::shared_plan(problem.spec, kernel).bytes,
                      .refused = why_not_mma(problem, device),
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = mma::tile_shape(problem.spec, kernel),
@@ -137,6 +215,7 @@ Tactic fit(const simt::Tactic& kernel, const GemmProblem& problem, const DeviceP
           .report = {.name = name_of("simt", simt::kWeightRows, kernel.max_tokens),
                      .family = "simt",
                      .shared_bytes = simt::shared_bytes(kernel),
+                     .refused = problem.spec.requantizes ? kCannotRequantize : "",
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = simt::tile_shape(problem.spec, kernel),
           .threads = simt::kThreads,
@@ -181,8 +260,13 @@ std::vector<Tactic> list_tactics(const GemmProblem& problem, const DeviceProfile
   const auto add = [&](const auto& family) {
     for (const auto& kernel : family) tactics.push_back(place(fit(kernel, problem, device), problem, device));
   };
-  add(kWgmmaTactics);
-  add(kMmaTactics);
+  if (problem.spec.codes == DType::none) {
+    add(kWgmmaTactics);
+    add(kMmaTactics);
+  } else {
+    problem.spec.form.is_fp8() ? add(kFp8WgmmaTactics) : add(kPackedWgmmaTactics);
+    add(kQuantizedMmaTactics);
+  }
   add(kSimtTactics);
   if (problem.batch_invariant) keep_one_family(tactics);
   return tactics;

@@ -33,14 +33,18 @@ std::string word_if_present(const char* name, DType type) {
 // The structured bindings here and below stop compiling when their struct gains a field.
 std::string words_for(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes] = spec;
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] = spec;
   return concat("input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
                 " bias=", describe(bias), " row_bias=", describe(row_bias),
                 " row_scale=", describe(row_scale), " activation=", describe(activation),
                 " layout=", describe(layout), " gather=", describe(gather),
                 " accumulate=", describe(accumulate), " x=", word_for(x), " w=", word_for(w),
                 " out=", word_for(out), word_if_present("x_scale", x_scale),
-                word_if_present("expert_activation", expert_activation), word_if_present("codes", codes));
+                word_if_present("expert_activation", expert_activation), word_if_present("codes", codes),
+                codes == DType::none ? ""
+                                     : concat(" form=", describe(form), " x_scales=", describe(x_scales),
+                                              " fast_accumulation=", describe(fast_accumulation),
+                                              " requantizes=", describe(requantizes)));
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ i32 gathered_rows(const GemmProblem& problem) {
 
 Workload::Workload(const GemmProblem& problem) : problem_(problem) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes] = problem.spec;  // a new field may need an operand
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] =
+      problem.spec;  // a new field may need an operand
   const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem;
   // The sums have a deviation of 1.
   x_ = random_numbers(reserve(input, x, gather ? gathered_rows(problem) : rows, k), 1);

@@ -16,7 +16,7 @@ struct Interval {
   Slice slices[kTactic.warps()];
   u32 next_tile;
 };
-static_assert(sizeof(Interval) <= kTactic.shared_bytes());
+static_assert(sizeof(Interval) <= kShared.bytes);
 
 extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_per_sm)
     moiety_gemm_mma(const __grid_constant__ GemmParams p) {

@@ -3,25 +3,33 @@
 
 #include "configuration.h"  // generated: kSpec and kTactic
 #include "kernels/common/mma_plan.h"
-#include "kernels/device/shared.cuh"
-#include "kernels/ptx/async_copy.cuh"
+#include "kernels/gemm/stage_scales.cuh"
 
 namespace moiety::mma {
 
+__device__ constexpr SharedPlan kShared = shared_plan(kSpec, kTactic);
+constexpr bool kPacked = kSpec.form.is_packed();
 constexpr bool kWeightsAreMMajor = kSpec.w_storage == Storage::column_major;
 
 // A stage is rows of 128 bytes. Eight threads copy one, so the block passes over it in whole periods of the
-// swizzle, and all of a thread's vectors lie at fixed distances from its first.
+// swizzle, and all of a thread's vectors lie at fixed distances from its first. Packed weights are copied as
+// they lie, by as many threads for each unit.
 class Loader {
  public:
   // Weight rows outside the matrix repeat its last ones. Their sums are never stored.
   MOIETY_DEVICE Loader(const GemmParams& p, const Tile& tile)
-      : depth_left_(p.k), rows_left_(tile.rows - own_row()) {
-    const Matrix w = p.w.matrix(kSpec.input, tile.group);
+      : scales_(p, tile, static_cast<int>(threadIdx.x)),
+        depth_left_(is_fp8(kSpec.input) ? p.k / 2 : p.k),
+        rows_left_(tile.rows - own_row()) {
+    const Matrix w = p.w.matrix(kSpec.weights(), tile.group);
     weight_bytes_per_k_ = kWeightsAreMMajor ? w.column_stride * kElementBytes : kElementBytes;
 #pragma unroll
     for (int i = 0; i < kWeightSources; ++i) {
-      if constexpr (kWeightsAreMMajor) {
+      if constexpr (kPacked) {
+        const i32 row =
+            lesser(weight_row(kSpec, p.columns, tile.first_column, own_unit() * packed::kRows), p.n - 1);
+        weights_[i] = packed::unit_at(w, row, 0);
+      } else if constexpr (kWeightsAreMMajor) {
         const i32 first =
             lesser(weight_row(kSpec, p.columns, tile.first_column, i * kBlockRows + own_element()),
                    (p.n - 1) / kVectorLength * kVectorLength);
@@ -57,6 +65,7 @@ class Loader {
       held_[i] = read_vector(source_of(i), length);
 #endif
     }
+    if (part == 0) scales_.start(shared_at(stage + kShared.scales), depth_left_ <= 0);
   }
 
   MOIETY_DEVICE void finish([[maybe_unused]] u32 stage) {
@@ -67,10 +76,11 @@ class Loader {
     for (int i = 0; i < kCopies; ++i) *reinterpret_cast<uint4*>(shared_memory + place(stage, i)) = held_[i];
 #endif
 #pragma unroll
-    for (const char*& source : weights_) ptx::advance(source, kDepth * weight_bytes_per_k_);
+    for (const char*& source : weights_)
+      ptx::advance(source, kPacked ? kUnitBytes : kDepth * weight_bytes_per_k_);
 #pragma unroll
-    for (const char*& source : tokens_) ptx::advance(source, kRowBytes);
-    depth_left_ -= kDepth;
+    for (const char*& source : tokens_) ptx::advance(source, kSheets * kRowBytes);
+    depth_left_ -= kSheets * kDepth;
   }
 
   // Returns when all threads have loaded all but the latest `kPending` stages, and have come this far.
@@ -84,23 +94,40 @@ class Loader {
 
  private:
   static constexpr int kPassRows = kTactic.threads() / kRowVectors;
-  static constexpr int kWeightCopies = kTactic.weight_rows() / kPassRows;
+  static constexpr int kSheets = token_sheets(kSpec);
+  static constexpr int kUnitBytes = kSpec.unit().bytes();
+  static constexpr int kUnitThreads = kTactic.threads() / (kTactic.weight_rows() / packed::kRows);
+  static constexpr int kWeightCopies =
+      kPacked ? ceil_div(kUnitBytes, kUnitThreads* kVectorBytes) : kTactic.weight_rows() / kPassRows;
   static constexpr int kTokenCopies = kTactic.max_tokens / kPassRows;
-  static constexpr int kCopies = kWeightCopies + kTokenCopies;
+  static constexpr int kCopies = kWeightCopies + kSheets * kTokenCopies;
   // The copies of an M-major block differ only in k, and share a source.
-  static constexpr int kWeightSources = kWeightsAreMMajor ? kTactic.panels * kBlocks : kWeightCopies;
+  static constexpr int kWeightSources = kPacked             ? 1
+                                        : kWeightsAreMMajor ? kTactic.panels * kBlocks
+                                                            : kWeightCopies;
   static_assert(kDepth % kPassRows == 0 && kTactic.max_tokens % kPassRows == 0);
 
   static MOIETY_DEVICE int own_row() { return static_cast<int>(threadIdx.x) / kRowVectors; }
   static MOIETY_DEVICE int own_element() {
     return static_cast<int>(threadIdx.x) % kRowVectors * kVectorLength;
   }
+  static MOIETY_DEVICE int own_unit() { return static_cast<int>(threadIdx.x) / kUnitThreads; }
+  // Threads that would go past the end of their unit repeat its last vector.
+  static MOIETY_DEVICE int byte_in_unit(int copy) {
+    const int byte = (static_cast<int>(threadIdx.x) % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
+    return copy + 1 < kWeightCopies ? byte : lesser(byte, kUnitBytes - kVectorBytes);
+  }
   static MOIETY_DEVICE u32 place(u32 stage, int copy) {
-    return stage + swizzled(own_row(), own_element() / kVectorLength) + copy * kPassRows * kRowBytes;
+    if (kPacked && copy < kWeightCopies) return stage + own_unit() * kUnitBytes + byte_in_unit(copy);
+    const int first = copy < kWeightCopies ? copy * kPassRows * kRowBytes
+                                           : kShared.tokens + (copy - kWeightCopies) * kPassRows * kRowBytes;
+    return stage + swizzled(own_row(), own_element() / kVectorLength) + first;
   }
 
   MOIETY_DEVICE const char* source_of(int copy) const {
-    if (copy >= kWeightCopies) return tokens_[copy - kWeightCopies];
+    if (const int index = copy - kWeightCopies; index >= 0)
+      return tokens_[index % kTokenCopies] + index / kTokenCopies * kRowBytes;
+    if constexpr (kPacked) return weights_[0] + byte_in_unit(copy);
     if constexpr (!kWeightsAreMMajor) return weights_[copy];
     return weights_[copy * kPassRows / kDepth] + copy * kPassRows % kDepth * weight_bytes_per_k_;
   }
@@ -109,7 +136,9 @@ class Loader {
   // copy writes zeros and reads nothing, so that neither the last step nor the drain needs a branch.
   MOIETY_DEVICE int length_of(int copy) const {
     const int along_k = depth_left_ - own_element();
-    if (copy >= kWeightCopies) return (copy - kWeightCopies) * kPassRows < rows_left_ ? along_k : 0;
+    if (const int index = copy - kWeightCopies; index >= 0)
+      return index % kTokenCopies * kPassRows < rows_left_ ? along_k - index / kTokenCopies * kDepth : 0;
+    if constexpr (kPacked) return depth_left_ > 0 ? kVectorLength : 0;
     if constexpr (!kWeightsAreMMajor) return along_k;
     if (own_row() + copy * kPassRows % kDepth >= depth_left_) return 0;
     return kTactic.ragged ? block_lengths_ >> 8 * (copy * kPassRows / kDepth) & 0xff : kVectorLength;
@@ -124,11 +153,12 @@ class Loader {
     return {word(0), word(1), word(2), word(3)};
   }
 
+  ScaleLoader<kTactic.threads()> scales_;
   const char* weights_[kWeightSources];
   const char* tokens_[kTokenCopies];
   i64 weight_bytes_per_k_;
-  i32 depth_left_, rows_left_;
-  i32 block_lengths_ = 0;  // M-major: the length of each block's vector, a byte each to save registers
+  i32 depth_left_, rows_left_;  // the depth counts pairs of bytes of x
+  i32 block_lengths_ = 0;       // M-major: the length of each block's vector, a byte each to save registers
 #if __CUDA_ARCH__ < 800
   uint4 held_[kCopies];  // with no cp.async, a stage waits in registers while the previous one is multiplied
 #endif

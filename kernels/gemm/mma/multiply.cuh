@@ -1,90 +1,12 @@
 // The main loop of the mma kernel.
 #pragma once
 
-#include "kernels/device/warp.cuh"
-#include "kernels/gemm/mma/load.cuh"
-#include "kernels/ptx/mma.cuh"
+#include "kernels/gemm/mma/products.cuh"
 
 namespace moiety::mma {
 
-constexpr int kInstructionRows = 16;
-constexpr int kInstructionDepth = 16;
-constexpr int kWarpRows = kTactic.warp_rows();
-constexpr int kRowFragments = kBlocks * kWarpRows / kInstructionRows;
-constexpr int kWarpSteps = kTactic.max_tokens / kTokenStep / kTactic.token_warps;
-
-// [step of tokens][its two halves][fragment of weight rows]; see ptx::mma.
-using Sums = float[kWarpSteps][2][kRowFragments][4];
-
-// A warp's part of every tile.
-struct Share {
-  int first_position, first_token;
-
-  explicit MOIETY_DEVICE Share(int warp) {
-    const int row = warp % kTactic.row_warps * kWarpRows;
-    first_position = row / kBlockRows * kPanelRows + row % kBlockRows;
-    first_token = warp / kTactic.row_warps * kTokenStep;
-  }
-
-  // Where in the tile the warp's `row`th weight row lies: it has kWarpRows of one block, then of the other.
-  MOIETY_DEVICE int position(int row) const {
-    return first_position + row / kWarpRows * kBlockRows + row % kWarpRows;
-  }
-  MOIETY_DEVICE int token(int step) const { return first_token + step * kTactic.token_warps * kTokenStep; }
-  MOIETY_DEVICE int steps(const Tile& tile) const {
-    return ceil_div(greater(tile.rows - first_token, 0), kTactic.token_warps * kTokenStep);
-  }
-};
-
-MOIETY_DEVICE ptx::Fragment load_weights(u32 stage, const Share& share, int fragment, int k) {
-  const u32 lane = lane_index();
-  const int row = fragment * kInstructionRows;
-  if constexpr (kWeightsAreMMajor) {
-    const u32 block = share.first_position / kBlockRows * kBlockBytes;
-    const u32 first =
-        swizzled(lane / 16 * 8 + lane % 8, share.first_position % kBlockRows / 8 + lane / 8 % 2);
-    const u32 place = block + (first ^ row % kWarpRows * kElementBytes) + row / kWarpRows * kBlockBytes;
-    return ptx::load_fragment<true>(shared_at(stage + place + k * kRowBytes));
-  } else {
-    const u32 first = swizzled(share.first_position + lane % 16, lane / 16);
-    const u32 place = (first ^ k * kElementBytes) + (share.position(row) - share.first_position) * kRowBytes;
-    return ptx::load_fragment<false>(shared_at(stage + place));
-  }
-}
-
-MOIETY_DEVICE ptx::Fragment load_tokens(u32 stage, const Share& share, int step, int k) {
-  const u32 lane = lane_index();
-  const u32 first = swizzled(share.first_token + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-  const u32 place = (first ^ k * kElementBytes) + (share.token(step) - share.first_token) * kRowBytes;
-  return ptx::load_fragment<false>(shared_at(stage + kTactic.weight_bytes() + place));
-}
-
-// A warp's operands for one instruction's depth of K, over its first `kSteps` steps of tokens.
-template <int kSteps>
-struct Operands {
-  ptx::Fragment weights[kRowFragments], tokens[kSteps];
-
-  MOIETY_DEVICE void load(u32 stage, const Share& share, int k) {
-#pragma unroll
-    for (int i = 0; i < kRowFragments; ++i) weights[i] = load_weights(stage, share, i, k);
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) tokens[step] = load_tokens(stage, share, step, k);
-  }
-
-  MOIETY_DEVICE void multiply(Sums& sums) const {
-#pragma unroll
-    for (int half = 0; half < 2 * kSteps; ++half) {
-#pragma unroll
-      for (int i = 0; i < kRowFragments; ++i) {
-        ptx::mma<kSpec.input>(sums[half / 2][half % 2][i], weights[i],
-                              tokens[half / 2].matrices + half % 2 * 2);
-      }
-    }
-  }
-};
-
 MOIETY_DEVICE u32 stage_after(u32 stage) {
-  return stage + kTactic.stage_bytes() == kTactic.shared_bytes() ? 0 : stage + kTactic.stage_bytes();
+  return stage + kShared.stage_bytes == kShared.bytes ? 0 : stage + kShared.stage_bytes;
 }
 
 // Operands are read one instruction ahead. So the barrier comes before a stage's last instruction, which then
@@ -95,7 +17,7 @@ MOIETY_DEVICE void multiply_stages(Sums& sums, const Share& share, Loader& loade
   // Copies are spread among the instructions, unless the very next stage is waiting for them.
   constexpr int kParts = kTactic.stages > 2 ? kInstructions - 1 : 1;
   u32 current = 0;
-  u32 spare = kTactic.shared_bytes() - kTactic.stage_bytes();
+  u32 spare = kShared.bytes - kShared.stage_bytes;
   Operands<kSteps> operands[2];
   operands[0].load(current, share, 0);
 #pragma unroll 1
@@ -115,16 +37,42 @@ MOIETY_DEVICE void multiply_stages(Sums& sums, const Share& share, Loader& loade
   }
 }
 
+// A stage of quantized weights is long enough to hide the wait for its first operands.
+template <int kSteps>
+MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loader& loader,
+                                             const GemmParams& p) {
+  u32 current = 0;
+  u32 spare = kShared.bytes - kShared.stage_bytes;
+#pragma unroll 1
+  for (i32 k = 0; k < p.k; k += stage_depth(kSpec)) {
+    loader.start(spare);
+    if constexpr (kSpec.form.is_packed()) {
+      add_decoded<kSteps>(sums, current, share, p.w_scales);
+    } else {
+      add_promoted<kSteps>(sums, current, share);
+    }
+    loader.finish(spare);
+    Loader::wait<kTactic.stages - 2>();
+    spare = current;
+    current = stage_after(current);
+  }
+}
+
 // There is a loop for each number of steps, so that a narrow tile costs what it holds. All warps take the
 // same one, since its barrier is theirs.
 template <int kSteps = kWarpSteps>
-MOIETY_DEVICE void multiply_narrowest(Sums& sums, const Share& share, Loader& loader, i32 depth, int tokens) {
+MOIETY_DEVICE void multiply_narrowest(Sums& sums, const Share& share, Loader& loader, const GemmParams& p,
+                                      int tokens) {
   if constexpr (kSteps > 1) {
     if (tokens <= (kSteps - 1) * kTactic.token_warps * kTokenStep) {
-      return multiply_narrowest<kSteps - 1>(sums, share, loader, depth, tokens);
+      return multiply_narrowest<kSteps - 1>(sums, share, loader, p, tokens);
     }
   }
-  multiply_stages<kSteps>(sums, share, loader, depth);
+  if constexpr (kSpec.codes != DType::none) {
+    multiply_quantized_stages<kSteps>(sums, share, loader, p);
+  } else {
+    multiply_stages<kSteps>(sums, share, loader, p.k);
+  }
 }
 
 // On return no thread is using shared memory, and no copy is in flight.
@@ -132,11 +80,12 @@ MOIETY_DEVICE void multiply_tile(Sums& sums, const GemmParams& p, const Tile& ti
   Loader loader(p, tile);
 #pragma unroll 1
   for (int stage = 0; stage < kTactic.stages - 1; ++stage) {
-    loader.start(stage * kTactic.stage_bytes());
-    loader.finish(stage * kTactic.stage_bytes());
+    loader.start(stage * kShared.stage_bytes);
+    loader.finish(stage * kShared.stage_bytes);
   }
   Loader::wait<kTactic.stages - 2>();
-  multiply_narrowest(sums, share, loader, p.k, tile.rows);
+  multiply_narrowest(sums, share, loader, p, tile.rows);
+  if (has_sum_factors(kSpec, p)) apply_factors(sums, p, tile, share);
   Loader::wait<0>();
 }
 

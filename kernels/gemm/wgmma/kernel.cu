@@ -2,7 +2,8 @@
 // side.
 //
 //   warp 0           draws tiles, pushes them to the tile queue, and loads their weights by TMA
-//   warps 1 to 3     load the tokens: one warp by TMA, or all three by cp.async when rows are gathered
+//   warps 1 to 3     load the tokens: one warp by TMA, or all three by cp.async when rows are gathered;
+//                    and the scales of an FP8 product, by cp.async
 //   warpgroups 1, 2  each multiply 128 weight rows by all of a tile's tokens, and store the result
 //
 // Every role pops every tile from the queue, and walks the same ring of stages:
@@ -12,6 +13,7 @@
 //
 // In a cluster of two, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
 // into both.
+#include "kernels/gemm/wgmma/fp8_store.cuh"
 #include "kernels/gemm/wgmma/load.cuh"
 #include "kernels/gemm/wgmma/thread_store.cuh"
 #include "kernels/gemm/wgmma/tma_store.cuh"
@@ -20,12 +22,12 @@
 
 namespace moiety::wgmma {
 
-// With two consumers an even share is 168 registers, too few for the sums, so the loaders hand over what they
-// can spare. With one there are enough for all.
-constexpr bool kMovesRegisters = kTactic.consumers > 1;
-constexpr int kEvenRegisters = 65536 / kTactic.threads() / 8 * 8;
+// With two consumers on an SM, an even share of its registers is too few for the sums, so the loaders hand
+// over what they can spare. With one there are enough for all.
+constexpr bool kMovesRegisters = kTactic.moves_registers();
 constexpr int kLoaderRegisters = kSpec.gather ? 56 : 40;
-constexpr int kConsumerRegisters = kEvenRegisters + (kEvenRegisters - kLoaderRegisters) / kTactic.consumers;
+constexpr int kConsumerRegisters =
+    kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
 
 MOIETY_DEVICE void produce(const Arguments& args, int warp) {
   if (warp == 0) {
@@ -40,6 +42,8 @@ MOIETY_DEVICE void produce(const Arguments& args, int warp) {
     gather_tokens(args.params, warp - 1);
   } else if (warp == 1) {
     load_tokens(args);
+  } else if constexpr (kLoadsScales) {
+    load_scales(args.params, warp - 2);
   }
 }
 
@@ -50,15 +54,16 @@ MOIETY_DEVICE void consume(const Arguments& args, int warp) {
   TileQueue queue;
   Stage stage;
   TmaStore tma_store(consumer);
+  Fp8Store fp8_store(consumer);
   Sums sums = {};
   Tile tile = queue.pop();
   for (; tile.group >= 0; tile = queue.pop()) {
-    // A consumer past the last column keeps the ring turning with the narrowest instruction.
     tile.first_column += consumer * kConsumerColumns;
-    if (tile.first_column >= p.columns) tile.rows = 0;
-    multiply(sums, stage, consumer, p.k, tile.rows);
-    if (tile.rows == 0) continue;
-    if constexpr (kTactic.slices > 0) {
+    multiply(sums, stage, consumer, p, tile);
+    if (tile.rows == 0 || (tile.first_column >= p.columns && !kSpec.requantizes)) continue;
+    if constexpr (kSpec.requantizes) {
+      fp8_store.store(args, tile, sums);
+    } else if constexpr (kTactic.slices > 0) {
       tma_store.store(args, tile, sums);
     } else {
       store_by_threads(p, tile, sums, consumer);
@@ -69,14 +74,14 @@ MOIETY_DEVICE void consume(const Arguments& args, int warp) {
   TmaStore::drain();
 }
 
-extern "C" __global__ void __launch_bounds__(kTactic.threads(), 1)
+extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_per_sm)
     moiety_gemm_wgmma(const __grid_constant__ Arguments args) {
   if (threadIdx.x < kTactic.stages) Stage::init_barriers(threadIdx.x);
   if (threadIdx.x < kQueueDepth) TileQueue::init_barrier(threadIdx.x);
   if (threadIdx.x == kWarpSize) {
     ptx::prefetch(args.weights);
     if (!kSpec.gather) ptx::prefetch(args.tokens);
-    if (kTactic.slices > 0) ptx::prefetch(args.out);
+    if (kTactic.slices > 0 && !kSpec.requantizes) ptx::prefetch(args.out);
   }
   ptx::fence_async_proxy();
   sync_all_blocks_of_cluster();

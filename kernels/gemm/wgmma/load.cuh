@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/schedule.cuh"
+#include "kernels/gemm/stage_scales.cuh"
 #include "kernels/gemm/wgmma/pipeline.cuh"
 #include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/tma.cuh"
@@ -16,6 +17,13 @@ MOIETY_DEVICE int2 expert_digits(const Experts& w, i32 expert) {
                    static_cast<i32>(distance / kHighDigitBytes));
 }
 
+MOIETY_DEVICE int4 box_at(u32 row, u32 k, int2 expert) {
+  if constexpr (kSpec.form.is_packed())
+    return make_int4(0, row / packed::kRows, k / packed::kDepth, expert.x);
+  if constexpr (kSpec.w_storage == Storage::row_major) return make_int4(k, row, expert.x, expert.y);
+  return make_int4(row, k, expert.x, expert.y);
+}
+
 // Each block of a pair reads half of the boxes, for both.
 MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Stage& stage) {
   constexpr int kBoxRows = weight_box_rows(kSpec);
@@ -27,17 +35,16 @@ MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Sta
   const auto policy = streams ? ptx::CachePolicy::evict_first() : ptx::CachePolicy::normal();
 
 #pragma unroll 1
-  for (i32 k = 0; k < p.k; k += kDepth, stage.advance()) {
+  for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
     stage.wait_until_empty();
     if (!ptx::elect_one()) continue;
-    stage.full().arrive_and_expect(kShared.weight_bytes);
+    stage.full().arrive_and_expect(weight_bytes(kSpec, kTactic.weight_rows()));
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       const int position = first_position + box * kBoxRows;
       const i32 row = weight_row(kSpec, p.columns, tile.first_column, position);
-      const int4 at = kSpec.w_storage == Storage::row_major ? int4{k, row, expert.x, expert.y}
-                                                            : int4{row, k, expert.x, expert.y};
-      const u32 to = stage.weights() + position * kRowBytes;
+      const int4 at = box_at(row, k, expert);
+      const u32 to = stage.weights() + weight_offset(kSpec, position);
       if constexpr (kPaired) {
         ptx::multicast_box(to, args.weights, at, stage.full(), policy, 0b11);
       } else {
@@ -69,6 +76,9 @@ MOIETY_DEVICE void schedule_and_load_weights(const Arguments& args) {
   }
 }
 
+constexpr int kSheets = token_sheets(kSpec);
+constexpr int kSheetBytes = kTactic.max_tokens * kRowBytes;
+
 // The last box may bring rows of the next group. They feed only sums that are never stored.
 MOIETY_DEVICE void load_tokens(const Arguments& args) {
   TileQueue queue;
@@ -76,17 +86,35 @@ MOIETY_DEVICE void load_tokens(const Arguments& args) {
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
     const int rows = round_up<int>(tile.rows, kTokenStep);
 #pragma unroll 1
-    for (i32 k = 0; k < args.params.k; k += kDepth, stage.advance()) {
+    for (i32 k = 0; k < args.params.k; k += kStageDepth, stage.advance()) {
       stage.wait_until_empty();
       if (!ptx::elect_one()) continue;
-      stage.full().arrive_and_expect(rows * kRowBytes);
+      stage.full().arrive_and_expect(kSheets * rows * kRowBytes);
 #pragma unroll 1
       for (int row = 0; row < rows; row += kTokenStep) {
-        ptx::load_box(stage.tokens() + row * kRowBytes, args.tokens, int2{k, tile.first_row + row},
-                      stage.full());
+#pragma unroll
+        for (int sheet = 0; sheet < kSheets; ++sheet) {
+          ptx::load_box(stage.tokens() + sheet * kSheetBytes + row * kRowBytes, args.tokens,
+                        int2{k + sheet * kDepth, tile.first_row + row}, stage.full());
+        }
       }
     }
   }
+}
+
+MOIETY_DEVICE void load_scales(const GemmParams& p, int warp) {
+  TileQueue queue;
+  Stage stage;
+  for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
+    ScaleLoader<kScaleWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
+#pragma unroll 1
+    for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
+      stage.wait_until_empty();
+      scales.start(shared_at(stage.scales()));
+      ptx::arrive_after_copies(stage.full());
+    }
+  }
+  ptx::wait_for_copies();
 }
 
 // TMA cannot gather rows, so threads copy them: eight lanes to a row, into the places that TMA would use.
@@ -110,20 +138,27 @@ MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, 
     const int row = lesser(first_row + i / 2 * kRowsPerTurn + i % 2 * kRowsPerCopy, tile.rows - 1);
     sources[i] = p.x.address(kSpec.input, p.gather[tile.first_row + row], 0) + vector * kVectorBytes;
   }
+  ScaleLoader<kGatherWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
 
 #pragma unroll 1
-  for (i32 k = 0; k < p.k; k += kDepth, stage.advance()) {
+  for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
     const u32 upper = stage.tokens() + swizzled(first_row, vector);
     const u32 lower = (upper ^ kRowsPerCopy * kVectorBytes) + kRowsPerCopy * kRowBytes;  // see `swizzled`
-    const bool past_k = k + vector * kVectorLength >= p.k;
+    const i32 bytes_left = lesser(p.k - k, int{kStageDepth}) * bytes_of(kSpec.input) - vector * kVectorBytes;
     stage.wait_until_empty();
 #pragma unroll
-    for (int i = 0; i < 2 * kTurns; ++i) {
-      ptx::copy_vector((i % 2 == 0 ? upper : lower) + i / 2 * kRowsPerTurn * kRowBytes, sources[i], past_k);
+    for (int sheet = 0; sheet < kSheets; ++sheet) {
+#pragma unroll
+      for (int i = 0; i < 2 * kTurns; ++i) {
+        ptx::copy_vector(
+            (i % 2 == 0 ? upper : lower) + i / 2 * kRowsPerTurn * kRowBytes + sheet * kSheetBytes,
+            sources[i] + sheet * kRowBytes, bytes_left <= sheet * kRowBytes);
+      }
     }
+    scales.start(shared_at(stage.scales()));
     ptx::arrive_after_copies(stage.full());
 #pragma unroll
-    for (int i = 0; i < 2 * kTurns; ++i) ptx::advance(sources[i], kRowBytes);
+    for (int i = 0; i < 2 * kTurns; ++i) ptx::advance(sources[i], kSheets * kRowBytes);
   }
 }
 

@@ -14,6 +14,9 @@ constexpr int kWarpgroupWarps = kWarpgroupThreads / kWarpSize;
 constexpr int kGatherWarps = kWarpgroupWarps - 1;
 constexpr int kOutputBlocks = output_blocks(kSpec);
 constexpr int kConsumerColumns = kOutputBlocks * kBlockRows;
+constexpr int kStageDepth = stage_depth(kSpec);
+constexpr bool kLoadsScales = kShared.scale_bytes > 0;
+constexpr int kScaleWarps = kGatherWarps - 1;  // unless rows are gathered
 constexpr bool kPaired = kTactic.cluster == 2;
 
 MOIETY_DEVICE ptx::Barrier barrier_at(u32 offset, u32 index) {
@@ -35,7 +38,8 @@ MOIETY_DEVICE void sync_all_blocks_of_cluster() {
 class Stage {
  public:
   static MOIETY_DEVICE void init_barriers(u32 index) {
-    constexpr int kTokenArrivals = kSpec.gather ? kGatherWarps * kWarpSize : 1;
+    constexpr int kTokenArrivals =
+        kSpec.gather ? kGatherWarps * kWarpSize : 1 + (kLoadsScales ? kScaleWarps * kWarpSize : 0);
     barrier_at(kShared.full, index).init(1 + kTokenArrivals);
     barrier_at(kShared.empty, index).init(kTactic.cluster * kTactic.consumers * kWarpgroupWarps);
   }
@@ -43,6 +47,7 @@ class Stage {
   MOIETY_DEVICE u32 offset() const { return index_ * kShared.stage_bytes; }
   MOIETY_DEVICE u32 weights() const { return shared_at(offset()); }
   MOIETY_DEVICE u32 tokens() const { return weights() + kShared.weight_bytes; }
+  MOIETY_DEVICE u32 scales() const { return kShared.scales + index_ * kShared.scale_bytes; }  // an offset
   MOIETY_DEVICE ptx::Barrier full() const { return barrier_at(kShared.full, index_); }
 
   MOIETY_DEVICE void wait_until_full() const { full().wait(lap_); }

@@ -24,29 +24,38 @@ MOIETY_DEVICE void prefetch_weights(const GemmParams& p, i32 expert) {
   constexpr u32 kSlots = 8, kMostBytes = 4096;
   if (expert < 0 || threadIdx.x >= kSlots) return;
   const u32 row = blockIdx.x * (p.n / gridDim.x);
-  ptx::prefetch_bytes(p.w.matrix(kSpec.input, expert).address(kSpec.input, row, 0),
-                      lesser<u32>(p.k * kElementBytes, kMostBytes));
+  const Matrix w = p.w.matrix(kSpec.weights(), expert);
+  if constexpr (kSpec.form.is_packed()) {
+    ptx::prefetch_bytes(packed::unit_at(w, row, 0), lesser<i64>(w.row_stride, kMostBytes));
+  } else {
+    ptx::prefetch_bytes(w.address(kSpec.weights(), row, 0),
+                        lesser<u32>(p.k * bytes_of(kSpec.weights()), kMostBytes));
+  }
 }
 
-// The down GEMM's bias counts once for each slot, and is weighted with it.
-MOIETY_DEVICE Sums initial_products(const GemmParams& p, Piece piece, Run columns) {
-  Sums products = {};
-  if constexpr (!kUp && kSpec.bias != DType::none) {
-    const i32 expert = table().expert_of_group[piece.group];
+// What a piece's products still need, for a lane's two rows. It is read before they are waited for.
+struct RowTerms {
+  float factors[2] = {1, 1};
+  float biases[2] = {-0.0F, -0.0F};  // the down GEMM's count once for each slot, and are weighted with it
+
+  MOIETY_DEVICE RowTerms(const GemmParams& p, Piece piece, Run columns) {
+    const i32 expert = greater<i32>(table().expert_of_group[piece.group], 0);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (piece.first_k == 0 && expert >= 0 && Sums::row(i) < columns.length)
-        products.values[i] = p.bias.load(kSpec.bias, expert, columns.first + Sums::row(i));
+    for (int half = 0; half < 2; ++half) {
+      const i32 row = lesser(weight_row(p, columns, Sums::row(2 * half)), p.n - 1);
+      factors[half] = sum_factor(kSpec, p, expert, row);
+      if (!kUp && kSpec.bias != DType::none && piece.first_k == 0)
+        biases[half] = p.bias.load(kSpec.bias, expert, row);
     }
   }
-  return products;
-}
+};
 
-MOIETY_DEVICE void add_weighted(Sums& sums, const Sums& products, Piece piece) {
+MOIETY_DEVICE void add_weighted(Sums& sums, const Sums& products, const RowTerms& terms, Piece piece) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int slot = table().slot_in_group[piece.group][Sums::token(i)];
-    if (slot != Table::kNoSlot) sums.values[i] += table().weight_of_slot[slot] * products.values[i];
+    const float value = products.values[i] * terms.factors[i / 2] + terms.biases[i / 2];
+    if (slot != Table::kNoSlot) sums.values[i] += table().weight_of_slot[slot] * value;
   }
 }
 
@@ -92,7 +101,7 @@ MOIETY_DEVICE Piece fill_ring(const Ring& ring, const Work& work, Piece first, u
   return piece;
 }
 
-extern "C" __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
+extern "C" __global__ void __launch_bounds__(most_warps(kSpec) * kWarpSize, 2)
     moiety_small_batch(const __grid_constant__ SmallBatchParams params) {
   const bool x_pending = !kUp && params.gemm.only_x_pending;
   if (!kUp) ptx::allow_next_kernel();
@@ -117,8 +126,8 @@ extern "C" __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
   for (u32 left = run.length; left > 0; --left) {
     if (kUp && left <= kLead) ptx::allow_next_kernel();
     piece = next;
-    Sums products = initial_products(params.gemm, piece, work.columns_of(piece));
-    ring.multiply(stage, products);
+    const RowTerms terms(params.gemm, piece, work.columns_of(piece));
+    const Sums products = ring.multiply(stage);
     if (left > kStages) {
       ring.load_weights(stage, ahead, work.columns_of(ahead));
       ring.load_tokens(stage, ahead);
@@ -127,7 +136,7 @@ extern "C" __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
     ptx::commit_copies();
     stage = stage + 1 == kStages ? 0 : stage + 1;
 
-    add_weighted(sums, products, piece);
+    add_weighted(sums, products, terms, piece);
     if (inherits) inherited = sums;
     next = work.after(piece);
     if (!Work::starts_unit(next)) continue;
@@ -141,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
   __syncthreads();
   if (run.length == 0 || inherits || Work::starts_unit(next)) return;
   for (int later = warp + 1;; ++later) {
-    sums += Ring(params, later).mailbox();
+    sums = sums + Ring(params, later).mailbox();
     if (!table().passes_on[later]) break;
   }
   store_unit(params, piece, work.columns_of(piece), sums);

@@ -56,6 +56,13 @@ class Work {
   }
 
   MOIETY_DEVICE Run columns_of(Piece piece) const {
+    if constexpr (!kUp && kSpec.form.is_packed()) {
+      // Strips are whole units. The wider ones come first, and are dealt to the blocks in turn.
+      const u32 index = (piece.strip - first_unit_) * gridDim.x + blockIdx.x;
+      const Run units = Run::of(ceil_div<u32>(columns_, packed::kRows), strips_, index);
+      const u32 first = lesser(units.first * packed::kRows, columns_);
+      return {first, lesser(units.length * packed::kRows, columns_ - first)};
+    }
     if constexpr (!kUp) return Run::of(columns_, strips_, piece.strip);
     const u32 first = piece.strip * kStripColumns;
     return {first, kGated ? kStripColumns : lesser<u32>(columns_ - first, kStripColumns)};

@@ -1,0 +1,189 @@
+// From codes to a tensor core's 16-bit operand, in registers and two values at a time.
+#pragma once
+
+#include "kernels/common/scales.h"
+#include "kernels/device/shared.cuh"
+#include "kernels/device/warp.cuh"
+#include "kernels/ptx/math.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace moiety {
+
+// Turns the codes in a word into pairs of `kType`, exactly. No conversion instruction is involved: a float's
+// bits are moved under the type's own, and an integer's are put in the fraction of a power of two.
+template <DType kType, DType kCodes>
+struct PairDecoder {
+  static constexpr bool kIsFloat = is_fp8(kCodes) || kCodes == DType::e2m1x2;
+  static constexpr u32 kBoth = 0x10001;  // times a half, that half twice
+  static constexpr u32 kSigns = 0x8000 * kBoth;
+  static constexpr int kFractionBits = kType == DType::bf16 ? 7 : 10;
+  static constexpr int kBias = kType == DType::bf16 ? 127 : 15;
+  static constexpr u32 kOnes = (kBias << kFractionBits) * kBoth;
+
+  // `moved` gives floats that are too small by this power of two, the difference of the exponents' biases.
+  static constexpr int kDeficit = !kIsFloat ? 0
+                                            : kBias - (kCodes == DType::e4m3   ? 7
+                                                       : kCodes == DType::e5m2 ? 15
+                                                                               : 1);
+
+  static MOIETY_DEVICE u32 fma(u32 a, u32 b, u32 c = kSigns) { return ptx::fma_pair<kType>(a, b, c); }
+
+  static MOIETY_DEVICE u32 moved(u32 word, int pair) {
+    constexpr int kShift = kFractionBits - (kCodes == DType::e4m3 ? 3 : kCodes == DType::e5m2 ? 2 : 1);
+    constexpr u32 kMagnitudes = ((is_fp8(kCodes) ? 0x7fU : 7U) << kShift) * kBoth;
+    if constexpr (is_fp8(kCodes)) {
+      return widened_bytes(word, pair) << kShift & (kSigns | kMagnitudes);
+    } else if constexpr (kType == DType::bf16) {
+      // One product copies the nibble to both of its places, and leaves the integer pipe to the masks.
+      const u32 nibbles = word >> pair / 2 * 8 & 15 * kBoth << pair % 2 * 4;
+      return nibbles * ((1U << 12 | 1U << kShift) >> pair % 2 * 4) & (kSigns | kMagnitudes);
+    } else {
+      const int left = kShift - 4 * pair;
+      return (word << (12 - 4 * pair) & kSigns) | ((left < 0 ? word >> -left : word << left) & kMagnitudes);
+    }
+  }
+
+  // What `integers` takes for a zero point.
+  static MOIETY_DEVICE u32 offset_for(float zero_point) {
+    const float offset = -zero_point - (kSplitsBytes ? kSignedOffset - 128 : kPower + kSignedOffset);
+    return pack(kType, offset, offset);
+  }
+
+  // The codes less their zero point.
+  template <bool kHasZeroPoint>
+  static MOIETY_DEVICE u32 integers(u32 word, int pair, u32 offset) {
+    constexpr u32 kPowers = ((kBias + kFractionBits) << kFractionBits) * kBoth;
+    if constexpr (kSplitsBytes) {
+      // The top bit does not fit in the fraction. It chooses between taking away 128 and 256.
+      const u32 bytes = widened_bytes(word, pair);
+      const u32 top =
+          ptx::mask_and_flip(bytes, 0x80 * kBoth, (kPowers | kSigns) ^ (kIsSigned ? 0 : 0x80 * kBoth));
+      const u32 centred = fma(ptx::mask_and_flip(bytes, 0x7f * kBoth, kPowers), kOnes, top);
+      return kHasZeroPoint || !kIsSigned ? fma(centred, kOnes, offset) : centred;
+    } else {
+      const u32 codes = is_paired(kCodes) ? word >> 4 * pair : widened_bytes(word, pair);
+      constexpr u32 kMask = (is_paired(kCodes) ? 15 : 255) * kBoth;
+      return fma(ptx::mask_and_flip(codes, kMask, kPowers | kSignedOffset * kBoth), kOnes, offset);
+    }
+  }
+
+  // With no scale and no zero point.
+  static MOIETY_DEVICE u32 exact(u32 word, int pair) {
+    if constexpr (!kIsFloat) return integers<false>(word, pair, offset_for(0));
+    if constexpr (kDeficit == 0) return moved(word, pair);
+    return fma(moved(word, pair), kOnes + (kDeficit << kFractionBits) * kBoth);
+  }
+
+ private:
+  static constexpr bool kIsSigned = kCodes == DType::int8 || kCodes == DType::int4x2;
+  static constexpr bool kSplitsBytes = kType == DType::bf16 && !is_paired(kCodes);
+  static constexpr int kPower = 1 << kFractionBits;
+  static constexpr int kSignedOffset = !kIsSigned ? 0 : is_paired(kCodes) ? 8 : 128;
+
+  // Each of a pair of bytes, with its sign repeated in the byte above.
+  static MOIETY_DEVICE u32 widened_bytes(u32 word, int pair) {
+    return ptx::permute_bytes(word, pair == 0 ? 0x9180 : 0xb3a2);
+  }
+};
+
+// A lane's share of one row of a packed unit in shared memory. Each weight is rounded once, as if it had been
+// dequantized to `kType`; but it is divided by WeightScales::unit_for, which keeps it in that type's range.
+template <DType kType, DType kCodes, WeightForm kForm>
+class PackedRow {
+ public:
+  // `unit` is an offset in shared memory.
+  MOIETY_DEVICE PackedRow(u32 unit, u32 row, const WeightScales& scales)
+      : unit_(shared_memory + unit),
+        row_(row),
+        unit_exponent_(bits_of(scales.unit_for(kType, kCodes)) / (1U << 23) - 127) {}
+
+  // The two pairs of the `index`th 16 columns. Call it with each index in turn.
+  MOIETY_DEVICE uint2 next(int index) {
+    constexpr int kWordPairs = kUnit.word_pairs();
+    const int word = 2 * index / kWordPairs;
+    if (2 * index % (4 * kWordPairs) == 0) load_codes(word);
+    if constexpr (kScaled) {
+      if (16 * index % kForm.group == 0) load_group(16 * index / kForm.group);
+    }
+    return {value(words_[word % 4], 2 * index % kWordPairs),
+            value(words_[word % 4], (2 * index + 1) % kWordPairs)};
+  }
+
+ private:
+  using Decoder = PairDecoder<kType, kCodes>;
+  static constexpr packed::Unit kUnit{kCodes, kForm};
+  static constexpr bool kScaled = kForm.scales != DType::none;
+  static constexpr bool kHasZeroPoints = kForm.zeros == DType::int16;
+  static constexpr bool kAddsZeros = kForm.zeros != DType::none && !kHasZeroPoints;
+
+  static MOIETY_DEVICE constexpr bool has_more_digits(DType type) {
+    return type == DType::fp32 || (type == DType::fp16 && kType == DType::bf16);
+  }
+  // Rounding a scale would move a whole group the same way. So what `kType` cannot hold of it is kept too.
+  static constexpr bool kKeepsRest = has_more_digits(kForm.scales) || has_more_digits(kForm.zeros);
+
+  struct Term {
+    u32 high = Decoder::kSigns, rest = Decoder::kSigns;
+
+    static MOIETY_DEVICE Term of(float value) {
+      const u32 high = pack(kType, value, value);
+      const float rest = value - (kType == DType::bf16 ? bf16_to_float(high) : fp16_to_float(high));
+      return {high, pack(kType, rest, rest)};
+    }
+  };
+
+  MOIETY_DEVICE void load_codes(int first_word) {
+    const int lane = static_cast<int>(row_) * packed::kRowLanes + lane_index() % packed::kRowLanes;
+    const uint4 vector = *reinterpret_cast<const uint4*>(unit_ + packed::Unit::word_at(lane, first_word));
+    words_[0] = vector.x, words_[1] = vector.y, words_[2] = vector.z, words_[3] = vector.w;
+  }
+
+  MOIETY_DEVICE void load_group(int group) {
+    const u32 index = group * packed::kRows + row_;
+    const auto times_power = [&](float value, int exponent) {
+      return value * float_of((127 + exponent - unit_exponent_) << 23);
+    };
+    if constexpr (kForm.scales == DType::e8m0 && kType == DType::bf16 && Decoder::kIsFloat) {
+      const u32 exponent = reinterpret_cast<const u8*>(unit_ + kUnit.scales())[index];  // with the same bias
+      scale_.high =
+          (exponent + Decoder::kDeficit - unit_exponent_) * (Decoder::kBoth << Decoder::kFractionBits);
+    } else {
+      scale_ =
+          Term::of(times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), Decoder::kDeficit));
+    }
+    if constexpr (kHasZeroPoints)
+      offset_ = Decoder::offset_for(load_scale(kForm.zeros, unit_ + kUnit.zeros(), index));
+    if constexpr (kAddsZeros)
+      zero_ = Term::of(times_power(load_scale(kForm.zeros, unit_ + kUnit.zeros(), index), 0));
+  }
+
+  MOIETY_DEVICE u32 value(u32 word, int pair) const {
+    if constexpr (!kScaled) return Decoder::exact(word, pair);
+    const u32 code = Decoder::kIsFloat ? Decoder::moved(word, pair)
+                                       : Decoder::template integers<kHasZeroPoints>(word, pair, offset_);
+    if constexpr (!kKeepsRest) return Decoder::fma(code, scale_.high, zero_.high);
+    const u32 rest = Decoder::fma(code, scale_.rest, zero_.rest);
+    if constexpr (!kAddsZeros) return Decoder::fma(code, scale_.high, rest);
+    return Decoder::fma(Decoder::fma(code, scale_.high, zero_.high), Decoder::kOnes, rest);
+  }
+
+  const char* unit_;
+  u32 row_, unit_exponent_;
+  u32 words_[4] = {};
+  Term scale_, zero_;
+  u32 offset_ = Decoder::offset_for(0);
+};
+
+// 16 rows as the first operand of mma or wgmma. A lane has one row of the upper 8, and one of the lower.
+template <class Row>
+struct PackedRows {
+  Row upper, lower;
+
+  MOIETY_DEVICE ptx::Fragment next(int index) {
+    const uint2 above = upper.next(index);
+    const uint2 below = lower.next(index);
+    return {{above.x, below.x, above.y, below.y}};
+  }
+};
+
+}  // namespace moiety

@@ -1,0 +1,85 @@
+// A warp's part of a tile in the mma kernel, and how it reads that from a stage.
+#pragma once
+
+#include "kernels/gemm/mma/load.cuh"
+#include "kernels/ptx/mma.cuh"
+
+namespace moiety::mma {
+
+constexpr int kInstructionRows = 16;
+constexpr int kInstructionDepth = 16;
+constexpr int kWarpRows = kTactic.warp_rows();
+constexpr int kRowFragments = kBlocks * kWarpRows / kInstructionRows;
+constexpr int kWarpSteps = kTactic.max_tokens / kTokenStep / kTactic.token_warps;
+
+// [step of tokens][its two halves][fragment of weight rows]; see ptx::mma.
+using Sums = float[kWarpSteps][2][kRowFragments][4];
+
+// A warp's part of every tile.
+struct Share {
+  int first_position, first_token;
+
+  explicit MOIETY_DEVICE Share(int warp) {
+    const int row = warp % kTactic.row_warps * kWarpRows;
+    first_position = row / kBlockRows * kPanelRows + row % kBlockRows;
+    first_token = warp / kTactic.row_warps * kTokenStep;
+  }
+
+  // Where in the tile the warp's `row`th weight row lies: it has kWarpRows of one block, then of the other.
+  MOIETY_DEVICE int position(int row) const {
+    return first_position + row / kWarpRows * kBlockRows + row % kWarpRows;
+  }
+  MOIETY_DEVICE int token(int step) const { return first_token + step * kTactic.token_warps * kTokenStep; }
+  MOIETY_DEVICE int steps(const Tile& tile) const {
+    return ceil_div(greater(tile.rows - first_token, 0), kTactic.token_warps * kTokenStep);
+  }
+};
+
+MOIETY_DEVICE ptx::Fragment load_weights(u32 stage, const Share& share, int fragment, int k) {
+  const u32 lane = lane_index();
+  const int row = fragment * kInstructionRows;
+  if constexpr (kWeightsAreMMajor) {
+    const u32 block = share.first_position / kBlockRows * kBlockBytes;
+    const u32 first =
+        swizzled(lane / 16 * 8 + lane % 8, share.first_position % kBlockRows / 8 + lane / 8 % 2);
+    const u32 place = block + (first ^ row % kWarpRows * kElementBytes) + row / kWarpRows * kBlockBytes;
+    return ptx::load_fragment<true>(shared_at(stage + place + k * kRowBytes));
+  } else {
+    const u32 first = swizzled(share.first_position + lane % 16, lane / 16);
+    const u32 place = (first ^ k * kElementBytes) + (share.position(row) - share.first_position) * kRowBytes;
+    return ptx::load_fragment<false>(shared_at(stage + place));
+  }
+}
+
+MOIETY_DEVICE ptx::Fragment load_tokens(u32 stage, const Share& share, int step, int k) {
+  const u32 lane = lane_index();
+  const u32 first = swizzled(share.first_token + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  const u32 place = (first ^ k * kElementBytes) + (share.token(step) - share.first_token) * kRowBytes;
+  return ptx::load_fragment<false>(shared_at(stage + kShared.tokens + place));
+}
+
+// A warp's operands for one instruction's depth of K, over its first `kSteps` steps of tokens.
+template <int kSteps>
+struct Operands {
+  ptx::Fragment weights[kRowFragments], tokens[kSteps];
+
+  MOIETY_DEVICE void load(u32 stage, const Share& share, int k) {
+#pragma unroll
+    for (int i = 0; i < kRowFragments; ++i) weights[i] = load_weights(stage, share, i, k);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) tokens[step] = load_tokens(stage, share, step, k);
+  }
+
+  MOIETY_DEVICE void multiply(Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2 * kSteps; ++half) {
+#pragma unroll
+      for (int i = 0; i < kRowFragments; ++i) {
+        ptx::mma<kSpec.input>(sums[half / 2][half % 2][i], weights[i],
+                              tokens[half / 2].matrices + half % 2 * 2);
+      }
+    }
+  }
+};
+
+}  // namespace moiety::mma

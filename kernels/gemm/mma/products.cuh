@@ -1,0 +1,80 @@
+// What a warp of the mma kernel does with one stage of quantized weights.
+#pragma once
+
+#include "kernels/device/decode.cuh"
+#include "kernels/gemm/mma/operands.cuh"
+
+namespace moiety::mma {
+
+// Packed weights are decoded straight into mma's operand. No two warps share a row, so none is decoded twice.
+template <int kSteps>
+MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const WeightScales& scales) {
+  static_assert(kRowFragments == 2 || !kSpec.form.is_packed());
+  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
+  const auto rows_of = [&](int fragment) -> PackedRows<Row> {
+    const u32 unit =
+        stage + share.position(fragment * kInstructionRows) / packed::kRows * kSpec.unit().bytes();
+    const u32 row = lane_index() / packed::kRowLanes;
+    return {{unit, row, scales}, {unit + kSpec.unit().bytes(), row, scales}};
+  };
+  PackedRows<Row> rows[] = {rows_of(0), rows_of(1)};
+#pragma unroll
+  for (int k = 0; k < packed::kDepth; k += kInstructionDepth) {
+    Operands<kSteps> operands;
+#pragma unroll
+    for (int i = 0; i < kRowFragments; ++i) operands.weights[i] = rows[i].next(k / kInstructionDepth);
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      operands.tokens[step] =
+          load_tokens(stage + k / kDepth * kTactic.max_tokens * kRowBytes, share, step, k % kDepth);
+    operands.multiply(sums);
+  }
+}
+
+// FP8: each 128 of K is summed by itself, and then scaled and added in FP32. A step of tokens at a time, so
+// that the partial sums take few registers.
+template <int kSteps>
+MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share) {
+  constexpr int kInstructions = kDepth / kInstructionDepth;  // each takes as many bytes as a 16-bit one
+  const StageScales scales(stage + kShared.scales);
+  ptx::Fragment weights[kRowFragments][kInstructions];
+  float strips[kRowFragments];
+#pragma unroll
+  for (int fragment = 0; fragment < kRowFragments; ++fragment) {
+    strips[fragment] = scales.of_strip(share.position(fragment * kInstructionRows));
+#pragma unroll
+    for (int i = 0; i < kInstructions; ++i)
+      weights[fragment][i] = load_weights(stage, share, fragment, i * kInstructionDepth);
+  }
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    float partial[2][kRowFragments][4] = {};
+#pragma unroll
+    for (int i = 0; i < kInstructions; ++i) {
+      const ptx::Fragment tokens = load_tokens(stage, share, step, i * kInstructionDepth);
+#pragma unroll
+      for (int j = 0; j < 2 * kRowFragments; ++j)
+        ptx::mma_fp8<kSpec.codes, kSpec.input>(partial[j % 2][j / 2], weights[j / 2][i],
+                                               tokens.matrices + j % 2 * 2);
+    }
+    const float4 four = scales.of_tokens(share.token(step));
+    const float tokens[2][2] = {{four.x, four.y}, {four.z, four.w}};
+#pragma unroll
+    for (int j = 0; j < 2 * kRowFragments; ++j) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        sums[step][j % 2][j / 2][i] += partial[j % 2][j / 2][i] * (tokens[j % 2][i % 2] * strips[j / 2]);
+    }
+  }
+}
+
+MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile, const Share& share) {
+#pragma unroll
+  for (int row = 0; row < 2 * kRowFragments; ++row) {
+    const float factor = sum_factor(p, tile, share.position(8 * row) + lane_index() / 4);
+#pragma unroll
+    for (int i = 0; i < 4 * kWarpSteps; ++i) sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2] *= factor;
+  }
+}
+
+}  // namespace moiety::mma

@@ -1,0 +1,95 @@
+// The scales of an FP8 product ride through the ring with their stage, in both tensor-core families.
+#pragma once
+
+#include "configuration.h"  // generated: kSpec and kTactic
+#include "kernels/common/operand_tile.h"
+#include "kernels/device/shared.cuh"
+#include "kernels/device/warp.cuh"
+#include "kernels/ptx/async_copy.cuh"
+
+namespace moiety::operand_tile {
+
+constexpr bool kHasTokenScales = has_token_scales(kSpec);
+constexpr bool kHasStripScales = has_strip_scales(kSpec);
+
+// In shared memory: one for each token, and then one for each strip of weight rows.
+class StageScales {
+ public:
+  // A lane's sums belong to tokens 2t, 2t + 1, 2t + 8 and 2t + 9 of each step. Those are put side by side.
+  static MOIETY_DEVICE int token_at(int place) {
+    return place / 16 * 16 + place / 2 % 2 * 8 + place / 4 % 4 * 2 + place % 2;
+  }
+
+  explicit MOIETY_DEVICE StageScales(u32 offset)
+      : values_(reinterpret_cast<const float*>(shared_memory + offset)) {}
+
+  // Of the strip that holds row `position` of the tile's weights.
+  MOIETY_DEVICE float of_strip(int position) const {
+    return kHasStripScales ? values_[kTactic.max_tokens + position / kFp8StripRows] : 1;
+  }
+
+  // Of the lane's four tokens in the step that starts at `first_token`.
+  MOIETY_DEVICE float4 of_tokens(int first_token) const {
+    if constexpr (!kHasTokenScales) return {1, 1, 1, 1};
+    return reinterpret_cast<const float4*>(values_ + first_token)[lane_index() % 4];
+  }
+
+ private:
+  const float* values_;
+};
+
+// One of `kThreads` threads' share of copying them. TMA could not: rows are gathered, and strides are free.
+template <int kThreads>
+class ScaleLoader {
+ public:
+  MOIETY_DEVICE ScaleLoader(const GemmParams& p, const Tile& tile, int thread) : thread_(thread) {
+    token_step_ =
+        kSpec.x_scales == ScaleSpan::block ? p.x_scales.values.column_stride * i64{sizeof(float)} : 0;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (is_token(i)) {
+        const i32 row = tile.first_row + lesser(StageScales::token_at(place(i)), greater(tile.rows - 1, 0));
+        const i32 source = tile.rows == 0 ? 0 : kSpec.gather ? p.gather[row] : row;
+        sources_[i] = p.x_scales.values.address(DType::fp32, source, 0);
+      } else {
+        const int position = (place(i) - kTactic.max_tokens) * kFp8StripRows;
+        const i32 row = lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1);
+        const Grid& grid = p.w_scales.scales;
+        sources_[i] = static_cast<const char*>(grid.data) + grid.start_of(tile.group, row) * sizeof(float);
+      }
+    }
+  }
+
+  // Starts the next stage's copies to the shared address `to`. With `past_k` it reads nothing.
+  MOIETY_DEVICE void start(u32 to, bool past_k = false) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      ptx::copy_word(to + place(i) * sizeof(float), sources_[i], !past_k && place(i) < kEnd);
+      ptx::advance(sources_[i], is_token(i) ? token_step_ : sizeof(float));
+    }
+  }
+
+ private:
+  static constexpr int kFirst = kHasTokenScales ? 0 : kTactic.max_tokens;
+  static constexpr int kEnd =
+      kTactic.max_tokens + (kHasStripScales ? kTactic.weight_rows() / kFp8StripRows : 0);
+  static constexpr int kCopies = ceil_div(kEnd - kFirst, kThreads);
+
+  MOIETY_DEVICE int place(int copy) const { return kFirst + copy * kThreads + thread_; }
+  MOIETY_DEVICE bool is_token(int copy) const {
+    if (!kHasTokenScales || !kHasStripScales) return kHasTokenScales;
+    return (copy + 1) * kThreads <= kTactic.max_tokens || place(copy) < kTactic.max_tokens;
+  }
+
+  int thread_;
+  i64 token_step_;
+  const char* sources_[greater(kCopies, 1)];
+};
+
+// What multiplies the finished sums of row `position` of a tile's weights.
+MOIETY_DEVICE float sum_factor(const GemmParams& p, const Tile& tile, int position) {
+  return moiety::sum_factor(kSpec, p, tile.group,
+                            lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1));
+}
+
+}  // namespace moiety::operand_tile

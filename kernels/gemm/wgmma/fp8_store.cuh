@@ -1,0 +1,61 @@
+// The epilogue of the wgmma kernel that quantizes a GLU's output for the next GEMM. The two consumers have 64
+// columns each, which together are one block of scales. So they meet in shared memory, a slice at a time:
+// each writes its own columns of all the slice's rows, and then quantizes all columns of half of them.
+#pragma once
+
+#include "kernels/device/elements.cuh"
+#include "kernels/device/fp8.cuh"
+#include "kernels/gemm/wgmma/outputs.cuh"
+
+namespace moiety::wgmma {
+
+class Fp8Store {
+ public:
+  explicit MOIETY_DEVICE Fp8Store(int consumer) : consumer_(consumer) {}
+
+  // Also called by a consumer that is past the last column.
+  MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
+    const Outputs outputs(args.params, tile);
+#pragma unroll
+    for (int first = 0; first < kTactic.max_tokens; first += kSliceRows) {
+      outputs.fill_slice(shared_at(slice_offset(consumer_, slice_)), sums, first);
+      // Whoever has come this far has also read the other slice, which is filled next.
+      ptx::sync_threads(kBothConsumers, 2 * kWarpgroupThreads);
+      quantize_slice(args.params, tile, first);
+      slice_ ^= 1;
+      if (first + kSliceRows >= tile.rows) return;
+    }
+  }
+
+ private:
+  static constexpr u32 kBothConsumers = 3;  // a barrier; see sync_consumer
+
+  MOIETY_DEVICE void quantize_slice(const GemmParams& p, const Tile& tile, int first) const {
+    const int thread = static_cast<int>(threadIdx.x) - kWarpgroupThreads;
+    const int row = thread / fp8::kBlockLanes;
+    const int place = thread % fp8::kBlockLanes * kVectorBytes;
+    const i32 column = tile.first_column - consumer_ * kConsumerColumns + place;
+    if (first + first_lane(row) >= tile.rows || row >= kSliceRows) return;
+
+    const char* const slice = shared_memory + slice_offset(place / kConsumerColumns, slice_);
+    fp8::Values values;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Elements<kSpec.output, kVectorLength> elements;
+      elements.load_shared(slice + swizzled(row, place % kConsumerColumns / kVectorLength + half));
+#pragma unroll
+      for (int i = 0; i < kVectorLength; ++i) values[half * kVectorLength + i] = elements[i];
+    }
+    const float peak = column < p.columns ? fp8::peak_of(values) : 0;
+    const float scale = p.out_scale.single_or(fp8::scale_for<fp8::kBlockLanes>(peak));
+    if (first + row >= tile.rows || column >= p.columns) return;
+    const i32 out_row = tile.first_row + first + row;
+    *reinterpret_cast<uint4*>(p.out.address(DType::e4m3, out_row, column)) = fp8::quantize(values, scale);
+    if (place == 0) p.out_scales.store(DType::fp32, out_row, column / kFp8Block, scale);
+  }
+
+  int consumer_;
+  int slice_ = 0;
+};
+
+}  // namespace moiety::wgmma

@@ -1,0 +1,189 @@
+// What a consumer does with one stage, for each kind of weights. All have the same two calls: `add` takes in
+// a stage, and `finish` sees the last one again before it is released.
+#pragma once
+
+#include "kernels/device/decode.cuh"
+#include "kernels/gemm/stage_scales.cuh"
+#include "kernels/gemm/wgmma/pipeline.cuh"
+#include "kernels/ptx/wgmma.cuh"
+
+namespace moiety::wgmma {
+
+// A thread's part of [block][64 weight rows][tokens]; see ptx::Wgmma. A narrow tile uses the front of it, so
+// that all widths share their registers and one epilogue.
+using Sums = float[kBlocks][kTactic.max_tokens / 2];
+
+// The first of a warp's 16 rows in each block.
+MOIETY_DEVICE int row_of_warp() { return static_cast<int>(threadIdx.x) % kWarpgroupThreads / kWarpSize * 16; }
+
+MOIETY_DEVICE ptx::MatrixDescriptor tokens_of(const Stage& stage) {
+  return ptx::MatrixDescriptor::of(shared_at(kShared.weight_bytes), kRowBytes) + stage.offset();
+}
+
+// Starts `sums` (+)= one block of weights in shared memory times the tokens.
+template <int kTokens>
+MOIETY_DEVICE void start_block(float* sums, const Stage& stage, int consumer, int block, bool add) {
+  // In an M-major box a row of shared memory holds one k of each of the box's weight rows.
+  constexpr bool kMMajor = kSpec.w_storage == Storage::column_major;
+  constexpr u32 kBoxBytes = weight_box_rows(kSpec) * kRowBytes;
+  constexpr u32 kWeightRowBytes = kMMajor ? kBoxBytes / kDepth : kRowBytes;
+  const auto weights =
+      ptx::MatrixDescriptor::of(shared_at(consumer * kBlocks * kBlockBytes), kWeightRowBytes, kBoxBytes) +
+      stage.offset() + block * kBlockBytes;
+  ptx::Wgmma<kTokens>::template run<kSpec.weights(), kSpec.input, kMMajor ? kWeightRowBytes : kElementBytes>(
+      sums, weights, tokens_of(stage), add);
+}
+
+// The scale of a thread's `i`th sum in a step of tokens.
+MOIETY_DEVICE float scale_of_sum(float4 tokens, int i) {
+  return i < 4 ? (i % 2 == 0 ? tokens.x : tokens.y) : (i % 2 == 0 ? tokens.z : tokens.w);
+}
+
+// 16-bit weights, and FP8 with fast accumulation: the tensor cores keep the sums.
+template <int kTokens>
+class DirectProducts {
+ public:
+  MOIETY_DEVICE DirectProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+      : sums_(sums), consumer_(consumer) {}
+
+  MOIETY_DEVICE void add(const Stage& stage, bool first) {
+    ptx::wgmma_fence();
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block)
+      start_block<kTokens>(sums_[block], stage, consumer_, block, !first);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+  }
+
+  MOIETY_DEVICE void finish(const Stage& stage) {
+#pragma unroll
+    for (int step = 0; kHasTokenScales && step < kTokens / kTokenStep; ++step) {
+      const float4 scales = StageScales(stage.scales()).of_tokens(step * kTokenStep);
+#pragma unroll
+      for (int i = 0; i < 8 * kBlocks; ++i) {
+        float& sum = sums_[i / 8][8 * step + i % 8];
+        ptx::pin(sum);
+        sum *= scale_of_sum(scales, i % 8);
+      }
+    }
+  }
+
+ private:
+  Sums& sums_;
+  int consumer_;
+};
+
+// FP8. The tensor cores add with about 14 bits, so each 128 of K is summed by itself, and then scaled and
+// added in FP32. The two blocks take turns with one set of partial sums: there are no registers for more.
+template <int kTokens>
+class PromotedProducts {
+ public:
+  MOIETY_DEVICE PromotedProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+      : sums_(sums), consumer_(consumer) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) sums[i % kBlocks][i / kBlocks] = 0;
+  }
+
+  MOIETY_DEVICE void add(const Stage& stage, bool /*first*/) {
+    const StageScales scales(stage.scales());
+#pragma unroll
+    for (int block = 0; block < kBlocks; ++block) {
+      ptx::wgmma_fence();
+      start_block<kTokens>(partial_, stage, consumer_, block, false);
+      ptx::wgmma_commit();
+      const float strip = scales.of_strip((consumer_ * kBlocks + block) * kBlockRows + row_of_warp());
+      // Scales are read ahead of their sums, the first ones while the tensor cores are still at work.
+      float4 ahead[kAhead];
+#pragma unroll
+      for (int step = 0; step < kAhead; ++step) ahead[step] = scales.of_tokens(step * kTokenStep);
+      ptx::wgmma_wait<0>();
+#pragma unroll
+      for (float& sum : partial_) ptx::pin(sum);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const float4 tokens = step < kAhead ? ahead[step] : scales.of_tokens(step * kTokenStep);
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+          sums_[block][8 * step + i] += partial_[8 * step + i] * (scale_of_sum(tokens, i) * strip);
+      }
+    }
+    __syncwarp();  // one lane releases the scales for all
+  }
+
+  MOIETY_DEVICE void finish(const Stage& /*stage*/) {}
+
+ private:
+  static constexpr int kSteps = kTokens / kTokenStep;
+  static constexpr int kAhead = lesser(kSteps, kSteps < 8 ? 7 : 4);
+
+  Sums& sums_;
+  int consumer_;
+  float partial_[kTokens / 2] = {};
+};
+
+// Packed weights are decoded into wgmma's register operand. The blocks take turns, so that one's weights are
+// being decoded while the other's are multiplied.
+template <int kTokens>
+class DecodedProducts {
+ public:
+  MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, const GemmParams& p)
+      : sums_(sums),
+        scales_(p.w_scales),
+        first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {}
+
+  MOIETY_DEVICE void add(const Stage& stage, bool first) {
+    PackedRows<Row> rows[] = {rows_of(stage, 0), rows_of(stage, 1)};
+#pragma unroll
+    for (int turn = 0; turn < kBlocks * kFragments / kTurnFragments; ++turn) {
+      const int block = turn % kBlocks;
+      const int index = turn / kBlocks * kTurnFragments;
+      if (turn >= kBlocks) ptx::wgmma_wait<kBlocks - 1>();  // frees the registers of the block's last turn
+      ptx::Fragment weights[kTurnFragments];
+#pragma unroll
+      for (int i = 0; i < kTurnFragments; ++i) weights[i] = rows[block].next(index + i);
+#pragma unroll
+      for (int i = 0; i < 4 * kTurnFragments; ++i) ptx::pin(weights[i / 4].matrices[i % 4]);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < kTurnFragments; ++i) {
+        const int k = 16 * (index + i);
+        const auto tokens =
+            tokens_of(stage) + (k / kDepth * kTactic.max_tokens * kRowBytes + k % kDepth * kElementBytes);
+        ptx::Wgmma<kTokens>::template run<kSpec.input>(sums_[block], weights[i].matrices, tokens,
+                                                       !first || k > 0);
+      }
+      ptx::wgmma_commit();
+    }
+    ptx::wgmma_wait<0>();
+  }
+
+  MOIETY_DEVICE void finish(const Stage& /*stage*/) {}
+
+ private:
+  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
+  static constexpr int kFragments = packed::kDepth / 16;
+  static constexpr int kTurnFragments = kTokens <= 128 ? 4 : 2;
+
+  MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
+    const u32 unit = stage.offset() + first_unit_ + weight_offset(kSpec, block * kBlockRows);
+    const u32 row = lane_index() / packed::kRowLanes;
+    return {{unit, row, scales_}, {unit + kSpec.unit().bytes(), row, scales_}};
+  }
+
+  Sums& sums_;
+  const WeightScales& scales_;
+  u32 first_unit_;
+};
+
+template <int kTokens>
+MOIETY_DEVICE auto make_products(Sums& sums, int consumer, const GemmParams& p) {
+  if constexpr (kSpec.form.is_packed()) {
+    return DecodedProducts<kTokens>(sums, consumer, p);
+  } else if constexpr (promotes(kSpec)) {
+    return PromotedProducts<kTokens>(sums, consumer, p);
+  } else {
+    return DirectProducts<kTokens>(sums, consumer, p);
+  }
+}
+
+}  // namespace moiety::wgmma
