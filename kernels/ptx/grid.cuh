@@ -21,4 +21,13 @@ MOIETY_DEVICE void allow_next_kernel() {
 #endif
 }
 
+// threadIdx.x, for code that runs between main loops. What is derived from it is then worked out each time,
+// and not held through those loops in registers that they need.
+MOIETY_DEVICE int fresh_thread_index() {
+  int index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index >= 0 && index < 1024);
+  return index;
+}
+
 }  // namespace moiety::ptx

@@ -32,7 +32,7 @@ constexpr std::array kFp8WgmmaTactics = {
     wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 5, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 2},
-    wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
+    wgmma::Tactic{.consumers = 2, .max_tokens = 144, .stages = 4, .cluster = 2},
 };
 
 // One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
@@ -124,9 +124,10 @@ std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& proble
   if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
-  constexpr int kMostPromotedTokens = 128;
-  if (operand_tile::promotes(problem.spec) && kernel.max_tokens > kMostPromotedTokens)
-    return "needs fast accumulation";
+  if (kernel.max_tokens > 128) {  // the sums then leave few registers
+    if (operand_tile::promotes(problem.spec)) return "needs fast accumulation";
+    if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
+  }
   if (problem.spec.requantizes &&
       (kernel.consumers != 2 || !is_gated(problem.spec.activation) || problem.columns() % kVectorBytes != 0))
     return kCannotRequantize;

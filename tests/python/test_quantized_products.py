@@ -8,6 +8,7 @@ from support import oracle
 from support.arrays import BF16, FP16, FP32, integers, name_of, offsets_of, place
 from support.backends import TACTICS, Backend, every_device, every_general_tactic, gemm_kernels, on
 from support.calls import random_ids, random_layer, random_moe, unit_layer
+from support.card import CARD
 from support.checkpoints import MAKERS, imported, positive
 from support.compare import assert_close, assert_exact, assert_layer_close, raises
 from support.formats import (
@@ -256,7 +257,9 @@ def test_a_graph_replays_with_new_routing_and_holds_no_dequantized_copy():
     )
     plan = moiety.explain(moiety.fused_moe, **call)
     assert plan.workspace_bytes < call["w2"].nbytes / 6
-    assert [kernel.family for kernel in gemm_kernels(plan)] == ["simt", "simt"]
+    assert [kernel.family for kernel in gemm_kernels(plan)] == [
+        "mma" if CARD.architecture >= 80 else "simt"
+    ] * 2
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = moiety.fused_moe(**call)

@@ -52,7 +52,8 @@ class Loader {
   // Starts part `part` of `parts` of a stage's copies.
   MOIETY_DEVICE void start([[maybe_unused]] u32 stage, int part = 0, int parts = 1) {
 #pragma unroll
-    for (int i = part * kCopies / parts; i < (part + 1) * kCopies / parts; ++i) {
+    for (int i = 0; i < kCopies; ++i) {
+      if (i < part * kCopies / parts || i >= (part + 1) * kCopies / parts) continue;
       const int length = length_of(i);
 #if __CUDA_ARCH__ >= 800
       if constexpr (kTactic.ragged) {

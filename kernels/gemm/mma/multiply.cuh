@@ -40,7 +40,7 @@ MOIETY_DEVICE void multiply_stages(Sums& sums, const Share& share, Loader& loade
 // A stage of quantized weights is long enough to hide the wait for its first operands.
 template <int kSteps>
 MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loader& loader,
-                                             const GemmParams& p) {
+                                             const GemmParams& p, int tokens) {
   u32 current = 0;
   u32 spare = kShared.bytes - kShared.stage_bytes;
 #pragma unroll 1
@@ -49,7 +49,7 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
     if constexpr (kSpec.form.is_packed()) {
       add_decoded<kSteps>(sums, current, share, p.w_scales);
     } else {
-      add_promoted<kSteps>(sums, current, share);
+      add_promoted<kSpec.codes>(sums, current, share, tokens);
     }
     loader.finish(spare);
     Loader::wait<kTactic.stages - 2>();
@@ -63,13 +63,13 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
 template <int kSteps = kWarpSteps>
 MOIETY_DEVICE void multiply_narrowest(Sums& sums, const Share& share, Loader& loader, const GemmParams& p,
                                       int tokens) {
-  if constexpr (kSteps > 1) {
+  if constexpr (kSteps > 1 && !kSpec.form.is_fp8()) {
     if (tokens <= (kSteps - 1) * kTactic.token_warps * kTokenStep) {
       return multiply_narrowest<kSteps - 1>(sums, share, loader, p, tokens);
     }
   }
   if constexpr (kSpec.codes != DType::none) {
-    multiply_quantized_stages<kSteps>(sums, share, loader, p);
+    multiply_quantized_stages<kSteps>(sums, share, loader, p, tokens);
   } else {
     multiply_stages<kSteps>(sums, share, loader, p.k);
   }

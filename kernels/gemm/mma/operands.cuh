@@ -22,7 +22,7 @@ struct Share {
   explicit MOIETY_DEVICE Share(int warp) {
     const int row = warp % kTactic.row_warps * kWarpRows;
     first_position = row / kBlockRows * kPanelRows + row % kBlockRows;
-    first_token = warp / kTactic.row_warps * kTokenStep;
+    first_token = kTactic.token_warps == 1 ? 0 : warp / kTactic.row_warps * kTokenStep;
   }
 
   // Where in the tile the warp's `row`th weight row lies: it has kWarpRows of one block, then of the other.

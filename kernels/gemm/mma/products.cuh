@@ -32,9 +32,9 @@ MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const 
 }
 
 // FP8: each 128 of K is summed by itself, and then scaled and added in FP32. A step of tokens at a time, so
-// that the partial sums take few registers.
-template <int kSteps>
-MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share) {
+// that the partial sums take few registers: the branch keeps the compiler from starting them all at once.
+template <DType kCodes>
+MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share, int tokens) {
   constexpr int kInstructions = kDepth / kInstructionDepth;  // each takes as many bytes as a 16-bit one
   const StageScales scales(stage + kShared.scales);
   ptx::Fragment weights[kRowFragments][kInstructions];
@@ -47,23 +47,24 @@ MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share) {
       weights[fragment][i] = load_weights(stage, share, fragment, i * kInstructionDepth);
   }
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < kWarpSteps; ++step) {
+    if (share.token(step) >= tokens) break;
     float partial[2][kRowFragments][4] = {};
 #pragma unroll
     for (int i = 0; i < kInstructions; ++i) {
-      const ptx::Fragment tokens = load_tokens(stage, share, step, i * kInstructionDepth);
+      const ptx::Fragment rows = load_tokens(stage, share, step, i * kInstructionDepth);
 #pragma unroll
       for (int j = 0; j < 2 * kRowFragments; ++j)
-        ptx::mma_fp8<kSpec.codes, kSpec.input>(partial[j % 2][j / 2], weights[j / 2][i],
-                                               tokens.matrices + j % 2 * 2);
+        ptx::mma_fp8<kCodes, kSpec.input>(partial[j % 2][j / 2], weights[j / 2][i],
+                                               rows.matrices + j % 2 * 2);
     }
     const float4 four = scales.of_tokens(share.token(step));
-    const float tokens[2][2] = {{four.x, four.y}, {four.z, four.w}};
+    const float by_token[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
     for (int j = 0; j < 2 * kRowFragments; ++j) {
 #pragma unroll
       for (int i = 0; i < 4; ++i)
-        sums[step][j % 2][j / 2][i] += partial[j % 2][j / 2][i] * (tokens[j % 2][i % 2] * strips[j / 2]);
+        sums[step][j % 2][j / 2][i] += partial[j % 2][j / 2][i] * (by_token[j % 2][i % 2] * strips[j / 2]);
     }
   }
 }

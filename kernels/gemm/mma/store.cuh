@@ -4,6 +4,7 @@
 
 #include "kernels/device/elements.cuh"
 #include "kernels/gemm/mma/multiply.cuh"
+#include "kernels/ptx/grid.cuh"
 
 namespace moiety::mma {
 
@@ -14,7 +15,7 @@ struct alignas(kVectorBytes) Slice {
 
 // Registers cannot be indexed at run time, so this has a case for every step.
 MOIETY_DEVICE void write_slice(Slice& slice, const Sums& sums, int wanted_step) {
-  const int lane = lane_index();
+  const int lane = ptx::fresh_thread_index() % kWarpSize;
 #pragma unroll
   for (int step = 0; step < kWarpSteps; ++step) {
     if (step != wanted_step) continue;
@@ -53,7 +54,8 @@ MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile&
   // Where among the warp's weight rows a lane's gates and ups lie.
   constexpr int kGateStride = gates_alternate(kSpec) ? 2 : 1;
   constexpr int kUpDistance = gates_alternate(kSpec) ? 1 : is_gated(kSpec.activation) ? kWarpRows : 0;
-  const int first_gate = lane_index() % kLanesPerRow * kVectorLength * kGateStride;
+  const int lane = ptx::fresh_thread_index() % kWarpSize;
+  const int first_gate = lane % kLanesPerRow * kVectorLength * kGateStride;
   const i32 column = tile.first_column + column_of(kSpec, share.position(first_gate));
 
   EpilogueColumn terms[kVectorLength];
@@ -68,7 +70,7 @@ MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile&
     __syncwarp();
     const int tokens = lesser(tile.rows - share.token(step), int{kTokenStep});
 #pragma unroll 1
-    for (int token = lane_index() / kLanesPerRow; token < tokens; token += kWarpSize / kLanesPerRow) {
+    for (int token = lane / kLanesPerRow; token < tokens; token += kWarpSize / kLanesPerRow) {
       const i32 row = tile.first_row + share.token(step) + token;
       const float* gates =
           static_cast<const float*>(__builtin_assume_aligned(slice.sums[token] + first_gate, kVectorBytes));

@@ -6,6 +6,7 @@
 #include "kernels/device/elements.cuh"
 #include "kernels/device/fp8.cuh"
 #include "kernels/gemm/wgmma/outputs.cuh"
+#include "kernels/ptx/store.cuh"
 
 namespace moiety::wgmma {
 
@@ -28,14 +29,14 @@ class Fp8Store {
   }
 
  private:
+  static_assert(!kSpec.requantizes || kSliceRows * fp8::kBlockLanes == 2 * kWarpgroupThreads);
   static constexpr u32 kBothConsumers = 3;  // a barrier; see sync_consumer
 
   MOIETY_DEVICE void quantize_slice(const GemmParams& p, const Tile& tile, int first) const {
-    const int thread = static_cast<int>(threadIdx.x) - kWarpgroupThreads;
+    const int thread = ptx::fresh_thread_index() - kWarpgroupThreads;
     const int row = thread / fp8::kBlockLanes;
     const int place = thread % fp8::kBlockLanes * kVectorBytes;
     const i32 column = tile.first_column - consumer_ * kConsumerColumns + place;
-    if (first + first_lane(row) >= tile.rows || row >= kSliceRows) return;
 
     const char* const slice = shared_memory + slice_offset(place / kConsumerColumns, slice_);
     fp8::Values values;
@@ -48,10 +49,12 @@ class Fp8Store {
     }
     const float peak = column < p.columns ? fp8::peak_of(values) : 0;
     const float scale = p.out_scale.single_or(fp8::scale_for<fp8::kBlockLanes>(peak));
-    if (first + row >= tile.rows || column >= p.columns) return;
+    const uint4 codes = fp8::quantize(values, scale);
     const i32 out_row = tile.first_row + first + row;
-    *reinterpret_cast<uint4*>(p.out.address(DType::e4m3, out_row, column)) = fp8::quantize(values, scale);
-    if (place == 0) p.out_scales.store(DType::fp32, out_row, column / kFp8Block, scale);
+    // With a branch here, ptxas would no longer keep the main loop's descriptors in uniform registers.
+    const bool inside = first + row < tile.rows && column < p.columns;
+    ptx::store_if(inside, p.out.address(DType::e4m3, out_row, column), codes);
+    ptx::store_if(inside && place == 0, p.out_scales.address(DType::fp32, out_row, column / kFp8Block), scale);
   }
 
   int consumer_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/wgmma/multiply.cuh"
+#include "kernels/ptx/grid.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace moiety::wgmma {
@@ -24,14 +25,14 @@ class Outputs {
   MOIETY_DEVICE Outputs(const GemmParams& params, const Tile& tile) : params_(params), tile_(tile) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const i32 column = tile.first_column + strip_start(strip) + lane_index() / 4;
+      const i32 column = tile.first_column + strip_start(strip) + lane() / 4;
       columns_[strip] = load_column(kSpec, params, tile.group, lesser(column, params.columns - 1));
     }
   }
 
   // Where a strip starts among the consumer's columns.
-  static MOIETY_DEVICE int strip_start(int strip) {
-    const int warp = static_cast<int>(threadIdx.x) % kWarpgroupThreads / kWarpSize;
+  MOIETY_DEVICE int strip_start(int strip) const {
+    const int warp = thread_ % kWarpgroupThreads / kWarpSize;
     if constexpr (gates_alternate(kSpec)) return strip * kBlockRows / 2 + warp * 8;
     return strip / 2 * kBlockRows + warp * 16 + strip % 2 * 8;
   }
@@ -39,15 +40,14 @@ class Outputs {
   // In the thread's `index`th row. Called by whole warps. Outside the tile the result means nothing.
   MOIETY_DEVICE float value(const Sums& sums, int strip, int index) const {
     const float2 pair = gate_and_up(sums, strip, index / 2 * 4 + index % 2);
-    const int row = index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
+    const int row = index / 2 * 8 + lane() % 4 * 2 + index % 2;
     return finish(kSpec, params_, columns_[strip], tile_.first_row + lesser(row, tile_.rows - 1), pair.x,
                   pair.y);
   }
 
   // Writes the rows from `first` on, transposed. One instruction stores 16 rows of a block's two strips.
   MOIETY_DEVICE void fill_slice(u32 slice, const Sums& sums, int first) const {
-    const int lane = lane_index();
-    const u32 place = slice + swizzled(lane / 16 * 8 + lane % 8, strip_start(lane / 8 % 2) / 8);
+        const u32 place = slice + swizzled(lane() / 16 * 8 + lane() % 8, strip_start(lane() / 8 % 2) / 8);
 #pragma unroll
     for (int row = 0; row < kSliceRows && first + row < kTactic.max_tokens; row += 16) {
 #pragma unroll
@@ -67,14 +67,16 @@ class Outputs {
   }
 
  private:
+  MOIETY_DEVICE int lane() const { return thread_ % kWarpSize; }
+
   // `upper` indexes the sum in weight row lane / 4 of the warp's 16; that of the row 8 below is 2 further.
-  static MOIETY_DEVICE float2 gate_and_up(const Sums& sums, int strip, int upper) {
+  MOIETY_DEVICE float2 gate_and_up(const Sums& sums, int strip, int upper) const {
     if constexpr (gates_alternate(kSpec)) {
       // Column c of the strip wants rows 2c and 2c + 1. Each lane sends one of its two rows in each shuffle.
-      const int quad = lane_index() / 4;
+      const int quad = lane() / 4;
       const bool holds_gates = quad % 2 == 0;
       const bool wants_upper = quad < 4;
-      const int source = (quad % 4 * 2 + (wants_upper ? 0 : 1)) * 4 + lane_index() % 4;
+      const int source = (quad % 4 * 2 + (wants_upper ? 0 : 1)) * 4 + lane() % 4;
       const float first = ptx::shuffle_sum(holds_gates ? sums[strip][upper] : sums[strip][upper + 2], source);
       const float second =
           ptx::shuffle_sum(holds_gates ? sums[strip][upper + 2] : sums[strip][upper], source ^ 4);
@@ -86,6 +88,7 @@ class Outputs {
     }
   }
 
+  int thread_ = ptx::fresh_thread_index();
   const GemmParams& params_;
   const Tile& tile_;
   EpilogueColumn columns_[kStrips];

@@ -114,7 +114,7 @@ class PromotedProducts {
 
  private:
   static constexpr int kSteps = kTokens / kTokenStep;
-  static constexpr int kAhead = lesser(kSteps, kSteps < 8 ? 7 : 4);
+  static constexpr int kAhead = kSteps < 8 ? kSteps : 2;
 
   Sums& sums_;
   int consumer_;

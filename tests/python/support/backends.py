@@ -10,6 +10,8 @@ from support import oracle
 from support.arrays import BF16, FP16, Guarded, name_of
 from support.card import CARD, half
 
+import inspect
+FAST = "fast_accumulation" in inspect.signature(moiety.grouped_gemm).parameters
 GEMM_STEPS = ("gemm", "up", "down")
 
 
@@ -107,13 +109,19 @@ class Backend:
         return explanation
 
 
-def tactics_of(device):
-    """A back end for each tactic offered for a plain 16-bit GEMM, the planner's choice first."""
+def tactics_of(device, codes=None):
+    """A back end for each tactic offered for a plain 16-bit GEMM, the planner's choice first.
+
+    With `codes`, it is a GEMM of "packed" weights, or of "fp8" ones with fast accumulation.
+    """
     if device == "cuda" and not torch.cuda.is_available():
         return [Backend(device)]  # so that there is something to skip
-    x, w = (torch.empty(shape, dtype=half(device), device=device) for shape in [(512, 256), (4, 256, 256)])
+    x, w = (torch.zeros(shape, dtype=half(device), device=device) for shape in [(512, 256), (4, 256, 256)])
+    options = {"fast_accumulation": True} if codes == "fp8" and FAST else {}
+    if codes:
+        w = moiety.quantize(w.cpu(), "int4" if codes == "packed" else "fp8").to(device)
     offsets = torch.empty(4, dtype=torch.int32, device=device)
-    [kernel] = gemm_kernels(moiety.explain(moiety.grouped_gemm, x, w, offsets))
+    [kernel] = gemm_kernels(moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
     offered = sorted(
         (t for t in kernel.tactics if not t.refused), key=lambda tactic: tactic.name != kernel.tactic
     )

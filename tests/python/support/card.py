@@ -15,6 +15,10 @@ class Card(NamedTuple):
     architecture: int
     shared_per_block: int
 
+    @property
+    def has_fp8(self):
+        return self.architecture >= 89
+
     def families(self, dtype):
         """Those that can take aligned operands, the fastest first."""
         has_mma = dtype != FP32 and self.architecture >= (80 if dtype == BF16 else 75)

@@ -67,3 +67,11 @@ def mxfp8_of_rows(x):
 def same_bits(a, b):
     a, b = (each.cpu().clone(memory_format=torch.contiguous_format) for each in (a, b))
     return a.shape == b.shape and a.dtype == b.dtype and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def fp8_of_rows(x, block=None):
+    """The values of x once it is quantized to e4m3, by its largest magnitude in each row or block."""
+    block = block or x.shape[1]
+    blocks = torch.nn.functional.pad(x.float(), (0, -x.shape[1] % block)).unflatten(1, (-1, block))
+    scales = (blocks.abs().amax(2, keepdim=True) / 448).clamp(min=2**-126)
+    return ((blocks / scales).to(E4M3).double() * scales).flatten(1)[:, : x.shape[1]]
