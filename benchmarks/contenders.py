@@ -1,5 +1,6 @@
 """Each contender turns a problem into a call. Only the call is timed."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -14,6 +15,7 @@ Call = Callable[[], object]
 LayerCall = Callable[[], Tensor]
 
 DEEPGEMM_PADDING = 128
+SORTED_TOKENS = 1024  # too many for the small-batch kernels
 MODULES = {
     "moiety": "moiety",
     "invariant": "moiety",
@@ -36,20 +38,31 @@ def moiety_layer(layer: Layer, batch: Batch, invariant: bool = False) -> LayerCa
     )
 
 
-def on_mma(operation: Callable[..., Tensor], *arrays: Tensor) -> LayerCall:
-    """With each GEMM on the mma tactic that the planner ranks first."""
+def mma_tactics(operation: Callable[..., Tensor], *arrays: Tensor, **options: Any) -> tuple[str, ...]:
+    """For each GEMM, the mma tactic that the planner ranks first."""
     import moiety
 
-    steps = moiety.explain(operation, *arrays, tactic="mma_128x32").kernels  # any tactic lists them all
-    offered = [[t for t in step.tactics if t.family == "mma" and not t.refused] for step in steps]
-    names = tuple(min(tactics, key=lambda t: t.estimated_us or 0).name for tactics in offered if tactics)
-    return partial(operation, *arrays, tactic=names if len(names) > 1 else names[0])
+    names = []
+    for step in moiety.explain(operation, *arrays, **options).kernels:
+        listed = [tactic for tactic in step.tactics if tactic.family == "mma"]
+        if offered := [tactic for tactic in listed if not tactic.refused]:
+            names.append(min(offered, key=lambda tactic: tactic.estimated_us or 0).name)
+        elif listed:
+            raise ValueError(f"{step.step} has no mma tactic: {listed[0]}")
+    if not names:
+        raise ValueError("no step lists an mma tactic")
+    return tuple(names)
 
 
 def mma_layer(layer: Layer, batch: Batch) -> LayerCall:
     import moiety
 
-    return on_mma(moiety.fused_moe, batch.x, layer.w1, layer.w2, batch.ids, batch.weights)
+    # A small batch lists the GEMMs' tactics only if some are named, so a large one supplies the names.
+    copies = math.ceil(SORTED_TOKENS / len(batch.x))
+    x, ids, weights = (array.repeat(copies, 1) for array in (batch.x, batch.ids, batch.weights))
+    named = mma_tactics(moiety.fused_moe, x, layer.w1, layer.w2, ids, weights)
+    arrays = batch.x, layer.w1, layer.w2, batch.ids, batch.weights
+    return partial(moiety.fused_moe, *arrays, tactic=mma_tactics(moiety.fused_moe, *arrays, tactic=named))
 
 
 def transformers_layer(layer: Layer, batch: Batch) -> LayerCall:
@@ -105,7 +118,8 @@ def moiety_gemm(w: Tensor, batch: Batch) -> Call:
 def mma_gemm(w: Tensor, batch: Batch) -> Call:
     import moiety
 
-    return on_mma(moiety.grouped_gemm, normal(batch.ids.numel(), w.shape[2]), w, batch.ends)
+    arrays = normal(batch.ids.numel(), w.shape[2]), w, batch.ends
+    return partial(moiety.grouped_gemm, *arrays, tactic=mma_tactics(moiety.grouped_gemm, *arrays)[0])
 
 
 def torch_gemm(w: Tensor, batch: Batch) -> Call:

@@ -14,6 +14,8 @@ from typing import Any
 RECORDED = Path(__file__).with_name("recorded-h100.csv")
 READ_MIB = (16, 2048)  # reading time is the line through these two sizes
 CASE_KEYS = ("suite", "model", "tokens", "gemm")
+FP8_SUITES = ("fp8", "fp8_channel")  # the other formats keep x in 16 bits
+ERRORS = {"error": "the unquantized weights", "dequantized_error": "the dequantized weights"}
 LAYER_REGIMES = {
     "single": 4,
     "decode": 128,
@@ -31,6 +33,7 @@ class Peer:
 @dataclass(frozen=True)
 class Case:
     label: str
+    suite: str
     regime: str
     floor_us: float
     moiety_us: float
@@ -47,7 +50,9 @@ def label(row: Mapping[str, Any]) -> str:
 def regime(row: Mapping[str, Any]) -> str:
     if row["suite"] == "gemm":
         return "one GEMM"
-    return "layer, " + next(name for name, most in LAYER_REGIMES.items() if row["tokens"] <= most)
+    return f"{row['suite']} layer, " + next(
+        name for name, most in LAYER_REGIMES.items() if row["tokens"] <= most
+    )
 
 
 def best_peer(times: Mapping[str, Any]) -> Peer | None:
@@ -69,6 +74,7 @@ class Run:
         self.cases = [
             Case(
                 label(row),
+                row["suite"],
                 regime(row),
                 self.floor_us(row),
                 us,
@@ -86,7 +92,10 @@ class Run:
         small, large = READ_MIB
         small_us, large_us = (self.ceilings["read_us_by_mib"][str(mib)] for mib in READ_MIB)
         read_us = small_us + (row["bytes"] / 2**20 - small) * (large_us - small_us) / (large - small)
-        return float(max(read_us, row["flops"] / self.ceilings["bf16_tflops"] / 1e6))
+        in_fp8 = row["suite"] in FP8_SUITES and "fp8_tflops" in self.ceilings
+        return float(
+            max(read_us, row["flops"] / self.ceilings["fp8_tflops" if in_fp8 else "bf16_tflops"] / 1e6)
+        )
 
 
 def speedup(case: Case, peer: Peer | None) -> float | None:
@@ -114,16 +123,25 @@ def regime_lines(cases: list[Case]) -> Iterable[str]:
             yield f"  {title:28}{mean:>6} in {len(values):2} cases; worst {least:>5}, {worst}"
 
 
+def error_lines(suite: str, rows: list[dict[str, Any]]) -> Iterable[str]:
+    for key, oracle in ERRORS.items():
+        errors = {label(row): row[key]["moiety"] for row in rows if "moiety" in row.get(key, {})}
+        if errors:
+            worst = max(errors, key=lambda case: (math.isnan(errors[case]), errors[case]))
+            yield f"{suite} layer, largest relative error against {oracle}: {errors[worst]:.1e}, {worst}"
+
+
 def summary(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.ceilings["versions"].items())
     lines = [f"{run.ceilings['card']}; {versions}; dense BF16 at {run.ceilings['bf16_tflops']:.0f} TFLOP/s"]
+    if "fp8_tflops" in run.ceilings:
+        lines[0] += f", FP8 at {run.ceilings['fp8_tflops']:.0f}"
     if any(case.recorded for case in run.cases):
         lines.append(f"Recorded peers: {run.recorded_with}")
-    for name in dict.fromkeys(case.regime for case in run.cases):
-        lines += [name, *regime_lines([case for case in run.cases if case.regime == name])]
-    if errors := [row["error"]["moiety"] for row in run.rows if "moiety" in row.get("error", {})]:
-        worst = max(errors, key=lambda error: (math.isnan(error), error))
-        lines.append(f"Moiety's largest relative error in a layer: {worst:.1e}")
+    for suite in dict.fromkeys(row["suite"] for row in run.rows):
+        for name in dict.fromkeys(case.regime for case in run.cases if case.suite == suite):
+            lines += [name, *regime_lines([case for case in run.cases if case.regime == name])]
+        lines += error_lines(suite, [row for row in run.rows if row["suite"] == suite])
     for row in run.rows:
         lines += [f"{name} FAILED on {label(row)}: {why}" for name, why in row.get("failed", {}).items()]
     return "\n".join(lines)
@@ -135,19 +153,19 @@ def markdown(run: Run) -> str:
 
     titles = ["case", "Moiety, us", "of floor", "best peer, us", "speed-up", "recorded peer, us", "speed-up"]
     table = [titles, ["---", *["---:"] * (len(titles) - 1)]]
-    for case in sorted(run.cases, key=lambda case: case.label.split()[0]):
+    for case in sorted(run.cases, key=lambda case: case.suite):
         own = [case.label, f"{case.moiety_us:.1f}", f"{case.floor_us / case.moiety_us:.0%}"]
         table.append(own + against(case, case.best) + against(case, case.recorded))
     return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
 
 
-def plot(run: Run, path: Path) -> None:
+def plot(run: Run, path: Path, suite: str) -> None:
     """The layer's share of the floor against the number of tokens, a line for each model."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    layers = [row for row in run.rows if row["suite"] == "bf16" and "moiety" in row["us"]]
+    layers = [row for row in run.rows if row["suite"] == suite and "moiety" in row["us"]]
     for model, group in groupby(layers, lambda row: row["model"]):
         rows = list(group)
         shares = [100 * run.floor_us(row) / row["us"]["moiety"] for row in rows]
@@ -167,10 +185,11 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, help="also draw the layer's share of the floor; needs matplotlib"
     )
+    parser.add_argument("--suite", default="bf16", help="the layer suite to draw")
     args = parser.parse_args()
     run = Run(args.run)
     if args.plot:
-        plot(run, args.plot)
+        plot(run, args.plot, args.suite)
     print(summary(run))
     if args.markdown:
         print(f"\n{markdown(run)}")

@@ -8,6 +8,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -18,12 +19,35 @@ import report
 import torch
 from contenders import GEMMS, LAYERS, MODULES, Call
 from torch import Tensor
-from work import WORKLOADS, Batch, Layer, Workloads, error, normal, reference
+from work import BF16, WORKLOADS, Batch, Layer, Workloads, error, normal, reference
 
 Row = dict[str, Any]
 
 REPLAYS = 7
 BF16_BYTES = 2
+FP8_CAPABILITY = (8, 9)
+
+
+@dataclass(frozen=True)
+class Quantization:
+    format: str
+    weight_bytes: (
+        float  # with its share of a group's scale; a scale for a row or a block is too little to count
+    )
+    multiple: int = 1  # a model whose widths are not multiples of it is left out
+
+
+QUANTIZED = {
+    "fp8": Quantization("fp8_block", 1, multiple=128),
+    "int4": Quantization("int4", 1 / 2 + 2 / 128, multiple=128),
+    "mxfp4": Quantization("mxfp4", 1 / 2 + 1 / 32),
+    "fp8_channel": Quantization("fp8_channel", 1),
+    "int8": Quantization("int8", 1),
+    "mxfp8": Quantization("mxfp8", 1 + 1 / 32),
+    "nvfp4": Quantization("nvfp4", 1 / 2 + 1 / 16),
+}
+SUITES = ["bf16", "gemm", *QUANTIZED]
+USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4"]
 
 
 def replay_us(calls: Sequence[Call]) -> float:
@@ -55,17 +79,23 @@ def rested_us(calls: Sequence[Call]) -> float:
 
 
 def ceilings() -> Row:
-    """The card's dense cuBLAS rate and its time to read memory, from which the report derives each floor."""
+    """The card's dense cuBLAS rates and its time to read memory, from which the report derives each floor."""
     side = 8192
     a, b = normal(side, side), normal(side, side)
-    tflops = 2 * side**3 / replay_us([lambda: a @ b.T]) / 1e6
-    time.sleep(0.5)
+    products: dict[str, Call] = {"bf16_tflops": lambda: a @ b.T}
+    if torch.cuda.get_device_capability() >= FP8_CAPABILITY:
+        a8, b8, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+        products["fp8_tflops"] = lambda: torch._scaled_mm(a8, b8.T, one, one, out_dtype=BF16)
+    rates = {}
+    for name, product in products.items():
+        rates[name] = 2 * side**3 / replay_us([product]) / 1e6
+        time.sleep(0.5)
     pool, sums = torch.randn(2**30, device="cuda"), torch.empty(2**17, device="cuda")
     read_us = {
         mib: replay_us([partial(glue.read, part, sums) for part in pool.split(mib * 2**18)[:32]])
         for mib in report.READ_MIB
     }
-    return {"card": torch.cuda.get_device_name(), "bf16_tflops": tflops, "read_us_by_mib": read_us}
+    return {"card": torch.cuda.get_device_name(), **rates, "read_us_by_mib": read_us}
 
 
 def measured(names: list[str], measure: Callable[[str], dict[str, float]]) -> Row:
@@ -73,7 +103,7 @@ def measured(names: list[str], measure: Callable[[str], dict[str, float]]) -> Ro
     row: Row = {"us": {}}
     for name in names:
         try:
-            figures: dict[str, Any] = {key: round(value, 4) for key, value in measure(name).items()}
+            figures: dict[str, Any] = {key: round(value, 6) for key, value in measure(name).items()}
         except Exception as failure:
             figures = {"failed": f"{type(failure).__name__}: {failure}"[:200]}
         for key, value in figures.items():
@@ -81,19 +111,26 @@ def measured(names: list[str], measure: Callable[[str], dict[str, float]]) -> Ro
     return row
 
 
-def layer_rows(layer: Layer, tokens: int, names: list[str]) -> Iterator[Row]:
+def layer_rows(
+    layer: Layer, tokens: int, names: list[str], *, oracles: dict[str, Layer], weight_bytes: float
+) -> Iterator[Row]:
+    """`oracles` names each error to record, and the float weights that it is measured against."""
     batches = [Batch(layer, tokens) for _ in range(8 if tokens <= 128 else 2)]  # new routing keeps L2 cold
-    touched, expected = statistics.mean(batch.touched for batch in batches), reference(layer, batches[0])
+    touched = statistics.mean(batch.touched for batch in batches)
+    expected = {key: reference(oracle, batches[0]) for key, oracle in oracles.items()}
 
     def measure(name: str) -> dict[str, float]:
         calls = [LAYERS[name](layer, batch) for batch in batches]
-        errors = [error(call(), expected) for call in calls]  # all are warmed; `expected` is the first's
-        return {"error": errors[0], "us": rested_us(calls)}
+        first = calls[0]()
+        errors = {key: error(first, values) for key, values in expected.items()}
+        for warm in calls[1:]:
+            warm()
+        return errors | {"us": rested_us(calls)}
 
     expert_size = 3 * layer.hidden * layer.intermediate
     yield {
         "flops": 2 * tokens * layer.top_k * expert_size,
-        "bytes": BF16_BYTES * (touched * expert_size + 2 * tokens * layer.hidden),
+        "bytes": weight_bytes * touched * expert_size + BF16_BYTES * 2 * tokens * layer.hidden,
         **measured([name for name in LAYERS if name in names], measure),
     }
 
@@ -114,16 +151,32 @@ def gemm_rows(layer: Layer, tokens: int, names: list[str]) -> Iterator[Row]:
         }
 
 
-SUITES = {"bf16": layer_rows, "gemm": gemm_rows}
+def suite_rows(suite: str, layer: Layer, workloads: Workloads, names: list[str]) -> Iterator[Row]:
+    rows: Callable[[Layer, int, list[str]], Iterator[Row]] = gemm_rows
+    if suite == "bf16":
+        rows = partial(layer_rows, oracles={"error": layer}, weight_bytes=BF16_BYTES)
+    elif quantization := QUANTIZED.get(suite):
+        names = [name for name in names if MODULES[name] == "moiety"]
+        if not names or layer.hidden % quantization.multiple or layer.intermediate % quantization.multiple:
+            return
+        import moiety
+
+        original, layer = layer, layer.converted(partial(moiety.quantize, format=quantization.format))
+        oracles = {"error": original, "dequantized_error": layer.converted(lambda w: w.dequantize())}
+        rows = partial(layer_rows, oracles=oracles, weight_bytes=quantization.weight_bytes)
+    for tokens in workloads.tokens["gemm" if suite == "gemm" else "layer"]:
+        torch.manual_seed(tokens)
+        for row in rows(layer, tokens, names):
+            yield {"tokens": tokens, **row}
 
 
-def case_rows(workloads: Workloads, model: str, suites: list[str], names: list[str]) -> Iterator[Row]:
+def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]) -> Iterator[Row]:
+    """`contenders` are by suite."""
     layer = workloads.layer(model)
-    for suite in suites:
-        for tokens in workloads.tokens[suite]:
-            torch.manual_seed(tokens)
-            for row in SUITES[suite](layer, tokens, names):
-                yield {"suite": suite, "model": model, "tokens": tokens, **row}
+    for suite, names in contenders.items():
+        for row in suite_rows(suite, layer, workloads, names):
+            yield {"suite": suite, "model": model, **row}
+        torch.cuda.empty_cache()  # quantized weights take their memory from the driver
 
 
 def versions() -> dict[str, str | None]:
@@ -139,25 +192,28 @@ def main() -> None:
     ]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default="scorecard.jsonl", help="is overwritten")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--only", nargs="+", choices=importable, default=importable, help="contenders")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=USUAL_SUITES)
+    parser.add_argument("--only", nargs="+", choices=importable, help="contenders")
     parser.add_argument("--models", nargs="+", help="names from the workloads; by default all")
     parser.add_argument("--tokens", nargs="+", type=int, help="by default the workloads' own")
     parser.add_argument("--workloads", type=Path, default=WORKLOADS)
     args = parser.parse_args()
     workloads = Workloads(args.workloads)
     if args.tokens:
-        workloads.tokens = dict.fromkeys(SUITES, args.tokens)
+        workloads.tokens = dict.fromkeys(workloads.tokens, args.tokens)
     if unknown := set(args.models or ()) - set(workloads.models):
         parser.error(f"no model is named {', '.join(unknown)}; expected one of {', '.join(workloads.models)}")
     if not torch.cuda.is_available():
         sys.exit("the scorecard needs an NVIDIA GPU")
 
+    contenders = {
+        suite: args.only or (["moiety"] if suite in QUANTIZED else importable) for suite in args.suites
+    }
     failed = False
     with args.out.open("w", buffering=1) as out:
         print(json.dumps({"suite": "ceilings", **ceilings(), "versions": versions()}), file=out)
         for model in args.models or workloads.models:
-            for row in case_rows(workloads, model, args.suites, args.only):
+            for row in case_rows(workloads, model, contenders):
                 print(json.dumps(row), file=out)
                 print(report.label(row), {name: round(us, 1) for name, us in row["us"].items()}, flush=True)
                 failed |= "moiety" in row.get("failed", {})

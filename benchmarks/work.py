@@ -1,6 +1,8 @@
 """The workloads, their random inputs, and the float32 reference."""
 
+import copy
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,13 +28,19 @@ class Layer:
         self.w1 = normal(self.experts, 2 * self.intermediate, self.hidden) * self.hidden**-0.5
         self.w2 = normal(self.experts, self.hidden, self.intermediate) * self.intermediate**-0.5
 
+    def converted(self, convert: Callable[[Any], Any]) -> "Layer":
+        """The same layer, with both weights passed through `convert`."""
+        layer = copy.copy(self)
+        layer.w1, layer.w2 = convert(self.w1), convert(self.w2)
+        return layer
+
 
 class Workloads:
     def __init__(self, path: Path = WORKLOADS) -> None:
         listed = json.loads(path.read_text())
         self.folder = path.parent
         self.models: dict[str, dict[str, Any]] = listed["models"]
-        self.tokens: dict[str, list[int]] = {"bf16": listed["tokens"], "gemm": listed["gemm_tokens"]}
+        self.tokens: dict[str, list[int]] = {"layer": listed["tokens"], "gemm": listed["gemm_tokens"]}
 
     def layer(self, model: str) -> Layer:
         shape = dict(self.models[model])
