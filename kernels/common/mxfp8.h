@@ -62,11 +62,10 @@ struct Block {
   u8* scale;   // null if the layout has no padding here
 };
 
-MOIETY_INLINE Block block_of(const Spec& spec, const Params& p, const Band& band, u32 task) {
+// The indices are those of the band's plain scales.
+MOIETY_INLINE Block block_at(const Spec& spec, const Params& p, const Band& band, i32 outer_index,
+                             i32 inner_index) {
   const Shape shape = Shape::of(band.count * kTileRows, p.columns, kMicroBlock, spec.columnwise);
-  const u32 inner = spec.columnwise ? shape.padded_rows() : shape.padded_blocks();
-  const auto outer_index = static_cast<i32>(task / inner);
-  const auto inner_index = static_cast<i32>(task % inner);
   const i32 row = spec.columnwise ? outer_index * kMicroBlock : outer_index;
   const i32 column = spec.columnwise ? inner_index : inner_index * kMicroBlock;
   const bool inside = row < band.rows && column < p.columns;
@@ -86,13 +85,23 @@ MOIETY_INLINE Block block_of(const Spec& spec, const Params& p, const Band& band
   return block;
 }
 
+MOIETY_INLINE Block block_of(const Spec& spec, const Params& p, const Band& band, u32 task) {
+  const Shape shape = Shape::of(kTileRows, p.columns, kMicroBlock, spec.columnwise);
+  const u32 inner = spec.columnwise ? shape.padded_rows() : shape.padded_blocks();
+  return block_at(spec, p, band, static_cast<i32>(task / inner), static_cast<i32>(task % inner));
+}
+
+// Of an e8m0 scale.
+MOIETY_INLINE float reciprocal_of(u32 code) {
+  return float_of(code == kE8m0Nan ? kFloatNan : (254 - code) << 23);
+}
+
 // Scales the values into the range of e4m3, and returns the scale's code.
 MOIETY_INLINE u8 normalize(float (&values)[kMicroBlock]) {
   u32 peak = 0;
   for (const float value : values) peak = greater(peak, bits_of(value) & ~kFloatSign);
   const u32 code = microscale_for(DType::e4m3, peak);
-  const float inverse = float_of(code == kE8m0Nan ? kFloatNan : (254 - code) << 23);
-  for (float& value : values) value *= inverse;
+  for (float& value : values) value *= reciprocal_of(code);
   return static_cast<u8>(code);
 }
 
@@ -114,6 +123,17 @@ MOIETY_INLINE void quantize(const Spec& spec, const Params& p, const Block& bloc
   }
 }
 
-constexpr int kThreads = 256;  // a band's tasks are a multiple of it
+// A GPU's block makes one tile of scales, with a thread for each square patch of its values.
+constexpr int kPatch = 8;
+constexpr int kPatches = kTileRows / kPatch;  // each way
+constexpr int kThreads = kPatches * kPatches;
+
+// The last index is a line: a row, or column-wise a column.
+struct alignas(kVectorBytes) Shared {
+  static constexpr int kPitch = kTileRows + 4;  // adjacent patches store to different banks
+
+  u32 peaks[kPatches][kPitch];
+  float reciprocals[kTileBlocks][kPitch];
+};
 
 }  // namespace moiety::mxfp8

@@ -78,14 +78,17 @@ class Swizzle final : public PlainStep<swizzle::Params> {
 class Mxfp8 final : public PlainStep<mxfp8::Params> {
  public:
   Mxfp8(const Device& device, const mxfp8::Spec& spec)
-      : PlainStep(device, mxfp8_source(spec), {}), spec_(spec) {}
+      : PlainStep(device, mxfp8_source(spec), {}, {kSharedBytes}), spec_(spec) {}
 
   void run(const mxfp8::Params& params, Stream stream) const override {
     using namespace mxfp8;
-    launch({params.bands() * band_bytes(spec_, params.columns) / kThreads, kThreads}, &params, stream);
+    launch({params.bands() * band_bytes(spec_, params.columns) / kTileBytes, kThreads, kSharedBytes}, &params,
+           stream);
   }
 
  private:
+  static constexpr int kSharedBytes = sizeof(mxfp8::Shared);
+
   mxfp8::Spec spec_;
 };
 
