@@ -40,11 +40,20 @@ MOIETY_INLINE constexpr i64 plain_bytes_of(const Spec& spec, const Params& p, Sh
   return spec.columnwise ? i64{shape.blocks} * shape.padded_rows() : i64{shape.rows} * shape.padded_blocks();
 }
 
+// Where a quad starts.
+struct Corner {
+  i32 row, block;
+};
+
 // One tensor's scales in both buffers.
 struct Group {
   Shape shape;
   u8* plain;
   u8* swizzled;
+
+  MOIETY_INLINE u8* quad_at(Corner corner) const {
+    return swizzled + shape.swizzled_index(corner.row, corner.block);
+  }
 };
 
 // The four blocks of each of four rows.
@@ -65,19 +74,18 @@ MOIETY_INLINE void copy([[maybe_unused]] const Spec& spec, void* to, const void*
 #endif
 }
 
-// Where a quad starts.
-struct Corner {
-  i32 row, block;
-};
+// Tasks `width` blocks wide go down `together` of a tile's 32 lines, and then along the blocks.
+MOIETY_INLINE Corner corner_of(Shape shape, u32 task, u32 together, u32 width) {
+  const u32 across = shape.padded_blocks() / width;
+  const u32 line = task / together / across * together + task % together;
+  return {static_cast<i32>(line / kRowsApart * kTileRows + line % kRowsApart),
+          static_cast<i32>(task / together % across * width)};
+}
 
 // The order makes 32 neighbours touch whole 32-byte sectors on both sides. Column-wise, a tile does that.
 // Row-wise, it takes four rows of each of eight tiles.
 MOIETY_INLINE Corner corner_of(const Spec& spec, Shape shape, u32 quad) {
-  const u32 together = spec.columnwise ? kRowsApart : 4;
-  const u32 tiles = shape.padded_blocks() / kTileBlocks;
-  const u32 line = quad / together / tiles * together + quad % together;
-  return {static_cast<i32>(line / kRowsApart * kTileRows + line % kRowsApart),
-          static_cast<i32>(quad / together % tiles * kTileBlocks)};
+  return corner_of(shape, quad, spec.columnwise ? kRowsApart : 4, kTileBlocks);
 }
 
 // Which bytes of a row's word are scales, and not padding.
@@ -107,19 +115,31 @@ MOIETY_INLINE void write_plain(const Spec& spec, bool compact, const Group& grou
   }
 }
 
-// One of the group's `shape.padded_bytes() / 16` quads. Padding is written as 0, whatever the source holds.
-MOIETY_INLINE void move_quad(const Spec& spec, bool compact, const Group& group, u32 index) {
-  const auto [first_row, block] = corner_of(spec, group.shape, index);
-  u8* const swizzled = group.swizzled + group.shape.swizzled_index(first_row, block);
+// Padding is written as 0, whatever the source holds.
+MOIETY_INLINE Quad without_padding(Shape shape, Corner corner, Quad quad) {
+  for (i32 i = 0; i < 4; ++i) quad.rows[i] &= mask_of(shape, corner.row + i * kRowsApart, corner.block);
+  return quad;
+}
+
+MOIETY_INLINE Quad read_quad(const Spec& spec, const Group& group, Corner corner) {
   Quad quad{};
-  if (spec.inverse) copy<Quad>(spec, &quad, swizzled);
-  for (i32 i = 0; i < 4; ++i) {
-    const i32 row = first_row + i * kRowsApart;
-    if (!spec.inverse) quad.rows[i] = read_plain(spec, group, row, block);
-    quad.rows[i] &= mask_of(group.shape, row, block);
-    if (spec.inverse) write_plain(spec, compact, group, row, block, quad.rows[i]);
-  }
-  if (!spec.inverse) copy<Quad>(spec, swizzled, &quad);
+  if (spec.inverse) copy<Quad>(spec, &quad, group.quad_at(corner));
+  for (i32 i = 0; !spec.inverse && i < 4; ++i)
+    quad.rows[i] = read_plain(spec, group, corner.row + i * kRowsApart, corner.block);
+  return quad;
+}
+
+MOIETY_INLINE void write_quad(const Spec& spec, bool compact, const Group& group, Corner corner, Quad quad) {
+  quad = without_padding(group.shape, corner, quad);
+  if (!spec.inverse) copy<Quad>(spec, group.quad_at(corner), &quad);
+  for (i32 i = 0; spec.inverse && i < 4; ++i)
+    write_plain(spec, compact, group, corner.row + i * kRowsApart, corner.block, quad.rows[i]);
+}
+
+// One of the group's `shape.padded_bytes() / 16` quads.
+MOIETY_INLINE void move_quad(const Spec& spec, bool compact, const Group& group, u32 index) {
+  const Corner corner = corner_of(spec, group.shape, index);
+  write_quad(spec, compact, group, corner, read_quad(spec, group, corner));
 }
 
 // A GPU takes shapes that are on the host among its arguments, of which 4 KB are allowed.

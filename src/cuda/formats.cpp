@@ -57,6 +57,8 @@ class Swizzle final : public PlainStep<swizzle::Params> {
   }
 
  private:
+  static constexpr i64 kMostBlocksPerSm = 8;  // each starts by adding up all the shapes
+
   static bool is_uniform(const swizzle::Params& p) {
     for (i32 group = 1; group < p.groups; ++group) {
       if (p.shapes(group, 0) != p.shapes(0, 0) || p.shapes(group, 1) != p.shapes(0, 1)) return false;
@@ -68,7 +70,7 @@ class Swizzle final : public PlainStep<swizzle::Params> {
     using namespace swizzle;
     const Params& p = arguments.params;
     const i64 blocks = ceil_div<i64>(std::max(p.plain_bytes, p.swizzled_bytes), i64{kThreads} * kVectorBytes);
-    launch({std::min(blocks, kBlocksPerSm * profile().sms), kThreads, shared_bytes(p.groups)}, &arguments,
+    launch({std::min(blocks, kMostBlocksPerSm * profile().sms), kThreads, shared_bytes(p.groups)}, &arguments,
            stream);
   }
 

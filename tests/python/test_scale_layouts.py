@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import oracle
-from support.arrays import BF16, FP32, POISON, Guarded, offsets_of, place
+from support.arrays import BF16, FP16, FP32, POISON, Guarded, offsets_of, place
 from support.backends import every_device
 from support.compare import assert_close, raises
 from support.formats import (
@@ -23,6 +23,8 @@ import moiety
 GROUPS = {
     "uniform": [(256, 512)] * 3,
     "varying": [(130, 160), (0, 96), (1, 1), (128, 2880), (77, 0), (300, 33), (700, 1100)],
+    # Rows of whole vectors, with and without padding, and after a tensor that leaves them unaligned.
+    "wide": [(256, 1024), (300, 480), (1100, 1536), (3, 40), (130, 512)],
     "many": [(index % 7 * 9, index % 5 * 40) for index in range(1100)],
     "many-uniform": [(3, 40)] * 500,
     "none": [],
@@ -72,6 +74,16 @@ def test_both_directions_with_shapes_on_the_host_or_the_device(backend, columnwi
         )
         default = operation(source, on_device.long(), **options)
         assert torch.equal(default[: len(expected)].cpu(), expected) and not default[len(expected) :].any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("operation", [moiety.swizzle_scales, moiety.unswizzle_scales])
+@both_ways
+def test_a_gpu_whose_warps_take_many_tiles_agrees_with_the_cpu(operation, columnwise):
+    shapes = [(4100, 8192), (33, 7), (9000, 2880)] * 16
+    source = random_bytes(40 * 2**20)
+    expected = operation(source, shapes, columnwise=columnwise)
+    assert torch.equal(operation(source.cuda(), shapes, columnwise=columnwise).cpu(), expected)
 
 
 @every_device
@@ -140,7 +152,9 @@ COUNTS = [130, 0, 1, 256, 45] + [0, 3] * 20
 TAIL = 140
 
 
-@pytest.mark.parametrize(("columns", "dtype"), [(160, BF16), (141, FP32)])
+@pytest.mark.parametrize(
+    ("columns", "dtype"), [(160, BF16), (141, FP32), (288, FP32), (256, FP16), (136, BF16)]
+)
 @both_ways
 @every_device
 def test_grouped_rows_to_mxfp8_in_both_layouts(backend, columnwise, columns, dtype):
@@ -186,6 +200,19 @@ def test_nan_and_infinity_spoil_only_their_own_block(backend):
     values, scales = moiety.quantize_mxfp8(x.to(backend.device))
     assert scales.tolist() == [[255, 119], [119, 255]]
     assert values.float().isnan().sum(1).tolist() == [32, 32]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@both_ways
+def test_a_gpu_rounds_every_16_bit_value_as_the_cpu_does(columnwise, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    # Neighbours 128 apart span many binades, so some of each block become subnormal or zero.
+    x = torch.cat([values.view(-1, 128), values.view(-1, 128).T.reshape(-1, 128)])
+    on_cpu, on_gpu = (
+        moiety.quantize_mxfp8(x.to(device), columnwise=columnwise) for device in ("cpu", "cuda")
+    )
+    assert all(map(same_bits, on_gpu, on_cpu))
 
 
 @every_device
