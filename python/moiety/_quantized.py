@@ -9,7 +9,7 @@ from typing import Any
 
 from moiety import _native
 from moiety._activation import Activation
-from moiety._arrays.library import LIBRARIES, Array, Library, usual_library
+from moiety._arrays.library import LIBRARIES, Array, Library, named_library, usual_library
 from moiety._files import Path
 from moiety._shard import Rank, slice_experts, slice_width
 
@@ -218,14 +218,14 @@ class QuantizedWeights:
         with tempfile.TemporaryDirectory() as folder:
             path = pathlib.Path(folder, "weights")
             self.save(path)
-            return _unpickled, (path.read_bytes(), self.device)
+            return _unpickled, (path.read_bytes(), self.device, self._library.name)
 
 
-def _unpickled(saved: bytes, device: str) -> QuantizedWeights:
+def _unpickled(saved: bytes, device: str, library: str | None = None) -> QuantizedWeights:
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "weights")
         path.write_bytes(saved)
-        return QuantizedWeights.load(path, device)
+        return QuantizedWeights(_native.load(os.fsencode(path)), named_library(library)).to(device)
 
 
 def _chosen(key: Any, extent: int) -> Sequence[int]:

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -268,3 +269,17 @@ def test_copies_and_pickles(backend):
     w, values = imported("gptq-act-order", 64, 72, backend.device)
     for other in (copy.copy(w), copy.deepcopy(w), pickle.loads(pickle.dumps(w))):
         assert other.device == w.device and same_bits(other.dequantize(), values)
+
+
+@pytest.mark.parametrize("module", ["numpy", "torch", "jax.numpy"])
+def test_pickles_remember_their_array_library(module):
+    array = pytest.importorskip(module).asarray(np.ones((2, 4, 32), np.float32))
+    w = pickle.loads(pickle.dumps(moiety.quantize(array, "int8")))
+    assert type(w.dequantize()) is type(array)
+
+
+def test_pickles_load_without_their_array_library(monkeypatch):
+    pickled = pickle.dumps(moiety.quantize(torch.ones(2, 4, 32), "int8"))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    monkeypatch.delitem(sys.modules, "torch")
+    assert isinstance(pickle.loads(pickled).dequantize(), np.ndarray)

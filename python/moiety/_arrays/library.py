@@ -1,6 +1,6 @@
 """What the binding needs from an array library, and how any DLPack producer provides it."""
 
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -33,6 +33,11 @@ class Library:
 
     torch_table: _native.TorchTable | None = None
     immutable = False
+
+    @property
+    def name(self) -> str:
+        """Its adapter's module. A producer with no adapter gets NumPy's results, and so that name."""
+        return "numpy" if type(self) is Library else type(self).__module__.rpartition(".")[2]
 
     def call(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
         """Run one of the binding's operations. `out` is the caller's, and is also among the arguments."""
@@ -136,6 +141,11 @@ def _adapter(module: str) -> Library:
 def usual_library() -> Library:
     """For results that no array decides: torch if the program uses it, and else NumPy."""
     return _adapter("torch" if "torch" in sys.modules else "numpy")
+
+
+def named_library(name: str | None) -> Library:
+    """The library with that `name`, or the usual one if there is none or it is not installed."""
+    return _adapter(name) if name and importlib.util.find_spec(name) else usual_library()
 
 
 class _Libraries(dict[type, Library]):
