@@ -109,14 +109,15 @@ MOIETY_API moiety_status moiety_dequantize_run(const moiety_plan* plan, const mo
 
 /* ---- The swizzled layout of block scales, in tiles of 128 by 4 ----
  * The tensors' scales lie back to back. Padding, and the rest of out, is written as 0. Shapes on a GPU cannot
- * be checked: a negative extent counts as 0, and the work stops at the first tensor that does not fit. */
+ * be checked: a negative extent counts as 0, and the work stops at the first tensor that does not fit.
+ * To swizzle row-wise, scales may also be a dense [M,C] with no padding, as quantizing to MXFP8 gives it. */
 
 typedef struct moiety_swizzle_args {
   size_t size;
   const moiety_tensor* scales; /* flat and dense, of any one-byte dtype */
   const moiety_tensor*
       shapes;               /* [G,2] int32 or int64: each data tensor's; on the host or on scales' device */
-  const moiety_tensor* out; /* like scales. By default exact, or with shapes on a GPU an upper bound */
+  const moiety_tensor* out; /* flat, too. By default exact, or with shapes on a GPU an upper bound */
   int32_t columnwise;       /* blocks run down the data's columns */
   int32_t compact;          /* the plain layout's outer dimension is not padded */
   int64_t block;            /* the values under one scale; by default 32 */

@@ -26,18 +26,28 @@ struct Params {
   i32 groups, block;
   bool compact;  // the plain layout's outer dimension is not padded
   bool shapes_on_host;
+  // If not 0, the plain scales are one matrix with no padding, and each tensor has this many blocks. Only for
+  // swizzling row-wise.
+  i32 matrix_columns;
 };
 
 MOIETY_INLINE Shape shape_of(const Spec& spec, const Params& p, i64 rows, i64 columns) {
   const auto clamped = [](i64 extent) {
     return static_cast<i32>(lesser<i64>(greater<i64>(extent, 0), kMaxExtent));
   };
+  if (p.matrix_columns != 0) return {clamped(rows), p.matrix_columns};
   return Shape::of(clamped(rows), clamped(columns), p.block, spec.columnwise);
 }
 
 MOIETY_INLINE constexpr i64 plain_bytes_of(const Spec& spec, const Params& p, Shape shape) {
+  if (p.matrix_columns != 0) return i64{shape.rows} * shape.blocks;
   if (!p.compact) return shape.padded_bytes();
   return spec.columnwise ? i64{shape.blocks} * shape.padded_rows() : i64{shape.rows} * shape.padded_blocks();
+}
+
+// Whether the plain rows are not whole words.
+MOIETY_INLINE constexpr bool is_ragged(const Spec& spec, const Params& p) {
+  return !spec.inverse && !spec.columnwise && p.matrix_columns % kTileBlocks != 0;
 }
 
 // Where a quad starts.
@@ -50,6 +60,7 @@ struct Group {
   Shape shape;
   u8* plain;
   u8* swizzled;
+  bool ragged;
 
   MOIETY_INLINE u8* quad_at(Corner corner) const {
     return swizzled + shape.swizzled_index(corner.row, corner.block);
@@ -97,9 +108,14 @@ MOIETY_INLINE u32 read_plain(const Spec& spec, const Group& group, i32 row, i32 
   const Shape shape = group.shape;
   u32 word = 0;
   if (row >= shape.rows) return word;
-  if (!spec.columnwise) copy<u32>(spec, &word, group.plain + shape.plain_index(row, block, false));
-  for (i32 i = 0; spec.columnwise && i < kTileBlocks; ++i) {
-    if (block + i < shape.blocks) word |= u32{group.plain[shape.plain_index(row, block + i, true)]} << 8 * i;
+  if (!spec.columnwise && !group.ragged) {
+    copy<u32>(spec, &word, group.plain + shape.plain_index(row, block, false));
+    return word;
+  }
+  for (i32 i = 0; i < kTileBlocks; ++i) {
+    const i64 index =
+        spec.columnwise ? shape.plain_index(row, block + i, true) : i64{row} * shape.blocks + block + i;
+    if (block + i < shape.blocks) word |= u32{group.plain[index]} << 8 * i;
   }
   return word;
 }

@@ -207,7 +207,7 @@ MOIETY_DEVICE void move_columns(bool compact, const Group& group, u32 first_tile
 // For the group's tiles [first, end), which are at most a piece. A piece is moved whole, by the warp that has
 // its first tile.
 MOIETY_DEVICE void move_tiles(bool compact, const Group& group, u32 first, u32 end) {
-  if (!kSpec.aligned) {
+  if (!kSpec.aligned || group.ragged) {
 #pragma unroll 1
     for (u32 tile = first; tile < end; ++tile)
       move_quad(kSpec, compact, group, tile * kWarpSize + lane_index());
@@ -250,18 +250,19 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u32 end = tiles.first + tiles.length;
   // A short run is spread over all the warps, as it may hold many small tensors.
   const u32 window = lesser(ceil_div<u32>(tiles.length, kWarps), kPieceTiles);
-  Group group{{}, p.plain, p.swizzled};  // with null pointers, accesses would be compiled as generic
-  u32 group_first = 0, group_end = 0;    // its tiles
+  Ends start{}, stop{};  // of the tensor last met
+  Shape shape{};
   for (u32 first = tiles.first + warp_index() * window; first < end; first += kWarps * window) {
-    for (u32 tile = first, last = lesser(first + window, end); tile < last; tile = group_end) {
-      if (tile >= group_end) {
+    for (u32 tile = first, last = lesser(first + window, end); tile < last;
+         tile = stop.swizzled / kTileBytes) {
+      if (tile * kTileBytes >= stop.swizzled) {
         const u32 index = groups_within(p.groups, {room.plain, tile * kTileBytes});
-        const Ends start = end_before(index);
-        group = {shape_of_group(args, index), p.plain + start.plain, p.swizzled + start.swizzled};
-        group_first = start.swizzled / kTileBytes;
-        group_end = shared().of_group[index].swizzled / kTileBytes;
+        start = end_before(index), stop = end_before(index + 1);
+        shape = shape_of_group(args, index);
       }
-      move_tiles(p.compact, group, tile - group_first, lesser(last, group_end) - group_first);
+      const Group group{shape, p.plain + start.plain, p.swizzled + start.swizzled, is_ragged(kSpec, p)};
+      const u32 before = start.swizzled / kTileBytes;
+      move_tiles(p.compact, group, tile - before, lesser(last, stop.swizzled / kTileBytes) - before);
     }
   }
   kSpec.inverse ? zero_rest(p.plain, used.plain, room.plain)

@@ -31,7 +31,8 @@ def swizzle_scales(
     """The scales of a group of tensors, each in tiles of 128 by 4. Padding, and the rest of out, is 0.
 
     Args:
-        scales: Flat bytes: each tensor's plain scales, back to back.
+        scales: Flat bytes: each tensor's plain scales, back to back. Or row-wise [M,C] with no padding,
+            as `quantize_mxfp8` returns them: each tensor's rows, back to back.
         shapes: [G,2]: each data tensor's rows and columns, on the host or on scales' device.
         columnwise: Blocks run down the data's columns.
         compact: The plain layout's outer dimension is not padded.
@@ -53,7 +54,7 @@ def unswizzle_scales(
     block: int = 32,
     out: ArrayT | None = None,
 ) -> ArrayT:
-    """The inverse of `swizzle_scales`, with the same arguments."""
+    """The inverse of `swizzle_scales`, with the same arguments. Both sides are flat."""
     arguments = (scales, shapes, columnwise, compact, block, out)
     result: ArrayT = _native.unswizzle_scales.call(LIBRARIES[type(scales)], arguments, out)
     return result

@@ -39,8 +39,30 @@ Lengths lengths_for_host_shapes(const swizzle::Spec& spec, const swizzle::Params
   return {static_cast<i32>(plain), longer};
 }
 
+// The tensors' rows follow each other in `scales`, which is [M,C].
+void require_rows_of(const Tensor& scales, const swizzle::Params& p) {
+  i64 rows = 0;
+  for (i32 group = 0; group < p.groups; ++group) {
+    rows += p.shapes(group, 0);
+    if (const i64 blocks = ceil_div<i64>(p.shapes(group, 1), p.block); blocks != scales.shape[1]) {
+      fail(MOIETY_BAD_VALUE, has_shape(scales), ", but shapes[", group, "] is [", p.shapes(group, 0), ", ",
+           p.shapes(group, 1), "]; expected ", blocks, " columns for blocks of ", p.block,
+           ", or flat scales");
+    }
+  }
+  if (rows > scales.shape[0])
+    fail(MOIETY_BAD_VALUE, has_shape(scales), "; expected at least ", rows, " rows, those of these shapes");
+}
+
 // The most that padding can make of compact scales: each tensor may have a single row of them.
-i32 upper_bound(const swizzle::Spec& spec, const swizzle::Params& p, i32 given) {
+i32 upper_bound(const swizzle::Spec& spec, const swizzle::Params& p, const Tensor& scales) {
+  const i32 given = scales.shape[0];
+  if (scales.rank == 2) {
+    const double bands = given == 0 ? 0 : ceil_div(given, swizzle::kTileRows) + p.groups;
+    return require_length("the default out",
+                          bands * swizzle::kTileRows * round_up(scales.shape[1], swizzle::kTileBlocks),
+                          "an out of your own");
+  }
   if (spec.inverse || !p.compact) return given;
   return require_length("the default out",
                         1.0 * given * (spec.columnwise ? swizzle::kTileBlocks : swizzle::kTileRows),
@@ -68,7 +90,9 @@ Call<ops::Swizzle<kInverse>> check_swizzle(const moiety_swizzle_args& args, Phas
   if (args.block < 0 || args.block > kMaxExperts)
     fail(MOIETY_BAD_VALUE, "block is ", args.block, "; expected 1 to ", kMaxExperts);
   Arguments read(phase);
-  const Tensor& scales = read.input("scales", args.scales, kBytes, {{"bytes"}});
+  const bool matrix = !kInverse && args.columnwise == 0 && args.scales != nullptr && args.scales->ndim == 2;
+  const Tensor& scales = matrix ? read.input("scales", args.scales, kBytes, {{"M", "C"}})
+                                : read.input("scales", args.scales, kBytes, {{"bytes"}});
   require_dense(scales);
   const Tensor& shapes = read.input_or_host("shapes", args.shapes, kIndices, {{"G", 2}});
   if (shapes.shape[0] > kMaxExperts)
@@ -79,14 +103,16 @@ Call<ops::Swizzle<kInverse>> check_swizzle(const moiety_swizzle_args& args, Phas
                          .groups = shapes.shape[0],
                          .block = args.block == 0 ? swizzle::kMicroBlock : static_cast<i32>(args.block),
                          .compact = args.compact != 0,
-                         .shapes_on_host = shapes.device == Device::cpu};
+                         .shapes_on_host = shapes.device == Device::cpu,
+                         .matrix_columns = matrix ? scales.shape[1] : 0};
   const Lengths lengths = params.shapes_on_host ? lengths_for_host_shapes(spec, params) : Lengths{};
+  if (matrix && params.shapes_on_host) require_rows_of(scales, params);
   const i32 least_out = kInverse ? lengths.plain : lengths.swizzled;
   const Tensor& out =
       args.out != nullptr
           ? read.output("out", args.out, kBytes, scales.type, {{"bytes"}})
           : read.output("out", nullptr, kBytes, scales.type,
-                        {{params.shapes_on_host ? least_out : upper_bound(spec, params, scales.shape[0])}});
+                        {{params.shapes_on_host ? least_out : upper_bound(spec, params, scales)}});
   require_dense(out);
 
   const Tensor& plain = kInverse ? out : scales;
@@ -96,11 +122,13 @@ Call<ops::Swizzle<kInverse>> check_swizzle(const moiety_swizzle_args& args, Phas
     fail(MOIETY_BAD_VALUE, has_shape(buffer), "; expected at least ", least, " bytes, the ", layout,
          " scales of these shapes");
   };
-  require_room(plain, lengths.plain, params.compact ? "compact" : "padded");
+  if (!matrix) require_room(plain, lengths.plain, params.compact ? "compact" : "padded");
   require_room(swizzled, lengths.swizzled, "swizzled");
   params.plain = reinterpret_cast<u8*>(plain.data);
   params.swizzled = reinterpret_cast<u8*>(swizzled.data);
-  params.plain_bytes = plain.shape[0];
+  params.plain_bytes = matrix
+                           ? require_length("scales", 1.0 * scales.shape[0] * scales.shape[1], "fewer rows")
+                           : plain.shape[0];
   params.swizzled_bytes = swizzled.shape[0];
   return {{scales.device, spec.columnwise, alignment_of(scales, out), out.type, out.shape[0]}, params};
 }

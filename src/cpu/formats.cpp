@@ -29,7 +29,7 @@ void run_pass(const conversion::Params& p) {
 // The caller has checked that the shapes fit.
 void move_scales(const swizzle::Spec& spec, const swizzle::Params& p) {
   using namespace swizzle;
-  Group group{{}, p.plain, p.swizzled};
+  Group group{{}, p.plain, p.swizzled, is_ragged(spec, p)};
   for (i32 index = 0; index < p.groups; ++index) {
     group.shape = shape_of(spec, p, p.shapes(index, 0), p.shapes(index, 1));
     for_each_task(group.shape.padded_bytes() / kTileBytes, kTileBytes, [&](i64 tile) {

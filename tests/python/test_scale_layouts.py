@@ -126,7 +126,14 @@ def test_shapes_on_the_gpu_cannot_reach_outside_either_buffer(columnwise):
     [
         ({"scales": random_bytes(2047)}, ValueError, "scales has shape [2047]|at least 2048 bytes|padded"),
         ({"scales": random_bytes(1039), "compact": True}, ValueError, "at least 1040 bytes|compact"),
-        ({"scales": random_bytes(256, 8)}, ValueError, "scales has shape [256, 8]|[bytes]"),
+        (
+            {"scales": random_bytes(256, 8)},
+            ValueError,
+            "[256, 8], but shapes[0] is [130, 160]|5 columns|flat",
+        ),
+        ({"scales": random_bytes(129, 5)}, ValueError, "scales has shape [129, 5]|at least 130 rows"),
+        ({"scales": random_bytes(130, 8)[:, :5]}, ValueError, "scales|dense"),
+        ({"scales": random_bytes(130, 5), "columnwise": True}, ValueError, "shape [130, 5]|[bytes]"),
         ({"scales": random_bytes(4096)[::2]}, ValueError, "scales|dense"),
         ({"scales": torch.ones(2048)}, TypeError, "scales has dtype float32|uint8"),
         ({"out": random_bytes(2000)}, ValueError, "out has shape [2000]|at least 2048 bytes|swizzled"),
@@ -180,6 +187,18 @@ def test_grouped_rows_to_mxfp8_in_both_layouts(backend, columnwise, columns, dty
         assert (
             torch.equal(out.scales[: len(expected)].cpu(), expected) and not out.scales[len(expected) :].any()
         )
+
+
+@pytest.mark.parametrize("columns", [20, 160, 256, 512, 2880])
+@every_device
+def test_a_matrix_of_scales_is_swizzled_by_group(backend, columns):
+    x = (torch.randn(sum(COUNTS) + TAIL, columns) * torch.rand(sum(COUNTS) + TAIL, 1) ** 8).to(backend.device)
+    expected = moiety.quantize_mxfp8(x, offsets_of(COUNTS, backend.device), swizzled=True).scales
+    scales, shapes = moiety.quantize_mxfp8(x).scales, [(rows, columns) for rows in COUNTS]
+    for given in (shapes, torch.tensor(shapes).to(backend.device)):
+        for source in (scales, scales[: sum(COUNTS)].clone()):
+            out = moiety.swizzle_scales(source, given)
+            assert torch.equal(out, expected[: len(out)]) and not expected[len(out) :].any()
 
 
 @every_device
