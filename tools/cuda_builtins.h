@@ -59,6 +59,8 @@ __device__ unsigned long __cvta_generic_to_shared(const void*);
 
 __device__ void* memcpy(void*, const void*, unsigned long);
 __device__ long long llabs(long long);
+__device__ unsigned __byte_perm(unsigned, unsigned, unsigned);
+__device__ unsigned __vmaxu2(unsigned, unsigned);
 __device__ int __clz(int);
 __device__ int __ffs(int);
 __device__ int __popc(unsigned);

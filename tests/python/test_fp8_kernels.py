@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import oracle
 from support.arrays import BF16, FP16, FP32, integers, name_of, offsets_of, place, powers_of_two
-from support.backends import Backend, first_of_each_family, on, tactics_of, through_parts
+from support.backends import Backend, first_of_each_family, on, tactics_of
 from support.calls import random_ids, random_layer
 from support.card import CARD
 from support.compare import assert_close, assert_exact
@@ -28,16 +28,16 @@ def exact_weights(experts, n, k, block, dtype=E4M3, scale_dtype=FP32):
     """Small codes and powers of two, so that sums of integers are exact, even in the tensor cores."""
     rows, columns = block[0] or n, block[1] or k
     codes = integers(experts, n, k, bound=3).float()
-    scales = powers_of_two(experts, blocks_in(n, rows), blocks_in(k, columns)).float()
+    scales = powers_of_two(experts, blocks_in(n, rows), blocks_in(k, columns)).float().abs()
     w = moiety.QuantizedWeights.from_fp8(codes.to(dtype), scales.to(scale_dtype), block=(rows, columns))
     return w.to("cuda"), (codes * spread(scales, (rows, columns), (n, k))).cuda()
 
 
 def exact_rows(rows, k, block, dtype=E4M3):
     """Codes, their scales and their values. A block of 0 is a whole row."""
-    codes, scales = integers(rows, k, bound=3).float(), powers_of_two(rows, blocks_in(k, block or k)).float()
+    codes, scales = integers(rows, k, bound=3).float(), powers_of_two(rows, blocks_in(k, block or k)).float().abs()
     values = codes * spread(scales, (1, block or k), (rows, k))
-    return place(codes, dtype, "cuda"), scales.cuda(), values.cuda()
+    return codes.to(dtype).cuda(), scales.cuda(), values.cuda()
 
 
 def steps(operation, **call):
@@ -63,7 +63,9 @@ def test_every_width_of_tile_is_exact(backend, scaling):
     if "fast" in scaling:
         call["fast_accumulation"] = True
     assert steps(moiety.grouped_gemm, **call) == ["gemm"]
-    assert_exact(backend.grouped_gemm(**call, out_dtype=BF16), oracle.grouped_gemm(x_values, values, offsets), offsets)
+    assert_exact(
+        backend.grouped_gemm(**call, out_dtype=BF16), oracle.grouped_gemm(x_values, values, offsets), offsets
+    )
 
 
 @pytest.mark.parametrize("w_dtype", [E4M3, E5M2], ids=name_of)
@@ -133,7 +135,9 @@ def fp8_layer(format, tokens, hidden=400, width=208, **options):
 def by_parts(call, tactic):
     x, offsets, rows = moiety.permute(call["x"], call["ids"], call["w1"].shape[0])
     hidden = moiety.grouped_gemm(x, call["w1"], offsets, activation=call["activation"], tactic=tactic)
-    return moiety.combine(moiety.grouped_gemm(hidden, call["w2"], offsets, tactic=tactic), rows, call["weights"])
+    return moiety.combine(
+        moiety.grouped_gemm(hidden, call["w2"], offsets, tactic=tactic), rows, call["weights"]
+    )
 
 
 @on([backend for backend in TACTICS if "144" not in str(backend)])

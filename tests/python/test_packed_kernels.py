@@ -163,7 +163,9 @@ def test_a_small_batch_in_every_format(format):
 @needs_small_batch
 @pytest.mark.parametrize("format", ["fp8_block", "mxfp4"])
 @pytest.mark.parametrize(
-    "activation", [*(oracle.Activation("swiglu", layout=layout) for layout in oracle.LAYOUTS), "gelu"], ids=str
+    "activation",
+    [*(oracle.Activation("swiglu", layout=layout) for layout in oracle.LAYOUTS), "gelu"],
+    ids=str,
 )
 def test_a_small_batch_in_every_layout(format, activation):
     call, plain = quantized_layer(format, 2, hidden=272, width=160, activation=activation)

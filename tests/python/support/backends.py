@@ -1,5 +1,6 @@
 """The devices and tactics of this machine, as test parameters, and calls that are poisoned and guarded."""
 
+import inspect
 from dataclasses import dataclass
 
 import pytest
@@ -10,7 +11,6 @@ from support import oracle
 from support.arrays import BF16, FP16, Guarded, name_of
 from support.card import CARD, half
 
-import inspect
 FAST = "fast_accumulation" in inspect.signature(moiety.grouped_gemm).parameters
 GEMM_STEPS = ("gemm", "up", "down")
 
