@@ -11,11 +11,12 @@ namespace moiety {
 constexpr int kTokenStep = 16;
 
 struct TileShape {
-  i32 max_rows;  // a multiple of kTokenStep
+  i32 max_rows;  // a multiple of `step`
   i32 columns;
   // Row tiles are taken in bands of at most this many, each band sweeping all columns. The tiles in flight
   // together then form a near-square, which shares the most through L2.
   i32 band;
+  i32 step = kTokenStep;  // groups are cut only at multiples of it
 };
 
 struct alignas(kVectorBytes) Tile {
@@ -36,11 +37,11 @@ struct Run {
   }
 };
 
-// Like Run::of, for rows that are cut only at multiples of kTokenStep. A late part may be empty.
-MOIETY_INLINE constexpr Run split_rows(u32 rows, u32 parts, u32 index) {
-  const Run steps = Run::of(ceil_div<u32>(rows, kTokenStep), parts, index);
-  const u32 first = lesser(steps.first * kTokenStep, rows);
-  return {first, lesser(steps.length * kTokenStep, rows - first)};
+// Like Run::of, for rows that are cut only at multiples of `step`. A late part may be empty.
+MOIETY_INLINE constexpr Run split_rows(u32 rows, u32 parts, u32 index, u32 step = kTokenStep) {
+  const Run steps = Run::of(ceil_div<u32>(rows, step), parts, index);
+  const u32 first = lesser(steps.first * step, rows);
+  return {first, lesser(steps.length * step, rows - first)};
 }
 
 MOIETY_INLINE constexpr u32 row_tiles(TileShape shape, i32 rows) {
@@ -55,14 +56,14 @@ MOIETY_INLINE constexpr Tile tile_of(TileShape shape, u32 column_tiles, i32 grou
   const u32 band_start = index / (band * column_tiles) * band;
   const u32 height = lesser(band, parts - band_start);
   const u32 within = index - band_start * column_tiles;
-  const Run run = split_rows(rows, parts, band_start + within % height);
+  const Run run = split_rows(rows, parts, band_start + within % height, shape.step);
   return {group, first_row + static_cast<i32>(run.first), static_cast<i32>(within / height) * shape.columns,
           static_cast<u16>(run.length), parts == 1};
 }
 
 // The rows of `tile` that fall to block `rank` of the `blocks` that share its weights.
-MOIETY_INLINE constexpr Tile share_of(Tile tile, u32 blocks, u32 rank) {
-  const Run run = split_rows(tile.rows, blocks, rank);
+MOIETY_INLINE constexpr Tile share_of(Tile tile, u32 blocks, u32 rank, u32 step = kTokenStep) {
+  const Run run = split_rows(tile.rows, blocks, rank, step);
   tile.first_row += static_cast<i32>(run.first);
   tile.rows = static_cast<u16>(run.length);
   return tile;

@@ -24,7 +24,11 @@ struct Tactic {
   // With none, threads store it, by way of one slice of raw sums.
   int slice_tokens, slices;
   int blocks_per_sm = 1;
+  // Tokens are on wgmma's M side. There are then two slices of a whole block, and `slice_tokens` is one
+  // warp's.
+  bool flipped = false;
 
+  MOIETY_INLINE constexpr int token_step() const { return flipped ? kBlockRows : kTokenStep; }
   MOIETY_INLINE constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }
   MOIETY_INLINE constexpr bool moves_registers() const { return consumers * blocks_per_sm > 1; }
   MOIETY_INLINE constexpr int even_registers() const { return 65536 / (threads() * blocks_per_sm) / 8 * 8; }
@@ -32,7 +36,10 @@ struct Tactic {
 };
 
 MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic& tactic) {
-  return panels_by_tokens(spec, tactic.consumers, tactic.cluster * tactic.max_tokens);
+  TileShape shape = panels_by_tokens(spec, tactic.consumers, tactic.cluster * tactic.max_tokens);
+  // A pair is as slow as its fuller block, and such steps are too long to leave them uneven.
+  if (tactic.flipped) shape.step = tactic.cluster * tactic.token_step();
+  return shape;
 }
 
 // Weights are fetched in boxes of this many consecutive rows. TMA fills one outside the matrix with zeros.
@@ -63,6 +70,7 @@ MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tacti
   plan.stage_bytes = plan.weight_bytes + token_sheets(spec) * tactic.max_tokens * kRowBytes;
   plan.slice_bytes = tactic.slices > 0 ? output_blocks(spec) * tactic.slice_tokens * kRowBytes
                                        : kRawSliceRows * kRawSlicePitch * static_cast<int>(sizeof(float));
+  if (tactic.flipped) plan.slice_bytes = kBlockBytes;
   plan.staging = tactic.stages * plan.stage_bytes;
   plan.scale_bytes = scale_bytes(spec, tactic.weight_rows(), tactic.max_tokens);
   plan.scales = plan.staging + tactic.consumers * greater(tactic.slices, 1) * plan.slice_bytes;

@@ -62,4 +62,11 @@ MOIETY_DEVICE void store_transposed(u32 to, const u32 (&matrices)[4]) {
                : "memory");
 }
 
+// The same as they are: a lane gives the address of a row.
+MOIETY_DEVICE void store_matrices(u32 to, const u32 (&matrices)[4]) {
+  asm volatile("stmatrix.sync.aligned.x4.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(matrices[0]),
+               "r"(matrices[1]), "r"(matrices[2]), "r"(matrices[3])
+               : "memory");
+}
+
 }  // namespace moiety::ptx

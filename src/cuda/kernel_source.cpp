@@ -40,11 +40,11 @@ std::string configuration(const char* header, const std::string& constants) {
 }
 
 KernelSource source_of(const GemmSpec& spec, const wgmma::Tactic& tactic) {
-  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm] = tactic;
+  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, flipped] = tactic;
   return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
           configuration("wgmma_plan.h",
                         constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
-                                                  cluster, slice_tokens, slices, blocks_per_sm))};
+                                                  cluster, slice_tokens, slices, blocks_per_sm, flipped))};
 }
 
 KernelSource source_of(const GemmSpec& spec, const mma::Tactic& tactic) {

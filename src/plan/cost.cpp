@@ -16,7 +16,6 @@ constexpr double kFeedBytesPerCycle = 50;     // from L2 into one SM, when all S
 constexpr double kLaunchSeconds = 5e-6;
 constexpr double kClusterSeconds = 1e-6;
 constexpr double kIdleTiles = 0.7;  // for how many tile times the average SM has finished before the last
-constexpr double kStepDepth = 64;
 
 // Offsets are on the device, so group sizes are guessed: popularity varies by this share of the mean, on top
 // of chance. They are sampled at these normal quantiles.
@@ -36,30 +35,36 @@ struct Pace {
   double memory_stall;   // the share of memory time lost for want of loads in flight
 };
 
-Pace pace_of(const wgmma::Tactic& kernel, const DeviceProfile& /*device*/) {
-  const double spare_stages = kernel.stages - 2;
+// FP8 takes half the time, so a step of it is like a 16-bit one.
+double speed_of(const GemmSpec& spec) { return is_fp8(spec.input) ? 2 : 1; }
+
+Pace pace_of(const wgmma::Tactic& kernel, const GemmSpec& spec, const DeviceProfile& /*device*/) {
+  const double spare_stages = kernel.stages * kernel.blocks_per_sm - 2;
+  const bool alone = kernel.consumers * kernel.blocks_per_sm == 1;
+  const double promotion = operand_tile::promotes(spec) ? (alone ? 300 : 150) : 0;
   return {.weight_rows = 1.0 * kernel.weight_rows(),
-          .macs_per_cycle = 2048,
-          .fewest_tokens = 48,  // below it, reading the weights from shared memory takes longer
-          .gap_cycles = kernel.consumers == 1 ? 240.0 : 60.0,  // a second consumer fills most of the gap
+          .macs_per_cycle = 2048 * speed_of(spec),
+          // Below it, reading the weights from shared memory takes longer, or decoding them does.
+          .fewest_tokens = kernel.flipped || spec.form.is_packed() ? 64.0 : 48.0,
+          .gap_cycles = promotion + (alone ? 240 : 60),  // a second consumer fills most of the gap
           .store_cycles = 4.5 * kernel.consumers,
           .memory_stall = 0.05 / (spare_stages * spare_stages)};
 }
 
-Pace pace_of(const mma::Tactic& kernel, const DeviceProfile& device) {
+Pace pace_of(const mma::Tactic& kernel, const GemmSpec& spec, const DeviceProfile& device) {
   return {.weight_rows = 1.0 * kernel.weight_rows(),
-          .macs_per_cycle = 0.8 * device.mma_macs_per_cycle,
-          .fewest_tokens = 1.0 * kTokenStep * kernel.token_warps,
-          .gap_cycles = 250,
+          .macs_per_cycle = 0.8 * device.mma_macs_per_cycle * (device.has_wgmma() ? 1 : speed_of(spec)),
+          .fewest_tokens = spec.form.is_packed() ? 48.0 : 1.0 * kTokenStep * kernel.token_warps,
+          .gap_cycles = spec.codes != DType::none ? 500.0 : 250.0,
           .store_cycles = 15.0 * kernel.panels,
           .memory_stall = 0.06};
 }
 
-Pace pace_of(const simt::Tactic& kernel, const DeviceProfile& /*device*/) {
+Pace pace_of(const simt::Tactic& kernel, const GemmSpec& spec, const DeviceProfile& /*device*/) {
   return {.weight_rows = simt::kWeightRows,
           .macs_per_cycle = 64,
           .fewest_tokens = 1.0 * kernel.max_tokens,
-          .gap_cycles = 1500,  // elements are loaded one by one
+          .gap_cycles = spec.codes != DType::none ? 30000.0 : 1500.0,  // elements are loaded one by one
           .store_cycles = 16,
           .memory_stall = 0.5};
 }
@@ -68,23 +73,29 @@ Pace pace_of(const simt::Tactic& kernel, const DeviceProfile& /*device*/) {
 
 Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const DeviceProfile& device) {
   if (problem.rows == 0 || problem.groups == 0 || problem.n == 0) return {kLaunchSeconds, 0};
-  const Pace pace = std::visit([&](const auto& kernel) { return pace_of(kernel, device); }, tactic.kernel);
+  const Pace pace =
+      std::visit([&](const auto& kernel) { return pace_of(kernel, problem.spec, device); }, tactic.kernel);
   const double rows = problem.rows;
-  const double element_bytes = bytes_of(problem.spec.input);
+  const GemmSpec& spec = problem.spec;
+  const double depth = operand_tile::stage_depth(spec);
+  const double x_bytes = bytes_of(spec.input);
+  const double w_bytes = spec.form.is_packed() ? 1.0 * spec.unit().bytes() / (packed::kRows * packed::kDepth)
+                                               : bytes_of(spec.weights());
   const double groups = problem.groups * -std::expm1(-rows / problem.groups);  // those with any rows
   const double mean = rows / groups;
   const double spread = std::hypot(kPopularitySpread * mean, std::sqrt(std::max(mean - 1, 0.0)));
   const double column_tiles = ceil_div(problem.columns(), tactic.tile.columns);
-  const double steps = std::ceil(problem.k / kStepDepth);
+  const double steps = std::ceil(problem.k / depth);
 
   double tiles = 0;
   double cycles = 0;
   for (const double quantile : kQuantiles) {
-    const double size = kTokenStep * std::ceil(std::max(1.0, mean + quantile * spread) / kTokenStep);
+    const double size =
+        tactic.tile.step * std::ceil(std::max(1.0, mean + quantile * spread) / tactic.tile.step);
     const double parts = std::ceil(size / tactic.tile.max_rows);
     const double tokens = std::max<double>(size / parts / tactic.cluster, kTokenStep);
-    const double macs = problem.n / column_tiles * std::max(tokens, pace.fewest_tokens) * kStepDepth;
-    const double fed_bytes = (pace.weight_rows / tactic.cluster + tokens) * kStepDepth * element_bytes;
+    const double macs = problem.n / column_tiles * std::max(tokens, pace.fewest_tokens) * depth;
+    const double fed_bytes = (pace.weight_rows / tactic.cluster * w_bytes + tokens * x_bytes) * depth;
     const double step =
         overlapped(macs / pace.macs_per_cycle + pace.gap_cycles, fed_bytes / kFeedBytesPerCycle);
     const double count = parts * column_tiles * groups / kQuantiles.size();
@@ -96,7 +107,7 @@ Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const Device
   const double waves = tiles * tactic.cluster / sms;
   const double sm_seconds =
       cycles / tiles * std::max(waves + kIdleTiles, 1.0) / (kSustainedClock * device.clock_hz);
-  const double bytes = element_bytes * problem.k * (groups * problem.n + rows) +
+  const double bytes = problem.k * (w_bytes * groups * problem.n + x_bytes * rows) +
                        rows * problem.columns() * bytes_of(problem.spec.output);
   const double memory_seconds =
       bytes * (1 + pace.memory_stall) / (kSustainedBandwidth * device.memory_bytes_per_second);

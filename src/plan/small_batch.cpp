@@ -65,7 +65,8 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
   const double chance =
       std::min(1.0, 1.0 * gemm.rows / problem.tokens / gemm.groups);  // that a token visits an expert
   const double experts = gemm.groups * (1 - std::pow(1 - chance, problem.tokens));
-  const double seconds = experts * gemm.n * gemm.k * kElementBytes / device.memory_bytes_per_second;
+  const double seconds =
+      experts * gemm.n * gemm.k * weight_bytes(gemm.spec) / (kRows * kDepth) / device.memory_bytes_per_second;
   return kFixedSeconds - seconds * (kSlowdown + kSlowdownPerToken * problem.tokens);
 }
 

@@ -26,9 +26,8 @@ constexpr std::array kWgmmaTactics = {
 // With quantized weights, stages are the most that are of use, and a format gets what fits. Promoted sums
 // leave room for 128 tokens.
 constexpr std::array kFp8WgmmaTactics = {
-    wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
     wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
-    wgmma::Tactic{.consumers = 2, .max_tokens = 32, .stages = 6, .cluster = 1},
+    wgmma::Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 5, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 2},
@@ -38,9 +37,7 @@ constexpr std::array kFp8WgmmaTactics = {
 // One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
 // for a pair to gain by sharing them.
 constexpr std::array kPackedWgmmaTactics = {
-    wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
-    wgmma::Tactic{.consumers = 2, .max_tokens = 32, .stages = 8, .cluster = 1},
-    wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 6, .cluster = 1},
+    wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 1},
 };
@@ -168,13 +165,16 @@ void add_staging(wgmma::Tactic& kernel, const GemmSpec& spec, int shared_limit) 
 Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
   const bool staged = can_store_by_tma(problem);
+  kernel.flipped = problem.spec.x_scales == ScaleSpan::block &&
+                   kernel.max_tokens == operand_tile::kPanelRows && staged &&
+                   !operand_tile::gates_alternate(problem.spec);
   if (problem.spec.codes != DType::none) {
     // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
     kernel.slices = staged ? 2 : 0;
-    kernel.slice_tokens = !staged ? 0 : problem.spec.requantizes ? 32 : 16;
+    kernel.slice_tokens = !staged ? 0 : problem.spec.requantizes && !kernel.flipped ? 32 : 16;
     while (kernel.stages > 2 && wgmma::shared_plan(problem.spec, kernel).bytes > limit) --kernel.stages;
   }
-  if (staged && !problem.spec.requantizes) add_staging(kernel, problem.spec, limit);
+  if (staged && !problem.spec.requantizes && !kernel.flipped) add_staging(kernel, problem.spec, limit);
   return {.kernel = kernel,
           .report = {.name = name_of("wgmma", kernel.weight_rows(), kernel.max_tokens) +
                              (kernel.cluster > 1 ? "_pair" : ""),

@@ -35,7 +35,10 @@ def exact_weights(experts, n, k, block, dtype=E4M3, scale_dtype=FP32):
 
 def exact_rows(rows, k, block, dtype=E4M3):
     """Codes, their scales and their values. A block of 0 is a whole row."""
-    codes, scales = integers(rows, k, bound=3).float(), powers_of_two(rows, blocks_in(k, block or k)).float().abs()
+    codes, scales = (
+        integers(rows, k, bound=3).float(),
+        powers_of_two(rows, blocks_in(k, block or k)).float().abs(),
+    )
     values = codes * spread(scales, (1, block or k), (rows, k))
     return codes.to(dtype).cuda(), scales.cuda(), values.cuda()
 

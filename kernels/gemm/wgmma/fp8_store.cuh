@@ -16,25 +16,33 @@ class Fp8Store {
 
   // Also called by a consumer that is past the last column.
   MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
-    const Outputs outputs(args.params, tile);
+    const Either<kTactic.flipped, FlippedOutputs, Outputs> outputs(args.params, tile);
 #pragma unroll
-    for (int first = 0; first < kTactic.max_tokens; first += kSliceRows) {
+    for (int first = 0; first < kTactic.max_tokens; first += kRows) {
       outputs.fill_slice(shared_at(slice_offset(consumer_, slice_)), sums, first);
       // Whoever has come this far has also read the other slice, which is filled next.
       ptx::sync_threads(kBothConsumers, 2 * kWarpgroupThreads);
-      quantize_slice(args.params, tile, first);
+#pragma unroll
+      for (int row = 0; row < kRows; row += kPassRows) {
+        if (row == 0 || first + row < tile.rows) quantize_rows(args.params, tile, first, row);
+      }
       slice_ ^= 1;
-      if (first + kSliceRows >= tile.rows) return;
+      if (first + kRows >= tile.rows) return;
     }
   }
 
+  static MOIETY_DEVICE void drain() {}
+
  private:
-  static_assert(!kSpec.requantizes || kSliceRows * fp8::kBlockLanes == 2 * kWarpgroupThreads);
+  static constexpr int kRows = kTactic.flipped ? kBlockRows : kSliceRows;
+  static constexpr int kPassRows = 2 * kWarpgroupThreads / fp8::kBlockLanes;
+  static_assert(!kSpec.requantizes || kRows % kPassRows == 0);
   static constexpr u32 kBothConsumers = 3;  // a barrier; see sync_consumer
 
-  MOIETY_DEVICE void quantize_slice(const GemmParams& p, const Tile& tile, int first) const {
+  MOIETY_DEVICE void quantize_rows(const GemmParams& p, const Tile& tile, int first,
+                                   int first_of_slice) const {
     const int thread = ptx::fresh_thread_index() - kWarpgroupThreads;
-    const int row = thread / fp8::kBlockLanes;
+    const int row = first_of_slice + thread / fp8::kBlockLanes;
     const int place = thread % fp8::kBlockLanes * kVectorBytes;
     const i32 column = tile.first_column - consumer_ * kConsumerColumns + place;
 
@@ -54,7 +62,8 @@ class Fp8Store {
     // With a branch here, ptxas would no longer keep the main loop's descriptors in uniform registers.
     const bool inside = first + row < tile.rows && column < p.columns;
     ptx::store_if(inside, p.out.address(DType::e4m3, out_row, column), codes);
-    ptx::store_if(inside && place == 0, p.out_scales.address(DType::fp32, out_row, column / kFp8Block), scale);
+    ptx::store_if(inside && place == 0, p.out_scales.address(DType::fp32, out_row, column / kFp8Block),
+                  scale);
   }
 
   int consumer_;

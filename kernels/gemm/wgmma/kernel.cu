@@ -1,5 +1,5 @@
 // Grouped GEMM for SM90: persistent, warp-specialised, with weights on wgmma's M side and tokens on its N
-// side.
+// side; but see flipped.cuh.
 //
 //   warp 0           draws tiles, pushes them to the tile queue, and loads their weights by TMA
 //   warps 1 to 3     load the tokens: one warp by TMA, or all three by cp.async when rows are gathered;
@@ -47,31 +47,27 @@ MOIETY_DEVICE void produce(const Arguments& args, int warp) {
   }
 }
 
+using Store =
+    Either<kSpec.requantizes, Fp8Store,
+           Either<kTactic.slices == 0, ThreadStore, Either<kTactic.flipped, FlippedTmaStore, TmaStore>>>;
+
 // Consumers need not wait for the previous kernel: they touch global memory only after a loader has.
 MOIETY_DEVICE void consume(const Arguments& args, int warp) {
   const GemmParams& p = args.params;
   const int consumer = warp / kWarpgroupWarps;
   TileQueue queue;
   Stage stage;
-  TmaStore tma_store(consumer);
-  Fp8Store fp8_store(consumer);
+  Store store(consumer);
   Sums sums = {};
   Tile tile = queue.pop();
   for (; tile.group >= 0; tile = queue.pop()) {
     tile.first_column += consumer * kConsumerColumns;
     multiply(sums, stage, consumer, p, tile);
-    if (tile.rows == 0 || (tile.first_column >= p.columns && !kSpec.requantizes)) continue;
-    if constexpr (kSpec.requantizes) {
-      fp8_store.store(args, tile, sums);
-    } else if constexpr (kTactic.slices > 0) {
-      tma_store.store(args, tile, sums);
-    } else {
-      store_by_threads(p, tile, sums, consumer);
-    }
+    if (tile.rows > 0 && (tile.first_column < p.columns || kSpec.requantizes)) store.store(args, tile, sums);
   }
   ptx::wait_for_previous_kernel();
   zero_tail(kSpec, p, tile.first_row, warp, kTactic.consumers * kWarpgroupWarps);
-  TmaStore::drain();
+  Store::drain();
 }
 
 extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_per_sm)

@@ -1,40 +1,42 @@
 // The main loop of the wgmma kernel, run by each consumer warpgroup.
 #pragma once
 
-#include "kernels/gemm/wgmma/products.cuh"
+#include "kernels/device/either.cuh"
+#include "kernels/gemm/wgmma/flipped.cuh"
 
 namespace moiety::wgmma {
 
-// Each stage is released as soon as its products are done; meanwhile the other warpgroup has the tensor
-// cores. Keeping a second batch in flight instead would hold every stage longer, and starve the loads.
+template <int kTokens>
+using Products = Either<kSpec.form.is_packed(), DecodedProducts<kTokens>,
+                        Either<kTactic.flipped, FlippedProducts<kTokens>,
+                               Either<promotes(kSpec), PromotedProducts<kTokens>, DirectProducts<kTokens>>>>;
+
 template <int kTokens>
 MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const GemmParams& p) {
-  auto products = make_products<kTokens>(sums, consumer, p);
+  Products<kTokens> products(sums, consumer, p);
   i32 k = 0;
 #pragma unroll 1
   do {
     stage.wait_until_full();
     if constexpr (kSpec.gather) ptx::fence_async_proxy();  // cp.async's writes are ordinary ones
-    products.add(stage, k == 0);
+    products.add(stage, {.first = k == 0, .last = k + kStageDepth >= p.k});
     k += kStageDepth;
-    if (k >= p.k) products.finish(stage);
-    stage.release();
     stage.advance();
   } while (k < p.k);
 }
 
 // wgmma's width is part of the instruction, so there is a loop for each; a binary search finds the narrowest.
-template <int kFewest = kTokenStep, int kMost = kTactic.max_tokens>
+template <int kFewest = kTactic.token_step(), int kMost = kTactic.max_tokens>
 MOIETY_DEVICE void multiply_narrowest(Sums& sums, Stage& stage, int consumer, const GemmParams& p,
                                       int tokens) {
   if constexpr (kFewest == kMost) {
     multiply_tile<kMost>(sums, stage, consumer, p);
   } else {
-    constexpr int kMiddle = (kFewest + kMost) / 2 / kTokenStep * kTokenStep;
+    constexpr int kMiddle = (kFewest + kMost) / 2 / kTactic.token_step() * kTactic.token_step();
     if (tokens <= kMiddle) {
       multiply_narrowest<kFewest, kMiddle>(sums, stage, consumer, p, tokens);
     } else {
-      multiply_narrowest<kMiddle + kTokenStep, kMost>(sums, stage, consumer, p, tokens);
+      multiply_narrowest<kMiddle + kTactic.token_step(), kMost>(sums, stage, consumer, p, tokens);
     }
   }
 }
@@ -55,7 +57,12 @@ MOIETY_DEVICE void multiply(Sums& sums, Stage& stage, int consumer, const GemmPa
   multiply_narrowest(sums, stage, consumer, p, tile.first_column < p.columns ? tile.rows : 0);
 #pragma unroll
   for (int i = 0; i < kTactic.max_tokens; ++i) ptx::pin(sums[i % kBlocks][i / kBlocks]);
-  if (has_sum_factors(kSpec, p)) apply_factors(sums, p, tile);
+  if (!has_sum_factors(kSpec, p)) return;
+  if constexpr (kTactic.flipped) {
+    apply_flipped_factors(sums, p, tile);
+  } else {
+    apply_factors(sums, p, tile);
+  }
 }
 
 }  // namespace moiety::wgmma

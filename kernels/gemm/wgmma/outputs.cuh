@@ -7,13 +7,8 @@
 
 namespace moiety::wgmma {
 
-constexpr int kSlices = greater(kTactic.slices, 2);
 constexpr int kSliceRows = greater(kTactic.slice_tokens, 16);
 constexpr int kSliceBlockBytes = kSliceRows * kRowBytes;
-
-MOIETY_DEVICE u32 slice_offset(int consumer, int slice) {
-  return kShared.staging + (consumer * kSlices + slice) * kShared.slice_bytes;
-}
 
 // One thread's outputs in a tile. A warp has two strips of 8 columns in each output block, and a lane has one
 // column of each strip. Of every 8 rows, it has two neighbours.
@@ -47,7 +42,7 @@ class Outputs {
 
   // Writes the rows from `first` on, transposed. One instruction stores 16 rows of a block's two strips.
   MOIETY_DEVICE void fill_slice(u32 slice, const Sums& sums, int first) const {
-        const u32 place = slice + swizzled(lane() / 16 * 8 + lane() % 8, strip_start(lane() / 8 % 2) / 8);
+    const u32 place = slice + swizzled(lane() / 16 * 8 + lane() % 8, strip_start(lane() / 8 % 2) / 8);
 #pragma unroll
     for (int row = 0; row < kSliceRows && first + row < kTactic.max_tokens; row += 16) {
 #pragma unroll

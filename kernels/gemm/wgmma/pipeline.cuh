@@ -17,12 +17,17 @@ constexpr int kConsumerColumns = kOutputBlocks * kBlockRows;
 constexpr int kStageDepth = stage_depth(kSpec);
 constexpr bool kLoadsScales = kShared.scale_bytes > 0;
 constexpr int kScaleWarps = kGatherWarps - 1;  // unless rows are gathered
+constexpr int kSlices = greater(kTactic.slices, 2);
 constexpr bool kPaired = kTactic.cluster == 2;
 
 MOIETY_DEVICE ptx::Barrier barrier_at(u32 offset, u32 index) {
   return {shared_at(offset + index * kBarrierBytes)};
 }
 MOIETY_DEVICE u32 cluster_rank() { return blockIdx.x % kTactic.cluster; }
+
+MOIETY_DEVICE u32 slice_offset(int consumer, int slice) {
+  return kShared.staging + (consumer * kSlices + slice) * kShared.slice_bytes;
+}
 
 MOIETY_DEVICE void sync_consumer(int consumer) { ptx::sync_threads(1 + consumer, kWarpgroupThreads); }
 
@@ -55,6 +60,7 @@ class Stage {
 
   // Called by every consumer warp. Each block of a pair writes into both, so both are told.
   MOIETY_DEVICE void release() const {
+    if constexpr (kLoadsScales || kSpec.form.is_packed()) __syncwarp();  // every lane reads those for itself
     if constexpr (kPaired) {
       if (lane_index() < kTactic.cluster) ptx::arrive_in_block(empty(), lane_index());
     } else {
@@ -89,7 +95,8 @@ class TileQueue {
     const int rank = lane_index();
     if (rank < kTactic.cluster) {
       if constexpr (kPaired) {
-        ptx::send_to_block(shared_address(entry()), encode(share_of(tile, kTactic.cluster, rank)), ready(),
+        ptx::send_to_block(shared_address(entry()),
+                           encode(share_of(tile, kTactic.cluster, rank, kTactic.token_step())), ready(),
                            rank);
       } else {
         *entry() = encode(tile);

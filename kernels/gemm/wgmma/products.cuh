@@ -1,5 +1,6 @@
-// What a consumer does with one stage, for each kind of weights. All have the same two calls: `add` takes in
-// a stage, and `finish` sees the last one again before it is released.
+// What a consumer does with one stage, for each kind of weights. `add` takes a stage in, and releases
+// it as soon as it can; meanwhile the other warpgroup has the tensor cores. Keeping a second batch in flight
+// instead would hold every stage longer, and starve the loads.
 #pragma once
 
 #include "kernels/device/decode.cuh"
@@ -39,6 +40,28 @@ MOIETY_DEVICE float scale_of_sum(float4 tokens, int i) {
   return i < 4 ? (i % 2 == 0 ? tokens.x : tokens.y) : (i % 2 == 0 ? tokens.z : tokens.w);
 }
 
+// Where a stage lies along K.
+struct Place {
+  bool first, last;
+};
+
+// Scales of whole rows of x ride with every stage too, but only the last one's are used.
+template <int kTokens>
+MOIETY_DEVICE void apply_row_scales(Sums& sums, const Stage& stage, Place place) {
+  constexpr int kSteps = kSpec.x_scales == ScaleSpan::row ? kTokens / kTokenStep : 0;
+  if (!place.last) return;
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    const float4 scales = StageScales(stage.scales()).of_tokens(step * kTokenStep);
+#pragma unroll
+    for (int i = 0; i < 8 * kBlocks; ++i) {
+      float& sum = sums[i / 8][8 * step + i % 8];
+      ptx::pin(sum);
+      sum *= scale_of_sum(scales, i % 8);
+    }
+  }
+}
+
 // 16-bit weights, and FP8 with fast accumulation: the tensor cores keep the sums.
 template <int kTokens>
 class DirectProducts {
@@ -46,26 +69,15 @@ class DirectProducts {
   MOIETY_DEVICE DirectProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
       : sums_(sums), consumer_(consumer) {}
 
-  MOIETY_DEVICE void add(const Stage& stage, bool first) {
+  MOIETY_DEVICE void add(const Stage& stage, Place place) {
     ptx::wgmma_fence();
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block)
-      start_block<kTokens>(sums_[block], stage, consumer_, block, !first);
+      start_block<kTokens>(sums_[block], stage, consumer_, block, !place.first);
     ptx::wgmma_commit();
     ptx::wgmma_wait<0>();
-  }
-
-  MOIETY_DEVICE void finish(const Stage& stage) {
-#pragma unroll
-    for (int step = 0; kHasTokenScales && step < kTokens / kTokenStep; ++step) {
-      const float4 scales = StageScales(stage.scales()).of_tokens(step * kTokenStep);
-#pragma unroll
-      for (int i = 0; i < 8 * kBlocks; ++i) {
-        float& sum = sums_[i / 8][8 * step + i % 8];
-        ptx::pin(sum);
-        sum *= scale_of_sum(scales, i % 8);
-      }
-    }
+    apply_row_scales<kTokens>(sums_, stage, place);
+    stage.release();
   }
 
  private:
@@ -84,7 +96,7 @@ class PromotedProducts {
     for (int i = 0; i < kTokens; ++i) sums[i % kBlocks][i / kBlocks] = 0;
   }
 
-  MOIETY_DEVICE void add(const Stage& stage, bool /*first*/) {
+  MOIETY_DEVICE void add(const Stage& stage, Place place) {
     const StageScales scales(stage.scales());
 #pragma unroll
     for (int block = 0; block < kBlocks; ++block) {
@@ -95,34 +107,37 @@ class PromotedProducts {
       // Scales are read ahead of their sums, the first ones while the tensor cores are still at work.
       float4 ahead[kAhead];
 #pragma unroll
-      for (int step = 0; step < kAhead; ++step) ahead[step] = scales.of_tokens(step * kTokenStep);
+      for (int step = 0; step < kAhead; ++step) ahead[step] = block_scales(scales, step);
       ptx::wgmma_wait<0>();
 #pragma unroll
       for (float& sum : partial_) ptx::pin(sum);
 #pragma unroll
       for (int step = 0; step < kSteps; ++step) {
-        const float4 tokens = step < kAhead ? ahead[step] : scales.of_tokens(step * kTokenStep);
+        const float4 tokens = step < kAhead ? ahead[step] : block_scales(scales, step);
 #pragma unroll
         for (int i = 0; i < 8; ++i)
           sums_[block][8 * step + i] += partial_[8 * step + i] * (scale_of_sum(tokens, i) * strip);
       }
     }
-    __syncwarp();  // one lane releases the scales for all
+    apply_row_scales<kTokens>(sums_, stage, place);
+    stage.release();
   }
-
-  MOIETY_DEVICE void finish(const Stage& /*stage*/) {}
 
  private:
   static constexpr int kSteps = kTokens / kTokenStep;
   static constexpr int kAhead = kSteps < 8 ? kSteps : 2;
+
+  static MOIETY_DEVICE float4 block_scales(StageScales scales, int step) {
+    return kSpec.x_scales == ScaleSpan::block ? scales.of_tokens(step * kTokenStep) : float4{1, 1, 1, 1};
+  }
 
   Sums& sums_;
   int consumer_;
   float partial_[kTokens / 2] = {};
 };
 
-// Packed weights are decoded into wgmma's register operand. The blocks take turns, so that one's weights are
-// being decoded while the other's are multiplied.
+// Packed weights are decoded into wgmma's register operand. One batch is decoded while the one before
+// it is multiplied, and the blocks alternate, so that no instruction waits for the sums of the last.
 template <int kTokens>
 class DecodedProducts {
  public:
@@ -131,38 +146,36 @@ class DecodedProducts {
         scales_(p.w_scales),
         first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {}
 
-  MOIETY_DEVICE void add(const Stage& stage, bool first) {
+  MOIETY_DEVICE void add(const Stage& stage, Place place) {
     PackedRows<Row> rows[] = {rows_of(stage, 0), rows_of(stage, 1)};
 #pragma unroll
-    for (int turn = 0; turn < kBlocks * kFragments / kTurnFragments; ++turn) {
-      const int block = turn % kBlocks;
-      const int index = turn / kBlocks * kTurnFragments;
-      if (turn >= kBlocks) ptx::wgmma_wait<kBlocks - 1>();  // frees the registers of the block's last turn
-      ptx::Fragment weights[kTurnFragments];
+    for (int index = 0; index < kFragments; index += kBatch / kBlocks) {
+      if (index >= 2 * kBatch / kBlocks)
+        ptx::wgmma_wait<1>();  // frees the registers of the batch before the last
+      ptx::Fragment weights[kBatch];
 #pragma unroll
-      for (int i = 0; i < kTurnFragments; ++i) weights[i] = rows[block].next(index + i);
+      for (int i = 0; i < kBatch; ++i) weights[i] = rows[i % kBlocks].next(index + i / kBlocks);
 #pragma unroll
-      for (int i = 0; i < 4 * kTurnFragments; ++i) ptx::pin(weights[i / 4].matrices[i % 4]);
+      for (int i = 0; i < 4 * kBatch; ++i) ptx::pin(weights[i / 4].matrices[i % 4]);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < kTurnFragments; ++i) {
-        const int k = 16 * (index + i);
+      for (int i = 0; i < kBatch; ++i) {
+        const int k = 16 * (index + i / kBlocks);
         const auto tokens =
             tokens_of(stage) + (k / kDepth * kTactic.max_tokens * kRowBytes + k % kDepth * kElementBytes);
-        ptx::Wgmma<kTokens>::template run<kSpec.input>(sums_[block], weights[i].matrices, tokens,
-                                                       !first || k > 0);
+        ptx::Wgmma<kTokens>::template run<kSpec.input>(sums_[i % kBlocks], weights[i].matrices, tokens,
+                                                       !place.first || k > 0);
       }
       ptx::wgmma_commit();
     }
     ptx::wgmma_wait<0>();
+    stage.release();
   }
-
-  MOIETY_DEVICE void finish(const Stage& /*stage*/) {}
 
  private:
   using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
   static constexpr int kFragments = packed::kDepth / 16;
-  static constexpr int kTurnFragments = kTokens <= 128 ? 4 : 2;
+  static constexpr int kBatch = (kTokens > 128 ? 1 : 2) * kBlocks;  // of instructions
 
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
     const u32 unit = stage.offset() + first_unit_ + weight_offset(kSpec, block * kBlockRows);
@@ -174,16 +187,5 @@ class DecodedProducts {
   const WeightScales& scales_;
   u32 first_unit_;
 };
-
-template <int kTokens>
-MOIETY_DEVICE auto make_products(Sums& sums, int consumer, const GemmParams& p) {
-  if constexpr (kSpec.form.is_packed()) {
-    return DecodedProducts<kTokens>(sums, consumer, p);
-  } else if constexpr (promotes(kSpec)) {
-    return PromotedProducts<kTokens>(sums, consumer, p);
-  } else {
-    return DirectProducts<kTokens>(sums, consumer, p);
-  }
-}
 
 }  // namespace moiety::wgmma

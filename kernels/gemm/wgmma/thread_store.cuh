@@ -51,4 +51,14 @@ MOIETY_DEVICE void store_by_threads(const GemmParams& p, const Tile& tile, const
   }
 }
 
+struct ThreadStore {
+  int consumer;
+
+  explicit MOIETY_DEVICE ThreadStore(int index) : consumer(index) {}
+  MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) const {
+    store_by_threads(args.params, tile, sums, consumer);
+  }
+  static MOIETY_DEVICE void drain() {}
+};
+
 }  // namespace moiety::wgmma

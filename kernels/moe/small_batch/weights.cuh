@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/device/decode.cuh"
+#include "kernels/device/either.cuh"
 #include "kernels/moe/small_batch/work.cuh"
 #include "kernels/ptx/async_copy.cuh"
 
@@ -201,15 +202,7 @@ struct PackedWeights {
   }
 };
 
-MOIETY_DEVICE auto stage_weights() {
-  if constexpr (kSpec.form.is_packed()) {
-    return PackedWeights{};
-  } else if constexpr (kSpec.form.is_fp8()) {
-    return Fp8Weights{};
-  } else {
-    return WideWeights{};
-  }
-}
-using Weights = decltype(stage_weights());
+using Weights =
+    Either<kSpec.form.is_packed(), PackedWeights, Either<kSpec.form.is_fp8(), Fp8Weights, WideWeights>>;
 
 }  // namespace moiety::small_batch

@@ -1,0 +1,147 @@
+// The wgmma kernel's consumer with its operands flipped: tokens on wgmma's M side, and weights on its N side.
+//
+// It is for FP8 with a scale for each token and stage. With tokens on the N side a thread needs a quarter of
+// all those scales, and reading them takes shared memory two thirds as long as feeding the tensor cores does.
+// Here it needs two. The price is that tiles come in steps of 64 tokens.
+#pragma once
+
+#include "kernels/gemm/wgmma/products.cuh"
+#include "kernels/ptx/grid.cuh"
+#include "kernels/ptx/tma.cuh"
+
+namespace moiety::wgmma {
+
+// Sums are now [block of 64 tokens][the consumer's 128 weight rows].
+constexpr int kFlippedSums = kPanelRows / 2;
+constexpr int kWarpTokens = 16;
+
+// Like PromotedProducts.
+template <int kTokens>
+class FlippedProducts {
+ public:
+  MOIETY_DEVICE FlippedProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+      : sums_(sums), consumer_(consumer) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) sums[i / kFlippedSums][i % kFlippedSums] = 0;
+  }
+
+  MOIETY_DEVICE void add(const Stage& stage, Place /*place*/) {
+    const StageScales scales(stage.scales());
+    const auto weights =
+        ptx::MatrixDescriptor::of(shared_at(consumer_ * kBlocks * kBlockBytes), kRowBytes) + stage.offset();
+    const float4 upper = scales.of_strips(consumer_ * kPanelRows);
+    const float4 lower = scales.of_strips(consumer_ * kPanelRows + kBlockRows);
+    const float strips[] = {upper.x, upper.y, upper.z, upper.w, lower.x, lower.y, lower.z, lower.w};
+#pragma unroll
+    for (int block = 0; block < kTokens / kBlockRows; ++block) {
+      const float2 tokens = scales.of_rows(block * kBlockRows + row_of_warp());
+      ptx::wgmma_fence();
+      ptx::Wgmma<kPanelRows>::run<kSpec.input, kSpec.codes, kElementBytes>(
+          partial_, tokens_of(stage) + block * kBlockBytes, weights, false);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<0>();
+      if (block + 1 == kTokens / kBlockRows) stage.release();
+#pragma unroll
+      for (int i = 0; i < kFlippedSums; ++i) {
+        ptx::pin(partial_[i]);
+        sums_[block][i] += partial_[i] * ((i / 2 % 2 == 0 ? tokens.x : tokens.y) * strips[i / 8]);
+      }
+    }
+  }
+
+ private:
+  Sums& sums_;
+  int consumer_;
+  float partial_[kFlippedSums] = {};
+};
+
+// A lane works out the factors of four weight rows, for the whole warp.
+MOIETY_DEVICE void apply_flipped_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
+#pragma unroll
+  for (int first = 0; first < kPanelRows; first += kWarpSize) {
+    const float own = sum_factor(p, tile, first + lane_index());
+#pragma unroll
+    for (int i = 0; i < kWarpSize / 4; ++i) {
+      const float factor = ptx::shuffle_sum(own, i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+#pragma unroll
+      for (int row = 0; row < 2 * kBlocks; ++row)
+        sums[row / 2][first / 2 + i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
+    }
+  }
+}
+
+// Like Outputs. A slice is a block of tokens by a block of output columns, and a warp writes its own rows.
+class FlippedOutputs {
+ public:
+  MOIETY_DEVICE FlippedOutputs(const GemmParams& params, const Tile& tile) : params_(params), tile_(tile) {}
+
+  MOIETY_DEVICE void fill_slice(u32 slice, const Sums& sums, int first_token, int first_column = 0) const {
+    const int lane = thread_ % kWarpSize;
+    const int first_row = thread_ % kWarpgroupThreads / kWarpSize * kWarpTokens;
+    const float* const own = sums[first_token / kBlockRows] + first_column / 2;
+#pragma unroll
+    for (int vector = 0; vector < kRowVectors; vector += 2) {
+      float values[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        const i32 column =
+            tile_.first_column + first_column + (vector + i / 4) * kVectorLength + lane % 4 * 2 + i % 2;
+        const int row = first_token + first_row + i / 2 % 2 * 8 + lane / 4;
+        const int gate = 4 * vector + i;
+        values[i] = finish(kSpec, params_,
+                           load_column(kSpec, params_, tile_.group, lesser(column, params_.columns - 1)),
+                           tile_.first_row + lesser(row, tile_.rows - 1), own[gate],
+                           own[is_gated(kSpec.activation) ? gate + kBlockRows / 2 : gate]);
+      }
+      const auto pair = [&](int i) { return pack(kSpec.output, values[2 * i], values[2 * i + 1]); };
+      ptx::store_matrices(slice + swizzled(first_row + lane % 16, vector + lane / 16),
+                          {pair(0), pair(1), pair(2), pair(3)});
+    }
+  }
+
+ private:
+  int thread_ = ptx::fresh_thread_index();
+  const GemmParams& params_;
+  const Tile& tile_;
+};
+
+// Like TmaStore, but each warp sends its own rows of the two slices, and waits for no other.
+class FlippedTmaStore {
+ public:
+  explicit MOIETY_DEVICE FlippedTmaStore(int consumer) : consumer_(consumer) {}
+
+  MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) {
+    const FlippedOutputs outputs(args.params, tile);
+    const int own_row = first_lane(ptx::fresh_thread_index()) / kWarpSize % kWarpgroupWarps * kWarpTokens;
+#pragma unroll
+    for (int first = 0; first < kTactic.max_tokens; first += kBlockRows) {
+      const int rows = lesser(tile.rows - first - own_row, int{kWarpTokens});
+      if (rows <= 0) return;
+#pragma unroll
+      for (int column = 0; column < kConsumerColumns; column += kBlockRows, slice_ ^= 1) {
+        const u32 slice = shared_at(slice_offset(consumer_, slice_));
+        if (lane_index() == 0) ptx::wait_for_store_reads<1>();
+        __syncwarp();
+        outputs.fill_slice(slice, sums, first, column);
+        ptx::fence_async_proxy();
+        __syncwarp();
+        if (lane_index() == 0) {  // see Arguments::out for the coordinates
+          const int3 at{tile.first_column + column, kWarpTokens - rows,
+                        tile.first_row + first + own_row + rows};
+          ptx::store_box(args.out, at, slice + own_row * kRowBytes);
+          ptx::commit_stores();
+        }
+      }
+    }
+  }
+
+  static MOIETY_DEVICE void drain() {
+    if (lane_index() == 0) ptx::wait_for_store_reads<0>();
+  }
+
+ private:
+  int consumer_;
+  int slice_ = 0;
+};
+
+}  // namespace moiety::wgmma
