@@ -76,6 +76,11 @@ typedef struct moiety_layer_config {
   int32_t max_sms;            /* the most SMs to occupy; 0 for all */
   int32_t batch_invariant;    /* a token's bits do not depend on its batch */
   moiety_dtype dtype;         /* of x. By default that of those matrices, or if there are none bfloat16 */
+
+  /* Static scales for the routed experts, as in moiety_fused_moe_args. One on the host is read only here. */
+  const moiety_tensor* x_scale;
+  const moiety_tensor* hidden_scale;
+  int32_t fast_accumulation;
 } moiety_layer_config;
 
 /* Immutable, so any number of threads may use it. It holds the addresses of its tensors, whose values it
@@ -99,11 +104,14 @@ MOIETY_API moiety_status moiety_layer_prepare(const moiety_layer* layer, int64_t
 typedef struct moiety_layer_args {
   size_t size;
   const moiety_layer* layer;
-  const moiety_tensor* x;       /* [T,H] in the layer's dtype */
+  const moiety_tensor* x;       /* [T,H] in the layer's dtype; or see x_scale */
   const moiety_tensor* logits;  /* [T,G] */
   const moiety_tensor* ids;     /* [T,k] int32 or int64 */
   const moiety_tensor* weights; /* [T,k] */
-  const moiety_tensor* out;     /* [T,H]; by default in x's dtype. It may be x itself */
+  const moiety_tensor* out;     /* [T,H]; by default in the layer's dtype. It may be x itself */
+  /* x may be FP8 if only quantized weights read it: not a router_weight, and not a shared gate. It is
+   * multiplied by this, as in moiety_fused_moe_args, or else by the layer's own x_scale. */
+  const moiety_tensor* x_scale;
 } moiety_layer_args;
 
 /* Kernels are chosen for the number of tokens, so ask for the plan at every call: it is a look-up. */

@@ -178,8 +178,10 @@ typedef struct moiety_grouped_gemm_args {
   int32_t max_sms;        /* the most SMs to occupy; 0 for all; read when planning */
   /* With quantized weights, x may be FP8, or FP4 as [M,K/2] bytes, and is multiplied by: one float, which may
    * be on the host; floats [M] or [M,ceil(K/128)]; e8m0 for blocks of 32 or e4m3 for blocks of 16, as
-   * [M,blocks] or flat and swizzled group by group. */
+   * [M,blocks] or flat and swizzled group by group. With FP8 weights and an x that is not quantized, it may
+   * be one static value: a card with FP8 quantizes x by it, and not by x's own magnitudes. */
   const moiety_tensor* x_scale;
+  int32_t fast_accumulation; /* FP8 sums may stay in the tensor cores, which keep fewer bits than float32 */
 } moiety_grouped_gemm_args;
 
 MOIETY_API moiety_status moiety_grouped_gemm_plan(const moiety_grouped_gemm_args* args, moiety_plan** plan);
@@ -246,8 +248,11 @@ typedef struct moiety_fused_moe_args {
    */
   const moiety_tensor* expert_activation;
   int32_t weight_on_input; /* a slot's weight multiplies x[t], and not the expert's output */
-  /* As in a grouped GEMM, for an FP8 x, and not swizzled. The activations then have out's dtype. */
+  /* As in a grouped GEMM, for an FP8 x, and not swizzled. The activations then have w2's dtype, or out's
+   * if w2 is quantized. */
   const moiety_tensor* x_scale;
+  const moiety_tensor* hidden_scale; /* like a static x_scale, for the activations and an FP8 w2 */
+  int32_t fast_accumulation;         /* as in a grouped GEMM */
 } moiety_fused_moe_args;
 
 MOIETY_API moiety_status moiety_fused_moe_plan(const moiety_fused_moe_args* args, moiety_plan** plan);

@@ -68,6 +68,9 @@ class Layer {
         .max_sms = option("max_sms", to_max_sms),
         .batch_invariant = to_flag(moe.attr("batch_invariant")),
         .dtype = option("dtype", to_optional_dtype),
+        .x_scale = call.optional_scale("x_scale", moe.attr("x_scale")),
+        .hidden_scale = call.optional_scale("hidden_scale", moe.attr("hidden_scale")),
+        .fast_accumulation = to_flag(moe.attr("fast_accumulation")),
     };
     moiety_layer* layer = nullptr;
     check(moiety_layer_create(&config, &layer));
@@ -90,8 +93,8 @@ class Layer {
 };
 
 // `trained` is among the arguments only so that a result can be tied to the weights that require grad.
-nb::object run_layer(Context context, handle x, handle logits, handle ids, handle weights, handle out,
-                     handle workspace, handle layer, handle /*trained*/) {
+nb::object run_layer(Context context, handle x, handle logits, handle ids, handle weights, handle x_scale,
+                     handle out, handle workspace, handle layer, handle /*trained*/) {
   Call call(context, {kName, "x"}, x);
   moiety_layer_args args{
       .size = sizeof(args),
@@ -101,6 +104,7 @@ nb::object run_layer(Context context, handle x, handle logits, handle ids, handl
       .ids = call.optional_input("ids", ids),
       .weights = call.optional_input("weights", weights),
       .out = call.optional_out(out),
+      .x_scale = call.optional_scale("x_scale", x_scale),
   };
   call.optional_workspace(workspace);
   return call.finish(args, moiety_layer_plan, moiety_layer_run, {&args.out});

@@ -20,9 +20,9 @@ namespace {
 using nb::handle;
 
 nb::object grouped_gemm(Context context, handle x, handle w, handle offsets, handle bias, handle row_bias,
-                        handle alpha, handle row_scale, handle activation, handle x_scale, handle out,
-                        handle accumulate, handle out_dtype, handle workspace, handle tactic,
-                        handle max_sms) {
+                        handle alpha, handle row_scale, handle activation, handle x_scale,
+                        handle fast_accumulation, handle out, handle accumulate, handle out_dtype,
+                        handle workspace, handle tactic, handle max_sms) {
   Call call(context, {"grouped_gemm", "x"}, x);
   moiety_grouped_gemm_args args{
       .size = sizeof(args),
@@ -40,6 +40,7 @@ nb::object grouped_gemm(Context context, handle x, handle w, handle offsets, han
       .tactic = to_optional_name(call.label("tactic"), tactic),
       .max_sms = to_max_sms(call.label("max_sms"), max_sms),
       .x_scale = call.optional_scale("x_scale", x_scale),
+      .fast_accumulation = to_flag(fast_accumulation),
   };
   // A result that is allocated here holds nothing to add to.
   if (args.accumulate != 0 && args.out == nullptr) {
@@ -77,10 +78,10 @@ std::pair<nb::object, nb::object> tactic_pair(Label label, handle tactic) {
 }
 
 nb::object fused_moe(Context context, handle x, handle w1, handle w2, handle ids, handle weights,
-                     handle activation, handle bias1, handle bias2, handle x_scale, handle first_expert,
-                     handle expert_map, handle weight_on_input, handle expert_activation,
-                     handle batch_invariant, handle out, handle max_workspace_bytes, handle workspace,
-                     handle tactic, handle max_sms) {
+                     handle activation, handle bias1, handle bias2, handle x_scale, handle hidden_scale,
+                     handle fast_accumulation, handle first_expert, handle expert_map, handle weight_on_input,
+                     handle expert_activation, handle batch_invariant, handle out, handle max_workspace_bytes,
+                     handle workspace, handle tactic, handle max_sms) {
   Call call(context, {"fused_moe", "x"}, x);
   const auto [up_tactic, down_tactic] = tactic_pair(call.label("tactic"), tactic);
   moiety_fused_moe_args args{
@@ -105,6 +106,8 @@ nb::object fused_moe(Context context, handle x, handle w1, handle w2, handle ids
       .expert_activation = call.optional_input("expert_activation", expert_activation),
       .weight_on_input = to_flag(weight_on_input),
       .x_scale = call.optional_scale("x_scale", x_scale),
+      .hidden_scale = call.optional_scale("hidden_scale", hidden_scale),
+      .fast_accumulation = to_flag(fast_accumulation),
   };
   return call.finish(args, moiety_fused_moe_plan, moiety_fused_moe_run, {&args.out});
 }

@@ -30,6 +30,7 @@ class SharedExpert(NamedTuple):
 
 _PER_EXPERT = ("w1", "w2", "bias1", "bias2", "expert_activation")
 _ARRAYS = (*_PER_EXPERT, "router_weight", "router_bias", "selection_bias", "shared", "expert_map")
+_SCALES = ("x_scale", "hidden_scale")  # which may be numbers
 
 
 def _each(change: Callable[[Any], Any], arrays: Any) -> Any:
@@ -74,6 +75,9 @@ class MoE:
         max_workspace_bytes: Tokens are taken in chunks to stay within it.
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
         dtype: Of x. By default that of the matrices, or bfloat16 if all are quantized.
+        x_scale, hidden_scale: Static scales for the routed experts, as in `fused_moe`. One on the host is
+            read once, when the layer is built.
+        fast_accumulation: As in `grouped_gemm`.
     """
 
     w1: Weights
@@ -103,6 +107,9 @@ class MoE:
     max_workspace_bytes: int | None = None
     max_sms: int | None = None
     dtype: object = None
+    x_scale: float | Array | None = None
+    hidden_scale: float | Array | None = None
+    fast_accumulation: bool = False
     _layer: _native.Layer = field(init=False)
     _keeper: Keeper = field(init=False, default_factory=Keeper)
 
@@ -121,20 +128,22 @@ class MoE:
         *,
         ids: Array | None = None,
         weights: Array | None = None,
+        x_scale: float | Array | None = None,
         out: ArrayT | None = None,
         workspace: Array | None = None,
     ) -> ArrayT:
         """The layer's output, [T,H]. With neither logits nor ids, it computes the logits itself.
 
         Args:
-            x: [T,H].
+            x: [T,H]. It may be FP8 if only quantized weights read it: no router_weight and no shared gate.
             logits: [T,G].
             ids: [T,k] int32 or int64, instead of logits.
             weights: [T,k], with ids.
+            x_scale: Of an FP8 x, as in `fused_moe`. By default the layer's own.
             out: Where to write the result. It may be x.
             workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         """
-        arguments = (x, logits, ids, weights, out, workspace, *self._bound)
+        arguments = (x, logits, ids, weights, x_scale, out, workspace, *self._bound)
         result: ArrayT = _native.layer.call(LIBRARIES[type(x)], arguments, out)
         return result
 
@@ -193,6 +202,7 @@ class MoE:
                     **_width_sliced(part.shared, self.activation, tensor_parallel)
                 )
         arrays = {name: _each(place, changes.get(name, getattr(part, name))) for name in _ARRAYS}
+        arrays |= {name: place(v) for name in _SCALES if hasattr(v := getattr(self, name), "__dlpack__")}
         return replace(part, **changes | arrays)
 
     def __reduce__(self) -> tuple[object, ...]:

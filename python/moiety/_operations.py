@@ -43,6 +43,7 @@ def grouped_gemm(
     row_scale: Array | None = None,
     activation: str | Activation | None = None,
     x_scale: float | Array | None = None,
+    fast_accumulation: bool = False,
     out: ArrayT | None = None,
     accumulate: bool = False,
     out_dtype: object = None,
@@ -62,7 +63,9 @@ def grouped_gemm(
         row_scale: [M].
         activation: None is the identity.
         x_scale: Multiplies a quantized x: a number; floats [M] or [M,ceil(K/128)]; or e8m0 for blocks of 32
-            or e4m3 for blocks of 16, as [M,blocks] or flat and swizzled group by group.
+            or e4m3 for blocks of 16, as [M,blocks] or flat and swizzled group by group. With FP8 weights and
+            an x that is not quantized, one static value: a card with FP8 quantizes x by it.
+        fast_accumulation: FP8 sums may stay in the tensor cores, which keep fewer bits than float32.
         out: Where to write the result.
         accumulate: Add to `out`.
         out_dtype: A dtype or its name. By default out's, or else x's, or bfloat16 if x is quantized.
@@ -83,6 +86,7 @@ def grouped_gemm(
         row_scale,
         activation,
         x_scale,
+        fast_accumulation,
         out,
         accumulate,
         out_dtype,
@@ -134,6 +138,8 @@ def fused_moe(
     bias1: Array | None = None,
     bias2: Array | None = None,
     x_scale: float | Array | None = None,
+    hidden_scale: float | Array | None = None,
+    fast_accumulation: bool = False,
     first_expert: int = 0,
     expert_map: Array | None = None,
     weight_on_input: bool = False,
@@ -150,7 +156,7 @@ def fused_moe(
     e is `ids[t,j] - first_expert`, or `expert_map[ids[t,j]]`. A slot whose e is outside [0,E) adds nothing.
 
     Args:
-        x: [T,H] bfloat16, float16 or float32. With quantized weights also FP8.
+        x: [T,H] bfloat16, float16 or float32. With a quantized w1 also FP8.
         w1: [E,2I,H], or [E,I,H] with an ungated activation; in any form that `grouped_gemm` takes.
         w2: [E,H,I], likewise.
         ids: [T,k] int32 or int64.
@@ -159,6 +165,8 @@ def fused_moe(
         bias1: [E,2I], or [E,I] with an ungated activation.
         bias2: [E,H].
         x_scale: As in `grouped_gemm`, but not swizzled.
+        hidden_scale: Like a static `x_scale`, for the activations and an FP8 w2.
+        fast_accumulation: As in `grouped_gemm`.
         first_expert: The id of w1[0].
         expert_map: Global id to local, -1 for absent; instead of `first_expert`.
         weight_on_input: A slot's weight multiplies x[t], and not the expert's output.
@@ -183,6 +191,8 @@ def fused_moe(
         bias1,
         bias2,
         x_scale,
+        hidden_scale,
+        fast_accumulation,
         first_expert,
         expert_map,
         weight_on_input,

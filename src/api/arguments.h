@@ -64,7 +64,7 @@ class Arguments {
     Tensor tensor;
     const SeparateExperts* separate;  // which then has the tensor's memory
   };
-  static constexpr size_t kMaxTensors = 18;  // a layer object's, with those of its call
+  static constexpr size_t kMaxTensors = 21;  // a layer object's, with those of its call
 
   const Tensor& keep(const Tensor& tensor, const SeparateExperts* separate = nullptr);
   const Tensor& keep_on_device(const Tensor& tensor, const SeparateExperts* separate = nullptr);

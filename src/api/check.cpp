@@ -47,8 +47,7 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
   const Tensor& x = input.x;
   const i32 rows = input.rows;
   const CheckedWeights w = read.weights("w", args.w, input.model(), {{"E", "N", input.columns}, {&x}});
-  require_quantized_for(input, w);
-  const InputScales x_scales = read_input_scales(read, args.x_scale, input, w, true);
+  const InputScales x_scales = read_x_scale(read, args.x_scale, input, w, true);
   const auto [groups, n, k] = w.stack.shape;
   require_pairs(w.stack, activation.kind);
   const Tensor& offsets = read.input("offsets", args.offsets, kIndices, {{groups}, {&w.stack}});
@@ -85,7 +84,8 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
                       .out_storage = row_storage_of(out),
                       .codes = w.codes,
                       .form = w.form,
-                      .x_scales = input.quantized() ? x_scales.span() : ScaleSpan::none};
+                      .x_scales = input.quantized() ? x_scales.span() : ScaleSpan::none,
+                      .fast_accumulation = args.fast_accumulation != 0 && w.form.is_fp8()};
   return {{x.device, {spec, rows, groups, n, k}, alpha_source, w.separate()},
           {.rows = rows,
            .x = x.matrix(),
@@ -139,12 +139,10 @@ Call<ops::FusedMoe> check_experts(const moiety_fused_moe_args& args, Arguments& 
   const i32 intermediate = ops::output_columns(activation.kind, w1_rows);
   const CheckedWeights w2 =
       read.weights("w2", args.w2, model, {{experts, hidden, intermediate}, {&w1.stack}});
-  InputScales x_scales{};
-  if (input != nullptr) {
-    require_quantized_for(*input, w1);
-    require_quantized_for(*input, w2);
-    x_scales = read_input_scales(read, args.x_scale, *input, w1, false);
-  }
+  const InputScales x_scales = input != nullptr ? read_x_scale(read, args.x_scale, *input, w1, false)
+                                                : read_static_scale(read, "x_scale", args.x_scale, w1);
+  const InputScales hidden_scale = read_static_scale(read, "hidden_scale", args.hidden_scale, w2);
+  if (model == nullptr && w2.codes == DType::none) model = &w2.stack;
   const Tensor& bias1 = read.optional_input("bias1", args.bias1, kFloats, {{experts, w1_rows}, {&w1.stack}});
   const Tensor& bias2 = read.optional_input("bias2", args.bias2, kFloats, {{experts, hidden}, {&w2.stack}});
   const Tensor& expert_activation =
@@ -171,7 +169,9 @@ Call<ops::FusedMoe> check_experts(const moiety_fused_moe_args& args, Arguments& 
            .w2_codes = w2.codes,
            .w1_form = w1.form,
            .w2_form = w2.form,
-           .x_scales = input != nullptr && input->quantized() ? x_scales.span() : ScaleSpan::none},
+           .x_scales = input != nullptr && input->quantized() ? x_scales.span() : ScaleSpan::none,
+           .fast_accumulation = args.fast_accumulation != 0,
+           .static_hidden_scale = hidden_scale.present()},
           {.w1 = w1.weights,
            .w2 = w2.weights,
            .bias1 = bias1.matrix(),
@@ -181,16 +181,15 @@ Call<ops::FusedMoe> check_experts(const moiety_fused_moe_args& args, Arguments& 
            .first_expert = args.first_expert,
            .activation = activation.params,
            .expert_activation = expert_activation.matrix(),
-           .x_scales = x_scales}};
+           .x_scales = x_scales,
+           .hidden_scale = hidden_scale}};
 }
 
 void set_batch(ops::FusedMoe::Problem& problem, const Tensor& x, DType weights, const Tensor& out) {
   problem.tokens = x.shape[0];
   problem.output = out.type;
-  if (is_narrow(x.type)) {
-    problem.x_codes = x.type;
-    problem.input = out.type;
-  }
+  if (is_narrow(x.type)) problem.x_codes = x.type;
+  if (problem.input == DType::none) problem.input = out.type;
   problem.weights = weights;
   problem.x_storage = row_storage_of(x);
   problem.out_storage = row_storage_of(out);

@@ -1,6 +1,7 @@
 #include "src/api/input_scales.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace moiety::api {
 namespace {
@@ -8,16 +9,18 @@ namespace {
 using enum DType;
 
 bool is_single(const moiety_tensor& tensor) {
+  if (kFloats.find(tensor.dtype) == none) return false;
   return tensor.ndim == 0 ||
          (tensor.ndim > 0 && tensor.shape != nullptr &&
           std::all_of(tensor.shape, tensor.shape + tensor.ndim, [](i64 extent) { return extent == 1; }));
 }
 
-InputScales read_single(Arguments& read, const moiety_tensor& given) {
-  const Tensor& scale = read.optional_scalars("x_scale", &given);
-  if (scale.device != Device::cpu)
-    return {.values = {scale.data, 0, 0}, .block_columns = kMaxExtent, .type = scale.type};
-  return {.host_value = scale.vector().load(scale.type, 0), .block_columns = kMaxExtent, .type = fp32};
+// A value on the host is copied, so `read` does not keep its memory, which a layer may outlive.
+InputScales read_single(Arguments& read, const char* name, const moiety_tensor& given) {
+  if (const Tensor scale = read_flat(name, given, kFloats); scale.device == Device::cpu)
+    return {.host_value = scale.vector().load(scale.type, 0), .block_columns = kMaxExtent, .type = fp32};
+  const Tensor& scale = read.optional_scalars(name, &given);
+  return {.values = {scale.data, 0, 0}, .block_columns = kMaxExtent, .type = scale.type};
 }
 
 InputScales read_float_scales(const Tensor& scales, const Input& input) {
@@ -76,30 +79,51 @@ Input read_input(Arguments& read, const moiety_tensor* given, bool rows_are_grou
   return {x, e2m1x2, x.shape[0], 2 * x.shape[1]};
 }
 
-void require_quantized_for(const Input& input, const CheckedWeights& w) {
-  if (!input.quantized() || w.codes != none) return;
-  fail(MOIETY_BAD_TYPE, "x has dtype ", describe(input.x.type), ", but ", w.stack.name, " has dtype ",
-       describe(w.stack.type), "; expected x in that dtype, or quantized weights");
+void require_quantized_for(const Tensor& x, const Tensor& w, DType codes) {
+  if (!is_narrow(x.type) || codes != none) return;
+  fail(MOIETY_BAD_TYPE, "x has dtype ", describe(x.type), ", but ", w.name, " has dtype ", describe(w.type),
+       "; expected x in that dtype, or quantized weights");
 }
 
 InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const Input& input,
-                              const CheckedWeights& w, bool rows_are_grouped) {
+                              bool rows_are_grouped) {
   if (given == nullptr) {
     if (input.type == e2m1x2)
       fail(MOIETY_BAD_VALUE, "x is FP4, but x_scale is not given; expected its block scales");
     return {};
   }
-  const bool single = kFloats.find(given->dtype) != none && is_single(*given);
-  if (!input.quantized()) {
-    if (!w.takes_fp8 || !single) {
-      fail(MOIETY_BAD_VALUE, "x_scale is given, but x has dtype ", describe(input.type),
-           "; expected a quantized x, or one static value with FP8 weights");
-    }
-  }
-  if (single) return read_single(read, *given);
+  if (is_single(*given)) return read_single(read, "x_scale", *given);
   const Tensor& scales = read.input_of_any_rank("x_scale", *given, {fp32, bf16, fp16, e8m0, e4m3, uint8});
   return is_narrow(scales.type) ? read_byte_scales(scales, input, rows_are_grouped)
                                 : read_float_scales(scales, input);
+}
+
+InputScales read_static_scale(Arguments& read, const char* name, const moiety_tensor* given,
+                              const CheckedWeights& w) {
+  if (given == nullptr) return {};
+  if (!w.takes_fp8) {
+    fail(MOIETY_BAD_VALUE, name, " is given, but ", w.stack.name,
+         " is not in an FP8 format; expected none, or the weights as fp8, fp8_channel or fp8_block");
+  }
+  if (!is_single(*given))
+    fail(MOIETY_BAD_VALUE, has_shape(read_any_rank(name, *given, kFloats)), "; expected one value");
+  const InputScales scale = read_single(read, name, *given);
+  // Rows are multiplied by its reciprocal, which a subnormal one does not have.
+  if (scale.values.data == nullptr && !(scale.host_value > 0 && std::isnormal(scale.host_value)))
+    fail(MOIETY_BAD_VALUE, name, " is ", scale.host_value,
+         "; expected a positive, finite and normal float32");
+  return scale;
+}
+
+InputScales read_x_scale(Arguments& read, const moiety_tensor* given, const Input& input,
+                         const CheckedWeights& w, bool rows_are_grouped) {
+  require_quantized_for(input.x, w.stack, w.codes);
+  if (input.quantized()) return read_input_scales(read, given, input, rows_are_grouped);
+  if (given != nullptr && !(w.takes_fp8 && is_single(*given))) {
+    fail(MOIETY_BAD_VALUE, "x_scale is given, but x has dtype ", describe(input.type),
+         "; expected a quantized x, or one static value with FP8 weights");
+  }
+  return read_static_scale(read, "x_scale", given, w);
 }
 
 }  // namespace moiety::api

@@ -19,10 +19,19 @@ struct Input {
 // FP8 too, and if `rows_are_grouped` also FP4, as float4_e2m1fn_x2 or as bytes.
 Input read_input(Arguments& read, const moiety_tensor* given, bool rows_are_grouped);
 
-void require_quantized_for(const Input& input, const CheckedWeights& w);
+// `codes` are those of the weights `w`, or `none`.
+void require_quantized_for(const Tensor& x, const Tensor& w, DType codes);
 
-// Swizzled scales, which follow the groups, are taken only if `rows_are_grouped`.
+// Of a quantized x. Swizzled scales, which follow the groups, are taken only if `rows_are_grouped`.
 InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const Input& input,
-                              const CheckedWeights& w, bool rows_are_grouped);
+                              bool rows_are_grouped);
+
+// The one value by which a card with FP8 quantizes the rows that meet `w`.
+InputScales read_static_scale(Arguments& read, const char* name, const moiety_tensor* given,
+                              const CheckedWeights& w);
+
+// Whichever of the two x calls for.
+InputScales read_x_scale(Arguments& read, const moiety_tensor* given, const Input& input,
+                         const CheckedWeights& w, bool rows_are_grouped);
 
 }  // namespace moiety::api

@@ -95,7 +95,10 @@ BoundLayer::BoundLayer(const moiety_layer_config& config)
                                                   .first_expert = config.first_expert,
                                                   .activation = config.activation,
                                                   .expert_activation = config.expert_activation,
-                                                  .weight_on_input = config.weight_on_input},
+                                                  .weight_on_input = config.weight_on_input,
+                                                  .x_scale = config.x_scale,
+                                                  .hidden_scale = config.hidden_scale,
+                                                  .fast_accumulation = config.fast_accumulation},
                                                  held_, &dtype_, nullptr);
   call_.problem.device = problem.device;
   call_.problem.experts = problem;
@@ -219,6 +222,22 @@ RoutingSource BoundLayer::source_of(const moiety_layer_args& args) const {
   return RoutingSource::router_weight;
 }
 
+// Only quantized weights can read an FP8 x.
+InputScales BoundLayer::read_fp8_scales(Arguments& read, const moiety_tensor* given, const Tensor& x,
+                                        RoutingSource source) const {
+  const auto refuse = [&](const char* reader, const char* remedy) {
+    fail(MOIETY_BAD_TYPE, "x has dtype ", describe(x.type), ", which ", reader, " cannot read; expected ",
+         describe(dtype_.type), ", or ", remedy);
+  };
+  const ops::Layer::SharedExpert& shared = call_.problem.shared;
+  require_quantized_for(x, read.first(), call_.problem.experts.w1_codes);
+  if (source == RoutingSource::router_weight) refuse("router_weight", "logits, or ids and weights");
+  if (shared.gated) refuse("shared.gate", "a shared expert with no gate");
+  if (shared.present && shared.w1_codes == DType::none) refuse("shared.w1", "a quantized shared.w1");
+  if (given == nullptr) return call_.operands.experts.x_scales;
+  return read_input_scales(read, given, {x, x.type, x.shape[0], x.shape[1]}, false);
+}
+
 ops::Layer::Problem BoundLayer::problem_of(RoutingSource source, const Tensor& x, DType weights,
                                            const Tensor& out) const {
   ops::Layer::Problem problem = call_.problem;
@@ -234,16 +253,24 @@ Call<ops::Layer> BoundLayer::check(const moiety_layer_args& args, Phase phase) c
   const i32 hidden = call_.problem.experts.hidden;
   Arguments read(held_, phase);
   const Tensor& w1 = read.first();
-  const Tensor& x = read.input("x", args.x, Types::like(dtype_), {{"T", hidden}, {&w1}});
+  const Tensor& x = read.input("x", args.x, or_fp8(Types::like(dtype_), args.x), {{"T", hidden}, {&w1}});
   const i32 tokens = x.shape[0];
   require_tokens("the number of x's rows", tokens, 0, top_k);
+  if (args.x_scale != nullptr && !is_fp8(x.type)) {
+    fail(MOIETY_BAD_VALUE, "x_scale is given, but x has dtype ", describe(x.type),
+         "; expected an FP8 x, or a static x_scale among the layer's settings");
+  }
+  const InputScales x_scales =
+      is_fp8(x.type) ? read_fp8_scales(read, args.x_scale, x, source) : call_.operands.experts.x_scales;
   const Tensor& logits = read.optional_input("logits", args.logits, kFloats, {{tokens, all_experts()}, {&x}});
   const Tensor& ids = read.optional_input("ids", args.ids, kIndices, {{tokens, top_k}, {&x}});
   const Tensor& weights = read.optional_input("weights", args.weights, kFloats, {{tokens, top_k}, {&ids}});
-  const Tensor& out = read.output("out", args.out, kFloats, x.type, {{tokens, hidden}, {&x}}, &x);
+  const Tensor& out = read.output("out", args.out, kFloats, dtype_.type, {{tokens, hidden}, {&x}}, &x);
 
   Call<ops::Layer> call{problem_of(source, x, weights.type, out), call_.operands};
   set_batch(call.operands.experts, x, ids, weights, out);
+  if (is_fp8(x.type)) call.problem.experts.x_scales = x_scales.span();
+  call.operands.experts.x_scales = x_scales;
   call.operands.route.logits = logits.matrix();
   call.operands.route.logits_type = logits.type;
   return call;

@@ -31,6 +31,8 @@ class BoundLayer {
   void read_router(const moiety_layer_config& config);
   void read_shared_expert(const moiety_layer_config& config);
   ops::RoutingSource source_of(const moiety_layer_args& args) const;
+  InputScales read_fp8_scales(Arguments& read, const moiety_tensor* given, const Tensor& x,
+                              ops::RoutingSource source) const;
   ops::Layer::Problem problem_of(ops::RoutingSource source, const Tensor& x, DType weights,
                                  const Tensor& out) const;
 

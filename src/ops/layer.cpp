@@ -61,10 +61,12 @@ FusedMoe::Problem shared_problem(const Layer::Problem& p, i32 tokens) {
           .w1_storage = p.shared.w1_storage,
           .w2_storage = p.shared.w2_storage,
           .out_storage = Storage::row_major,
+          .x_codes = p.experts.x_codes,
           .w1_codes = p.shared.w1_codes,
           .w2_codes = p.shared.w2_codes,
           .w1_form = p.shared.w1_form,
           .w2_form = p.shared.w2_form,
+          .x_scales = p.experts.x_scales,
           .fast_accumulation = p.experts.fast_accumulation};
 }
 
@@ -172,7 +174,8 @@ void Layer::run_chunk(const Operands& operands, i32 first, std::byte* workspace,
   const FusedMoe::Problem& p = problem_.experts;
   FusedMoe::Operands experts = operands.experts;
   experts.tokens = lesser(parts_.tokens, experts.tokens - first);
-  experts.x = rows_from(first, experts.x, p.input);
+  experts.x = rows_from(first, experts.x, p.x_type());
+  experts.x_scales.values = rows_from(first, experts.x_scales.values, experts.x_scales.type);
   experts.ids = rows_from(first, experts.ids, experts.ids.type);
   experts.weights = rows_from(first, experts.weights, p.weights);
   experts.out = rows_from(first, experts.out, p.output);
@@ -181,6 +184,7 @@ void Layer::run_chunk(const Operands& operands, i32 first, std::byte* workspace,
     FusedMoe::Operands shared = operands.shared;
     shared.tokens = experts.tokens;
     shared.x = experts.x;
+    if (p.x_codes != DType::none) shared.x_scales = experts.x_scales;  // a static one is not meant for it
     shared.out = experts.addend =
         aligned_rows(parts_.shared_out.in(workspace), shared_output(problem_), p.hidden);
     if (parts_.gate) {
