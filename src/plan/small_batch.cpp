@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/common/small_batch_plan.h"
+#include "src/plan/planner.h"
 #include "src/support/error.h"
 
 namespace moiety {
@@ -56,18 +57,25 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
 }
 
 // Against the GEMM's half of a sorted layer. Both read the same weights once. This kernel saves a launch and
-// a ramp, but streams a little slower than TMA does. Measured on an H100.
+// a ramp, but streams a little slower than TMA does. With quantized weights its warps are the limit, and
+// more tokens leave room for fewer of them. Measured on an H100.
 double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& device) {
   constexpr double kFixedSeconds = 3e-6;
   constexpr double kSlowdown = 0.02, kSlowdownPerToken = 0.005;
+  constexpr double kDecodingCycles = 2400;  // of one warp, for a stage
   if (!device.has_wgmma() || problem.tokens == 0) return kFixedSeconds;
   const GemmProblem& gemm = problem.gemm;
   const double chance =
       std::min(1.0, 1.0 * gemm.rows / problem.tokens / gemm.groups);  // that a token visits an expert
   const double experts = gemm.groups * (1 - std::pow(1 - chance, problem.tokens));
-  const double seconds =
-      experts * gemm.n * gemm.k * weight_bytes(gemm.spec) / (kRows * kDepth) / device.memory_bytes_per_second;
-  return kFixedSeconds - seconds * (kSlowdown + kSlowdownPerToken * problem.tokens);
+  const double stages = experts * gemm.n * gemm.k / (kRows * kDepth);
+  const double reading = stages * weight_bytes(gemm.spec) / device.memory_bytes_per_second;
+  if (gemm.spec.codes == DType::none) return kFixedSeconds - reading * (kSlowdown + kSlowdownPerToken * problem.tokens);
+
+  const double decoding = stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
+  GemmProblem sorted = gemm;
+  if (gemm.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
+  return choose_tactic(sorted, device, {}).tactic.report.estimated_seconds - std::max(reading, decoding) - kFixedSeconds;
 }
 
 }  // namespace

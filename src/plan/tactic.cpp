@@ -28,7 +28,6 @@ constexpr std::array kWgmmaTactics = {
 constexpr std::array kFp8WgmmaTactics = {
     wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
     wgmma::Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
-    wgmma::Tactic{.consumers = 2, .max_tokens = 64, .stages = 5, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 2},
     wgmma::Tactic{.consumers = 2, .max_tokens = 144, .stages = 4, .cluster = 2},

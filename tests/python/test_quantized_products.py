@@ -227,8 +227,9 @@ def test_nan_in_a_row_or_its_scale_reaches_no_other(backend):
 
 @every_device
 def test_a_layer_object_and_its_shards(backend):
+    """With FP8 weights, some shards would quantize their activations."""
     settings = random_moe(backend.device, dtype=BF16)
-    call, plain = quantized_layer(settings, "fp8_block")
+    call, plain = quantized_layer(settings, "fp8_block" if backend.device == "cpu" else "mxfp8")
     shared, plain_shared = quantized_layer(settings["shared"], "int4")
     plain["shared"] = plain_shared | {name: plain_shared[name][0] for name in ("w1", "w2")}
     layer = moiety.MoE(**call | {"shared": moiety.SharedExpert(**shared)})

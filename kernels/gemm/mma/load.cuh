@@ -4,6 +4,7 @@
 #include "configuration.h"  // generated: kSpec and kTactic
 #include "kernels/common/mma_plan.h"
 #include "kernels/gemm/stage_scales.cuh"
+#include "kernels/ptx/grid.cuh"
 
 namespace moiety::mma {
 
@@ -18,7 +19,7 @@ class Loader {
  public:
   // Weight rows outside the matrix repeat its last ones. Their sums are never stored.
   MOIETY_DEVICE Loader(const GemmParams& p, const Tile& tile)
-      : scales_(p, tile, static_cast<int>(threadIdx.x)),
+      : scales_(p, tile, thread_),
         depth_left_(is_fp8(kSpec.input) ? p.k / 2 : p.k),
         rows_left_(tile.rows - own_row()) {
     const Matrix w = p.w.matrix(kSpec.weights(), tile.group);
@@ -108,17 +109,17 @@ class Loader {
                                                             : kWeightCopies;
   static_assert(kDepth % kPassRows == 0 && kTactic.max_tokens % kPassRows == 0);
 
-  static MOIETY_DEVICE int own_row() { return static_cast<int>(threadIdx.x) / kRowVectors; }
-  static MOIETY_DEVICE int own_element() {
-    return static_cast<int>(threadIdx.x) % kRowVectors * kVectorLength;
+  MOIETY_DEVICE int own_row() const { return thread_ / kRowVectors; }
+  MOIETY_DEVICE int own_element() const {
+    return thread_ % kRowVectors * kVectorLength;
   }
-  static MOIETY_DEVICE int own_unit() { return static_cast<int>(threadIdx.x) / kUnitThreads; }
+  MOIETY_DEVICE int own_unit() const { return thread_ / kUnitThreads; }
   // Threads that would go past the end of their unit repeat its last vector.
-  static MOIETY_DEVICE int byte_in_unit(int copy) {
-    const int byte = (static_cast<int>(threadIdx.x) % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
+  MOIETY_DEVICE int byte_in_unit(int copy) const {
+    const int byte = (thread_ % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
     return copy + 1 < kWeightCopies ? byte : lesser(byte, kUnitBytes - kVectorBytes);
   }
-  static MOIETY_DEVICE u32 place(u32 stage, int copy) {
+  MOIETY_DEVICE u32 place(u32 stage, int copy) const {
     if (kPacked && copy < kWeightCopies) return stage + own_unit() * kUnitBytes + byte_in_unit(copy);
     const int first = copy < kWeightCopies ? copy * kPassRows * kRowBytes
                                            : kShared.tokens + (copy - kWeightCopies) * kPassRows * kRowBytes;
@@ -154,6 +155,7 @@ class Loader {
     return {word(0), word(1), word(2), word(3)};
   }
 
+  int thread_ = ptx::fresh_thread_index();
   ScaleLoader<kTactic.threads()> scales_;
   const char* weights_[kWeightSources];
   const char* tokens_[kTokenCopies];

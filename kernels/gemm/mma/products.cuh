@@ -72,7 +72,7 @@ MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share, int t
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile, const Share& share) {
 #pragma unroll
   for (int row = 0; row < 2 * kRowFragments; ++row) {
-    const float factor = sum_factor(p, tile, share.position(8 * row) + lane_index() / 4);
+    const float factor = sum_factor(p, tile, share.position(8 * row) + ptx::fresh_thread_index() % kWarpSize / 4);
 #pragma unroll
     for (int i = 0; i < 4 * kWarpSteps; ++i) sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2] *= factor;
   }

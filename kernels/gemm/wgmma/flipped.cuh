@@ -57,12 +57,13 @@ class FlippedProducts {
 
 // A lane works out the factors of four weight rows, for the whole warp.
 MOIETY_DEVICE void apply_flipped_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
+  const int lane = ptx::fresh_thread_index() % kWarpSize;
 #pragma unroll
   for (int first = 0; first < kPanelRows; first += kWarpSize) {
-    const float own = sum_factor(p, tile, first + lane_index());
+    const float own = sum_factor(p, tile, first + lane);
 #pragma unroll
     for (int i = 0; i < kWarpSize / 4; ++i) {
-      const float factor = ptx::shuffle_sum(own, i / 2 * 8 + lane_index() % 4 * 2 + i % 2);
+      const float factor = ptx::shuffle_sum(own, i / 2 * 8 + lane % 4 * 2 + i % 2);
 #pragma unroll
       for (int row = 0; row < 2 * kBlocks; ++row)
         sums[row / 2][first / 2 + i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;

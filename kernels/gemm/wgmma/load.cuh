@@ -130,6 +130,7 @@ MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, 
     if ((kTurns - 1) * kRowsPerTurn + warp * 8 >= tile.rows)
       return gather_tile<kTurns - 1>(p, tile, warp, stage);
   }
+  ScaleLoader<kGatherWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
   const int vector = lane_index() % kRowVectors;
   const int first_row = warp * 8 + lane_index() / kRowVectors;
   const char* sources[greater(2 * kTurns, 1)];
@@ -138,7 +139,6 @@ MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, 
     const int row = lesser(first_row + i / 2 * kRowsPerTurn + i % 2 * kRowsPerCopy, tile.rows - 1);
     sources[i] = p.x.address(kSpec.input, p.gather[tile.first_row + row], 0) + vector * kVectorBytes;
   }
-  ScaleLoader<kGatherWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
 
 #pragma unroll 1
   for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {

@@ -42,10 +42,12 @@ MOIETY_DEVICE void multiply_narrowest(Sums& sums, Stage& stage, int consumer, co
 }
 
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
+  const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
+  const int own_row = thread / kWarpSize * 16 + thread % kWarpSize / 4;
 #pragma unroll
   for (int row = 0; row < 2 * kBlocks; ++row) {
     const float factor =
-        sum_factor(p, tile, row / 2 * kBlockRows + row_of_warp() + row % 2 * 8 + lane_index() / 4);
+        sum_factor(p, tile, row / 2 * kBlockRows + row % 2 * 8 + own_row);
 #pragma unroll
     for (int i = 0; i < kTactic.max_tokens / 4; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
   }

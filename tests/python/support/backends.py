@@ -1,6 +1,5 @@
 """The devices and tactics of this machine, as test parameters, and calls that are poisoned and guarded."""
 
-import inspect
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +10,6 @@ from support import oracle
 from support.arrays import BF16, FP16, Guarded, name_of
 from support.card import CARD, half
 
-FAST = "fast_accumulation" in inspect.signature(moiety.grouped_gemm).parameters
 GEMM_STEPS = ("gemm", "up", "down")
 
 
@@ -117,7 +115,7 @@ def tactics_of(device, codes=None):
     if device == "cuda" and not torch.cuda.is_available():
         return [Backend(device)]  # so that there is something to skip
     x, w = (torch.zeros(shape, dtype=half(device), device=device) for shape in [(512, 256), (4, 256, 256)])
-    options = {"fast_accumulation": True} if codes == "fp8" and FAST else {}
+    options = {"fast_accumulation": True} if codes == "fp8" else {}
     if codes:
         w = moiety.quantize(w.cpu(), "int4" if codes == "packed" else "fp8").to(device)
     offsets = torch.empty(4, dtype=torch.int32, device=device)
