@@ -52,9 +52,7 @@ class Gemm final : public GemmStep {
 
 std::unique_ptr<GemmStep> make_gemm(const Device& device, const GemmProblem& problem,
                                     std::string_view tactic) {
-  // The tuner has no quantized workload.
-  if (!tactic.empty() || problem.spec.codes != DType::none)
-    return std::make_unique<Gemm>(device, problem, tactic, false);
+  if (!tactic.empty()) return std::make_unique<Gemm>(device, problem, tactic, false);
   const std::string winner = tune::tuner().tactic_for(
       problem, {device.profile(), embedded_digest(), [&] { return tune::make_gpu_bench(device); }});
   return std::make_unique<Gemm>(device, problem, winner, !winner.empty());

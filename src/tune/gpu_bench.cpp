@@ -96,17 +96,8 @@ class GpuBench final : public Bench {
     step.load();
     queue.set(at(workload_->output()), workload_->output().bytes, workload_->poison());
     timed_launch(step, 0);
-
-    const DType type = problem_.spec.output;
-    std::vector<float> values;
-    for (const Workload::Span& span : workload_->samples()) {
-      std::vector<std::byte> line(span.bytes);
-      queue.read(line, at(span));
-      for (i64 i = 0; i < std::ssize(line) / bytes_of(type); ++i) {
-        values.push_back(load_float(type, line.data(), i));
-      }
-    }
-    return values;
+    return workload_->sample(
+        [&](std::span<std::byte> to, size_t offset) { queue.read(to, gear_->operands.data() + offset); });
   }
 
   double seconds(const std::string& tactic, int draw) override {

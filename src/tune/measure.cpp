@@ -25,10 +25,20 @@ constexpr int kFewestRounds = 5;
 
 double total(const std::vector<double>& values) { return std::reduce(values.begin(), values.end()); }
 
-// Tactics add in different orders, so a sum may round to the neighbouring number. Where it cancels to nearly
-// nothing, its error is still that of a typical sum.
-void require_match(const std::vector<float>& output, const std::vector<float>& expected, DType type) {
-  const double tolerance = type == DType::bf16 ? 0x1p-6 : 0x1p-9;
+// Tactics add in different orders, so a sum may round to the neighbouring number. With quantized weights the
+// families also multiply differently, and an activation can magnify that several times.
+double tolerance_for(const GemmSpec& spec) {
+  double tolerance = spec.output == DType::bf16 ? 0x1p-6 : 0x1p-9;
+  // Only the tensor cores round each weight to 16 bits.
+  if (spec.form.scales != DType::none) tolerance += spec.input == DType::bf16 ? 0x1p-4 : 0x1p-7;
+  // Their FP8 sums keep about 14 bits: over a block, or over the whole of K.
+  if (spec.form.is_fp8()) tolerance += spec.fast_accumulation ? 0x1p-4 : 0x1p-7;
+  if (spec.requantizes) tolerance += 0x1p-3;
+  return tolerance;
+}
+
+// Where a sum cancels to nearly nothing, its error is still that of a typical one.
+void require_match(const std::vector<float>& output, const std::vector<float>& expected, double tolerance) {
   const double typical =
       std::sqrt(std::inner_product(expected.begin(), expected.end(), expected.begin(), 0.0) /
                 static_cast<double>(expected.size()));
@@ -86,7 +96,7 @@ class Contest {
     }
     for_each_running([&](const Trial& trial) {
       if (&trial == default_) return;
-      require_match(bench_.sample_output(trial.tactic), expected, result_.problem.spec.output);
+      require_match(bench_.sample_output(trial.tactic), expected, tolerance_for(result_.problem.spec));
     });
   }
 

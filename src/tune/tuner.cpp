@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "src/plan/tactic.h"
+#include "src/plan/planner.h"
 #include "src/support/environment.h"
 #include "src/support/files.h"
 #include "src/support/log.h"
@@ -73,6 +73,7 @@ std::string Tuner::tactic_for(const GemmProblem& problem, const Gpu& gpu) {
   if (problem.rows == 0 || problem.groups == 0 || problem.n == 0 || problem.k == 0) return {};
   std::unique_lock lock(mutex_);
   if (known_.empty() && !measuring()) return {};
+  if (problem.spec.codes != DType::none && !has_tensor_cores_for(problem, gpu.device, {})) return {};
   const std::string key = key_of(problem, gpu.device, gpu.sources);
   if (!measuring()) return look_up(key, problem, gpu.device);
 

@@ -2,9 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <numeric>
-#include <span>
 
+#include "kernels/common/packing.h"
 #include "src/ops/shapes.h"
 
 namespace moiety::tune {
@@ -23,6 +24,28 @@ i32 gathered_rows(const GemmProblem& problem) {
   return ceil_div(problem.rows, std::clamp(problem.groups / 4, 1, 8));
 }
 
+i32 blocks_in(i32 extent, i32 block) { return static_cast<i32>(ceil_div<i64>(extent, block)); }
+
+// A dtype of x's scales, and the columns under each.
+std::pair<DType, i32> example_of(ScaleSpan span) {
+  switch (span) {
+    case ScaleSpan::block: return {DType::fp32, kFp8Block};
+    case ScaleSpan::narrow: return {DType::bf16, kMaxExtent};
+    case ScaleSpan::finer: return {DType::e8m0, scale_layout::kMicroBlock};
+    default: return {DType::fp32, kMaxExtent};
+  }
+}
+
+// A strip of packed weights from row `first_row` of plain ones.
+void pack_strip(char* strip, packed::Unit unit, const Grid& codes, const WeightScales& scales, i32 first_row,
+                i32 k) {
+  for (i32 first = 0; first < k; first += packed::kDepth, strip += unit.bytes()) {
+    const i32 columns = std::min(k - first, packed::kDepth);
+    for (i32 row = first_row; row < first_row + packed::kRows; ++row)
+      packed::UnitRow{unit, strip, 0, row, first, columns}.move<false>(codes, scales);
+  }
+}
+
 }  // namespace
 
 Workload::Workload(const GemmProblem& problem) : problem_(problem) {
@@ -31,13 +54,23 @@ Workload::Workload(const GemmProblem& problem) : problem_(problem) {
       problem.spec;  // a new field may need an operand
   const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem;
   // The sums have a deviation of 1.
-  x_ = random_numbers(reserve(input, x, gather ? gathered_rows(problem) : rows, k), 1);
-  w_ = random_numbers(reserve(input, w, n, k, groups), 1 / std::sqrt(static_cast<float>(k)));
-  out_ = reserve(output, out, rows, problem.columns());
+  const i32 x_rows = gather ? gathered_rows(problem) : rows;
+  const float w_deviation = 1 / std::sqrt(static_cast<float>(k));
+  x_ = filled(reserve(input, x, x_rows, k), normal(random_, 1));
+  if (x_scales != ScaleSpan::none) add_input_scales(x_rows);
+  if (codes == DType::none) {
+    w_ = filled(reserve(input, w, n, k, groups), normal(random_, w_deviation));
+  } else {
+    add_quantized_weights(w_deviation);
+  }
+  out_ = reserve(requantizes ? DType::e4m3 : output, out, rows, problem.columns());
+  if (requantizes)
+    out_scales_ = reserve(DType::fp32, Storage::row_major, rows, blocks_in(problem.columns(), kFp8Block));
 
   const auto term = [&](DType type, i64 term_rows, i64 columns) {
-    return type == DType::none ? Array{}
-                               : random_numbers(reserve(type, Storage::row_major, term_rows, columns), 1);
+    return type == DType::none
+               ? Array{}
+               : filled(reserve(type, Storage::row_major, term_rows, columns), normal(random_, 1));
   };
   alpha_ = term(alpha, 1, groups);
   bias_ = term(bias, groups, n);
@@ -50,6 +83,7 @@ Workload::Workload(const GemmProblem& problem) : problem_(problem) {
 }
 
 Workload::Array Workload::reserve(DType type, Storage storage, i64 rows, i64 columns, i64 count) {
+  if (is_paired(type)) columns = ceil_div<i64>(columns, 2);
   const auto [lines, length] =
       storage == Storage::column_major ? std::pair(columns, rows) : std::pair(rows, columns);
   // One element more puts most lines off any boundary.
@@ -58,14 +92,77 @@ Workload::Array Workload::reserve(DType type, Storage storage, i64 rows, i64 col
   return {{layout_.reserve<std::byte>(bytes).offset, bytes}, type, storage, lines, length, pitch};
 }
 
-Workload::Array Workload::random_numbers(const Array& array, float deviation) {
-  std::vector<std::byte> pattern(std::min(array.span.bytes, kPatternBytes));
-  std::normal_distribution<float> normal(0, deviation);
-  for (i64 i = 0; i < std::ssize(pattern) / bytes_of(array.type); ++i) {
-    store_float(array.type, pattern.data(), i, normal(random_));
-  }
-  inputs_.push_back({array.span, std::move(pattern)});
+Workload::Array Workload::filled(const Array& array, const Draw& draw) {
+  const size_t elements = std::min(array.span.bytes, kPatternBytes) / bytes_of(array.type);
+  inputs_.push_back({array.span, numbers(array.type, elements, draw)});
   return array;
+}
+
+void Workload::add_input_scales(i32 rows) {
+  const auto [type, block] = example_of(problem_.spec.x_scales);
+  x_block_ = block;
+  x_scales_ =
+      filled(reserve(type, Storage::row_major, rows, blocks_in(problem_.k, x_block_)), near(random_, 1));
+}
+
+// The codes fill their range, and the outermost scales bring them to `deviation`. The spec does not describe
+// the scales of plain weights, which get one for each row.
+void Workload::add_quantized_weights(float deviation) {
+  const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem_;
+  const WeightForm form = spec.form;
+  const float scale = deviation / code_magnitude(spec.codes, form.zeros != DType::none);
+  if (form.arrangement == Arrangement::fp8_blocks) {
+    add_weight_scales(grids_.scales, kFp8Block, kFp8Block, scale);
+  } else if (form.row_factors || form.arrangement == Arrangement::plain) {
+    add_weight_scales(form.scales != DType::none ? grids_.globals : grids_.scales, 1, kMaxExtent, scale);
+  }
+  const bool scaled = w_scales_.type != DType::none;
+  if (form.is_packed()) return add_packed_weights(scaled ? 1 : scale);
+  w_ = filled(reserve(spec.codes, spec.w_storage, n, k, groups),
+              scaled ? codes(random_, spec.codes) : normal(random_, deviation));
+}
+
+void Workload::add_weight_scales(Grid& grid, i32 block_rows, i32 block_columns, float typical) {
+  grid = {nullptr,
+          blocks_in(problem_.n, block_rows),
+          blocks_in(problem_.k, block_columns),
+          block_rows,
+          block_columns,
+          DType::fp32};
+  const i64 count = i64{problem_.groups} * grid.rows * grid.columns;
+  w_scales_ = filled(reserve(grid.type, Storage::row_major, 1, count), near(random_, typical));
+}
+
+// The pattern is a prime number of strips, packed as real weights are.
+void Workload::add_packed_weights(float typical_scale) {
+  constexpr i32 kPatternStrips = 13, kPatternRows = kPatternStrips * packed::kRows;
+  const packed::Unit unit = problem_.spec.unit();
+  const i32 k = problem_.k;
+  const i64 strip_bytes = i64{unit.bytes()} * blocks_in(k, packed::kDepth);
+  w_ = reserve(DType::uint8, Storage::row_major, blocks_in(problem_.n, packed::kRows), strip_bytes,
+               problem_.groups);
+
+  std::deque<std::vector<std::byte>> arrays;
+  const auto plain = [&](DType type, i32 block, const Draw& draw) {
+    if (type == DType::none) return Grid{};
+    const i32 columns = blocks_in(k, block);
+    void* const data = arrays.emplace_back(numbers(type, size_t{kPatternRows} * columns, draw)).data();
+    return Grid{data, kPatternRows, columns, 1, block, type};
+  };
+  const Grid plain_codes = plain(unit.codes, is_paired(unit.codes) ? 2 : 1, codes(random_, unit.codes));
+  const Draw point = zero_points(random_, unit.codes);
+  const Draw added = [&] { return -typical_scale * point(); };
+  const WeightScales scales{
+      plain(unit.form.scales, unit.form.group, near(random_, typical_scale)),
+      plain(unit.form.zeros, unit.form.group, unit.form.zeros == DType::int16 ? point : added)};
+  if (scales.scales.present()) grids_.unit = std::exp2(std::ceil(std::log2(2 * typical_scale)));
+
+  std::vector<std::byte> pattern(kPatternStrips * strip_bytes);
+  for (i32 strip = 0; strip < kPatternStrips; ++strip)
+    pack_strip(reinterpret_cast<char*>(&pattern[strip * strip_bytes]), unit, plain_codes, scales,
+               strip * packed::kRows, k);
+  pattern.resize(std::min(pattern.size(), w_.span.bytes));
+  inputs_.push_back({w_.span, std::move(pattern)});
 }
 
 size_t Workload::add_indices(const std::vector<i32>& indices) {
@@ -108,10 +205,22 @@ Matrix Workload::Array::in(std::byte* base) const {
                                           : Matrix{base + span.offset, pitch, 1};
 }
 
+std::vector<float> Workload::Array::read_line(const Reader& read, i64 line) const {
+  std::vector<std::byte> bytes(length * bytes_of(type));
+  read(bytes, span.offset + line * pitch * bytes_of(type));
+  std::vector<float> values(length);
+  for (i64 i = 0; i < length; ++i) values[i] = load_scale(type, bytes.data(), i);
+  return values;
+}
+
 GemmParams Workload::params(std::byte* base, int draw) const {
+  Matrix w = w_.in(base);
+  if (problem_.spec.form.is_packed()) w.column_stride = problem_.spec.unit().bytes();
+  WeightScales w_scales = grids_;
+  (w_scales.globals.present() ? w_scales.globals : w_scales.scales).data = w_scales_.in(base).data;
   return {.x = x_.in(base),
           .gather = problem_.spec.gather ? reinterpret_cast<const i32*>(base + gather_) : nullptr,
-          .w = {.first = w_.in(base), .expert_stride = w_.lines * w_.pitch},
+          .w = {.first = w, .expert_stride = w_.lines * w_.pitch},
           .offsets = {base + offsets_ + sizeof(i32) * draw * problem_.groups, 1, DType::int32},
           .out = out_.in(base),
           .alpha = {alpha_.in(base).data, 1},
@@ -125,21 +234,33 @@ GemmParams Workload::params(std::byte* base, int draw) const {
           .groups = problem_.groups,
           .n = problem_.n,
           .k = problem_.k,
-          .columns = problem_.columns()};
+          .columns = problem_.columns(),
+          .w_scales = w_scales,
+          .x_scales = {.values = x_scales_.in(base), .block_columns = x_block_, .type = x_scales_.type},
+          .out_scales = out_scales_.in(base)};
+}
+
+Workload::Span Workload::output() const {
+  const Span& last = problem_.spec.requantizes ? out_scales_.span : out_.span;
+  return {out_.span.offset, last.offset + last.bytes - out_.span.offset};
 }
 
 // In every type the first makes a number near 1, which can be added to, and the second makes NaN.
 u8 Workload::poison() const { return problem_.spec.accumulate ? 0x3f : 0xff; }
 
-std::vector<Workload::Span> Workload::samples() const {
+std::vector<float> Workload::sample(const Reader& read) const {
   const i64 count = std::min(out_.lines, kSampledLines);
-  const size_t element_bytes = bytes_of(out_.type);
-  std::vector<Span> spans;
+  std::vector<float> all;
   for (i64 i = 0; i < count; ++i) {
     const i64 line = i * (out_.lines - 1) / std::max<i64>(count - 1, 1);
-    spans.push_back({out_.span.offset + line * out_.pitch * element_bytes, out_.length * element_bytes});
+    std::vector<float> values = out_.read_line(read, line);
+    if (problem_.spec.requantizes) {
+      const std::vector<float> scales = out_scales_.read_line(read, line);
+      for (size_t column = 0; column < values.size(); ++column) values[column] *= scales[column / kFp8Block];
+    }
+    all.insert(all.end(), values.begin(), values.end());
   }
-  return spans;
+  return all;
 }
 
 }  // namespace moiety::tune

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <random>
+#include <span>
 #include <vector>
 
 #include "src/ops/workspace.h"
 #include "src/tune/bench.h"
+#include "src/tune/numbers.h"
 
 namespace moiety::tune {
 
@@ -30,11 +33,13 @@ class Workload {
   // `base` must be aligned as a workspace is. There is no tile counter.
   GemmParams params(std::byte* base, int draw) const;
 
-  Span output() const { return out_.span; }
+  // With its scales, if it is requantized.
+  Span output() const;
   // What each byte of the output holds before a launch that is checked.
   u8 poison() const;
-  // Whole rows or columns of the output, from its first to its last.
-  std::vector<Span> samples() const;
+  // The values of whole rows or columns of the output, from its first to its last.
+  using Reader = std::function<void(std::span<std::byte> to, size_t offset)>;
+  std::vector<float> sample(const Reader& read) const;
 
  private:
   // Matrices of one shape, back to back. Each is `lines` rows, or columns if it is column-major.
@@ -45,10 +50,15 @@ class Workload {
     i64 lines, length, pitch;
 
     Matrix in(std::byte* base) const;
+    std::vector<float> read_line(const Reader& read, i64 line) const;
   };
 
   Array reserve(DType type, Storage storage, i64 rows, i64 columns, i64 count = 1);
-  Array random_numbers(const Array& array, float deviation);
+  Array filled(const Array& array, const Draw& draw);
+  void add_input_scales(i32 rows);
+  void add_quantized_weights(float deviation);
+  void add_weight_scales(Grid& grid, i32 block_rows, i32 block_columns, float typical);
+  void add_packed_weights(float typical_scale);
   size_t add_indices(const std::vector<i32>& indices);
   std::vector<i32> draw_offsets();
   std::vector<i32> draw_gather();
@@ -58,6 +68,10 @@ class Workload {
   ops::WorkspaceLayout layout_;
   std::vector<Fill> inputs_;
   Array x_{}, w_{}, out_{}, alpha_{}, bias_{}, row_bias_{}, row_scale_{}, x_scale_{}, expert_activation_{};
+  // The scales' addresses are left for `params`. The weights have at most one grid outside their units.
+  Array x_scales_{}, w_scales_{}, out_scales_{};
+  i32 x_block_ = 0;
+  WeightScales grids_{.unit = 1};
   size_t offsets_ = 0, gather_ = 0;
 };
 

@@ -103,6 +103,29 @@ TEST_F(Contests, AllowRoundingButNoWrongOrMissingOutput) {
   }
 }
 
+TEST_F(Contests, AllowForHowTheFamiliesRoundQuantizedWeights) {
+  const auto accepts = [&](float first) {
+    usual = default_for(problem), rival = rival_for(problem), script = {};
+    script.outputs[rival] = {first, -2, 0};
+    return log_of([&] { winner(); }).empty();
+  };
+  EXPECT_FALSE(accepts(1.1F));
+  problem.spec.codes = DType::int4x2;
+  problem.spec.form = {Arrangement::packed, false, DType::bf16, DType::none, 128};
+  EXPECT_TRUE(accepts(1.1F));
+  EXPECT_FALSE(accepts(1.3F));
+
+  problem.spec.input = problem.spec.codes = DType::e4m3;
+  problem.spec.form = {Arrangement::fp8_rows};
+  EXPECT_FALSE(accepts(1.1F));
+  problem.spec.fast_accumulation = true;
+  EXPECT_TRUE(accepts(1.1F));
+  EXPECT_FALSE(accepts(1.3F));
+  problem.spec.requantizes = true;
+  EXPECT_TRUE(accepts(1.3F));
+  EXPECT_FALSE(accepts(2));
+}
+
 TEST_F(Contests, AreCalledOffIfTheDefaultLeavesPoison) {
   script.outputs[usual] = {1, NAN, 0};
   EXPECT_THROW(winner(), Failure);

@@ -42,6 +42,16 @@ class Tuning : public WithFolder {
   std::unique_ptr<Tuner> tuner = std::make_unique<Tuner>();
 };
 
+TEST_F(Tuning, MeasuresAQuantizedGemmOnlyIfTensorCoresCanRunIt) {
+  tuner->begin({}, true);
+  GemmProblem problem = up_gemm();
+  problem.spec.codes = DType::int8;
+  EXPECT_EQ(tactic(problem), "");
+  problem.spec.form = {Arrangement::packed, true};
+  EXPECT_NE(tactic(problem), "");
+  EXPECT_EQ(script.problems, std::vector{problem});
+}
+
 TEST_F(Tuning, MeasuresEachBucketOnceAtItsOwnSize) {
   const Tuner::Scope scope = tuner->begin({}, true);
   for (const i32 tokens : {13, 16, 15, 17, 0}) tactic(up_gemm(tokens));

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "src/cpu/backend.h"
+#include "src/ops/names.h"
+#include "src/support/error.h"
 #include "tests/cpp/tune/fixture.h"
 
 namespace moiety::tune {
@@ -18,14 +20,10 @@ struct OnHost {
     std::fill_n(&memory.at(workload.output().offset), workload.output().bytes, std::byte{workload.poison()});
   }
 
-  std::vector<float> sample(DType type) const {
-    std::vector<float> values;
-    for (const auto& [offset, bytes] : workload.samples()) {
-      for (size_t at = offset; at < offset + bytes; at += bytes_of(type)) {
-        values.push_back(load_float(type, &memory.at(at), 0));
-      }
-    }
-    return values;
+  std::vector<float> sample() const {
+    return workload.sample([&](std::span<std::byte> to, size_t offset) {
+      for (std::byte& byte : to) byte = memory.at(offset++);
+    });
   }
 
   Workload workload;
@@ -34,11 +32,11 @@ struct OnHost {
 
 void expect_every_sample_to_be_computed(const GemmProblem& problem) {
   OnHost host(problem);
-  const std::vector<float> before = host.sample(problem.spec.output);
+  const std::vector<float> before = host.sample();
   const auto gemm = cpu::backend().gemm(problem, {});
   gemm->load();
   gemm->run(host.workload.params(host.memory.data(), kDraws - 1), nullptr);
-  const std::vector<float> after = host.sample(problem.spec.output);
+  const std::vector<float> after = host.sample();
   double squares = 0;
   for (size_t i = 0; i < after.size(); ++i) {
     EXPECT_EQ(std::isnan(before[i]), !problem.spec.accumulate);
@@ -63,6 +61,91 @@ TEST(Workloads, GiveOutputsOfOrdinarySizeInEveryStorageAndType) {
       expect_every_sample_to_be_computed(problem);
     }
   }
+}
+
+TEST(Workloads, GiveOutputsOfOrdinarySizeWithPlainCodesAndAnyInput) {
+  using enum DType;
+  GemmProblem problem{.spec = up_gemm().spec, .rows = 96, .groups = 3, .n = 300, .k = 401};
+  GemmSpec& spec = problem.spec;
+  for (const auto& [codes, form] : {std::pair(e4m3, WeightForm{Arrangement::fp8_rows}),
+                                    {e5m2, {Arrangement::fp8_rows, true}},
+                                    {e4m3, {Arrangement::fp8_blocks}},
+                                    {uint4x2, {}},
+                                    {int8, {}}}) {
+    for (const auto& [input, span] : {std::pair(fp16, ScaleSpan::none),
+                                      {e4m3, ScaleSpan::none},
+                                      {e5m2, ScaleSpan::row},
+                                      {e4m3, ScaleSpan::block},
+                                      {e4m3, ScaleSpan::narrow},
+                                      {e2m1x2, ScaleSpan::finer}}) {
+      SCOPED_TRACE(concat(ops::describe(form), ", ", ops::describe(input), ", ", ops::describe(span)));
+      spec.input = input, spec.x_scales = span, spec.codes = codes, spec.form = form;
+      expect_every_sample_to_be_computed(problem);
+      OnHost host(problem);
+      EXPECT_EQ(host.workload.params(host.memory.data(), 0).x_scales.span(), span);
+    }
+  }
+}
+
+// The CPU does not multiply packed weights, so they are decoded one by one.
+void expect_ordinary_packed_weights(DType codes, WeightForm form) {
+  SCOPED_TRACE(concat(ops::describe(codes), ", ", ops::describe(form)));
+  GemmProblem problem{.spec = up_gemm().spec, .rows = 8, .groups = 2, .n = 70, .k = 264};
+  problem.spec.codes = codes;
+  problem.spec.form = form;
+  OnHost host(problem);
+  const GemmParams p = host.workload.params(host.memory.data(), 0);
+  const packed::Unit unit = problem.spec.unit();
+  double squares = 0;
+  for (i32 expert = 0; expert < p.groups; ++expert) {
+    const Matrix units = p.w.matrix(DType::uint8, expert);
+    for (i32 row = 0; row < p.n; ++row) {
+      for (i32 column = 0; column < p.k; ++column) {
+        squares += std::pow(RowScales(p.w_scales, expert, row).weight(unit, units, row, column), 2);
+        if (form.scales == DType::none) continue;
+        const char* const scales = packed::unit_at(units, row, column) + unit.scales();
+        ASSERT_LE(load_scale(form.scales, scales, row % packed::kRows), p.w_scales.unit);
+      }
+      EXPECT_EQ(unit.code_at(packed::unit_at(units, row, p.k), row % packed::kRows, packed::kDepth - 1), 0);
+    }
+  }
+  EXPECT_NEAR(std::log2(squares / (p.groups * p.n)) / 2, 0, 1);
+}
+
+TEST(Workloads, HavePackedWeightsOfOrdinarySizeInEveryForm) {
+  using enum DType;
+  constexpr Arrangement kPacked = Arrangement::packed;
+  for (const DType codes : {e4m3, e5m2, e2m1x2, int8, uint8, int4x2, uint4x2}) {
+    expect_ordinary_packed_weights(codes, {kPacked, true});
+    expect_ordinary_packed_weights(codes, {kPacked, true, e4m3, none, 16});
+    expect_ordinary_packed_weights(codes, {kPacked, false, e8m0, none, 32});
+    expect_ordinary_packed_weights(codes, {kPacked, false, fp32, none, 128});
+    if (is_fp8(codes) || codes == e2m1x2) continue;
+    expect_ordinary_packed_weights(codes, {kPacked, false, fp16, int16, 64});
+    expect_ordinary_packed_weights(codes, {kPacked, false, bf16, fp16, 32});
+  }
+}
+
+TEST(Workloads, SampleARequantizedOutputWithItsScales) {
+  GemmProblem problem{.spec = up_gemm().spec, .rows = 3, .groups = 2, .n = 2 * 144, .k = 16};
+  problem.spec.requantizes = true;
+  OnHost host(problem);
+  const GemmParams p = host.workload.params(host.memory.data(), 0);
+  const auto all_nan = [&] {
+    return std::ranges::all_of(host.sample(), [](float v) { return std::isnan(v); });
+  };
+  EXPECT_TRUE(all_nan());
+  for (i32 row = 0; row < p.rows; ++row)
+    std::fill_n(p.out.address(DType::e4m3, row, 0), p.columns, encode(DType::e4m3, 2));
+  EXPECT_TRUE(all_nan());
+  const auto [offset, bytes] = host.workload.output();
+  EXPECT_LT(p.out_scales.address(DType::fp32, 2, 1), reinterpret_cast<char*>(&host.memory[offset]) + bytes);
+
+  for (i32 i = 0; i < 2 * p.rows; ++i) p.out_scales.store(DType::fp32, i / 2, i % 2, static_cast<float>(i));
+  const std::vector<float> values = host.sample();
+  ASSERT_EQ(values.size(), 3 * 144);
+  EXPECT_EQ(values[144 + 127], 4);
+  EXPECT_EQ(values.back(), 10);
 }
 
 TEST(Workloads, KeepThePromiseOfEachStorage) {
