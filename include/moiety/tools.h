@@ -25,6 +25,11 @@ typedef struct moiety_model {
   moiety_dtype routing_dtype; /* of the routing weights; default: float32 */
   int32_t max_sms;
   int32_t weight_on_input;
+  /* Unless `format` is NULL, w1 and w2 are what moiety_quantize makes of them with these settings. */
+  const char* format;
+  int64_t group_size;
+  int32_t zero_points;
+  int32_t fast_accumulation;
 } moiety_model;
 
 /* The layer's plan. On "cpu" or "cuda:N" it is what moiety_fused_moe_plan gives for such tensors. On a

@@ -23,7 +23,11 @@ moiety_model to_model(nb::handle model) {
           .column_major = static_cast<int32_t>(field("column_major", to_integer)),
           .biases = static_cast<int32_t>(field("biases", to_integer)),
           .max_sms = field("max_sms", to_max_sms),
-          .weight_on_input = static_cast<int32_t>(field("weight_on_input", to_integer))};
+          .weight_on_input = static_cast<int32_t>(field("weight_on_input", to_integer)),
+          .format = field("format", to_optional_name),
+          .group_size = model.attr("group_size").is_none() ? 0 : field("group_size", to_integer),
+          .zero_points = to_flag(model.attr("zero_points")),
+          .fast_accumulation = to_flag(model.attr("fast_accumulation"))};
 }
 
 nb::object explain_model(nb::handle described, const char* device, nb::handle tokens) {

@@ -132,7 +132,7 @@ class Work:
         chosen = len(set(ids.flatten().tolist()))
         return cls(
             flops=2 * math.prod(ids.shape) * expert_values,
-            bytes=x.itemsize * (chosen * expert_values + 2 * math.prod(x.shape)),
+            bytes=chosen * (w1.nbytes + w2.nbytes) / w1.shape[0] + 2 * x.nbytes,
         )
 
 

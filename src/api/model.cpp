@@ -4,6 +4,8 @@
 
 #include "src/api/activation.h"
 #include "src/api/tensor.h"
+#include "src/formats/arrange.h"
+#include "src/formats/quantize.h"
 
 namespace moiety::api {
 namespace {
@@ -15,7 +17,7 @@ void require_count(const char* name, i64 value, i64 least, i64 most) {
 
 }  // namespace
 
-ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, i64 tokens,
+ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, TensorCores cores, i64 tokens,
                                const char* tokens_name)
     : device_(public_device(device)) {
   require_count("model.experts", model.experts, 1, kMaxExperts);
@@ -23,24 +25,44 @@ ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, i6
   require_count("model.hidden", model.hidden, 1, kMaxExtent);
   require_count("model.intermediate", model.intermediate, 1, kMaxExtent / 2);
   require_count(tokens_name, tokens, 0, kMaxExtent / model.top_k);
-  const moiety_dtype dtype = public_dtype(read_dtype("the model", model.dtype, DType::bf16));
+  if (model.format == nullptr && (model.group_size != 0 || model.zero_points != 0)) {
+    fail(MOIETY_BAD_VALUE, model.group_size != 0 ? "model.group_size" : "model.zero_points",
+         " is set, but model.format is not; expected the format int8 or int4");
+  }
+  const DType type = read_dtype("the model", model.dtype, DType::bf16);
+  const moiety_dtype dtype = public_dtype(type);
   const moiety_dtype routing_dtype =
       public_dtype(read_dtype("the model's routing", model.routing_dtype, DType::fp32));
   const bool gated = is_gated(read_activation(model.activation, Activation::swiglu).kind);
   const i64 w1_rows = model.intermediate * (gated ? 2 : 1);
-  const bool column_major = model.column_major != 0;
+
+  const auto quantized = [&](i64 experts, i64 n, i64 k) {
+    const formats::Layout layout =
+        formats::layout_for({.type = type,
+                             .experts = static_cast<i32>(experts),
+                             .n = static_cast<i32>(n),
+                             .k = static_cast<i32>(k)},
+                            {formats::parse_format(model.format), model.group_size, model.zero_points != 0});
+    quantized_.push_back({formats::Quantized::described(layout, device, formats::form_for(layout, cores))});
+    return &quantized_.back();
+  };
+  const auto weights = [&](i64 n, i64 k) -> moiety_weights {
+    if (model.format != nullptr) return {.quantized = quantized(model.experts, n, k)};
+    return {describe(dtype, {model.experts, n, k}, model.column_major != 0)};
+  };
 
   args_ = {.size = sizeof args_,
            .x = describe(dtype, {tokens, model.hidden}),
-           .w1 = {describe(dtype, {model.experts, w1_rows, model.hidden}, column_major)},
-           .w2 = {describe(dtype, {model.experts, model.hidden, model.intermediate}, column_major)},
+           .w1 = weights(w1_rows, model.hidden),
+           .w2 = weights(model.hidden, model.intermediate),
            .ids = describe(public_dtype(DType::int32), {tokens, model.top_k}),
            .weights = describe(routing_dtype, {tokens, model.top_k}),
            .bias1 = model.biases != 0 ? describe(dtype, {model.experts, w1_rows}) : nullptr,
            .bias2 = model.biases != 0 ? describe(dtype, {model.experts, model.hidden}) : nullptr,
            .activation = model.activation,
            .max_sms = model.max_sms,
-           .weight_on_input = model.weight_on_input};
+           .weight_on_input = model.weight_on_input,
+           .fast_accumulation = model.fast_accumulation};
 
   const i64 all_experts = std::max(model.experts, model.top_k);
   layer_ = {.size = sizeof layer_,
@@ -53,10 +75,18 @@ ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, i6
             .router = {.top_k = model.top_k},
             .router_weight = describe(dtype, {all_experts, model.hidden}),
             .router_bias = model.biases != 0 ? describe(dtype, {all_experts}) : nullptr,
-            .shared = {.w1 = describe(dtype, {w1_rows, model.hidden}),
-                       .w2 = describe(dtype, {model.hidden, model.intermediate}),
-                       .gate = describe(dtype, {model.hidden})},
-            .max_sms = model.max_sms};
+            .max_sms = model.max_sms,
+            .dtype = dtype,
+            .fast_accumulation = model.fast_accumulation};
+
+  const moiety_tensor* const gate = describe(dtype, {model.hidden});
+  shared_experts_.push_back({.w1 = describe(dtype, {w1_rows, model.hidden}),
+                             .w2 = describe(dtype, {model.hidden, model.intermediate}),
+                             .gate = gate});
+  if (model.format == nullptr) return;
+  shared_experts_.push_back({.gate = gate,
+                             .quantized_w1 = quantized(1, w1_rows, model.hidden),
+                             .quantized_w2 = quantized(1, model.hidden, model.intermediate)});
 }
 
 const moiety_tensor* ModelArguments::describe(moiety_dtype dtype, std::initializer_list<int64_t> extents,

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <array>
+#include <deque>
+#include <vector>
 
 #include "moiety/layer.h"
 #include "moiety/tools.h"
-#include "src/ops/problem.h"
+#include "src/api/quantized.h"
 
 namespace moiety::api {
 
@@ -13,13 +15,17 @@ namespace moiety::api {
 class ModelArguments {
  public:
   // `tokens_name` is what the caller calls `tokens`.
-  ModelArguments(const moiety_model& model, ops::Device device, i64 tokens, const char* tokens_name);
+  ModelArguments(const moiety_model& model, ops::Device device, TensorCores cores, i64 tokens,
+                 const char* tokens_name);
   ModelArguments(const ModelArguments&) = delete;
   ModelArguments& operator=(const ModelArguments&) = delete;
 
   const moiety_fused_moe_args& get() const { return args_; }
-  // With a router, and a gated shared expert like the others but row-major and with no biases.
+  // With a router.
   const moiety_layer_config& layer() const { return layer_; }
+  // Like the other experts, but gated, row-major and with no biases. Beside quantized ones it may or may not
+  // be quantized itself.
+  const std::vector<moiety_shared_expert>& shared_experts() const { return shared_experts_; }
 
  private:
   struct Described {
@@ -33,8 +39,10 @@ class ModelArguments {
   moiety_device device_;
   size_t count_ = 0;
   std::array<Described, 12> tensors_{};
+  std::deque<moiety_quantized> quantized_;
   moiety_fused_moe_args args_{};
   moiety_layer_config layer_{};
+  std::vector<moiety_shared_expert> shared_experts_;
 };
 
 }  // namespace moiety::api

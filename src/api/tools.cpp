@@ -18,20 +18,28 @@
 namespace moiety::api {
 namespace {
 
-std::shared_ptr<const ops::Plan> plan_layer(const Backend& backend, const moiety_model& model, i64 tokens) {
-  const ModelArguments arguments(model, Device::first_gpu, tokens, "tokens");
+std::shared_ptr<const ops::Plan> plan_layer(const ops::ProfileBackend& backend, const moiety_model& model,
+                                            i64 tokens) {
+  const ModelArguments arguments(model, Device::first_gpu, backend.profile().tensor_cores(), tokens,
+                                 "tokens");
   return std::make_shared<const ops::FusedMoe>(
       backend, check(arguments.get(), Phase::plan()).problem,
       ops::FusedMoe::Options{.max_sms = read_max_sms(model.max_sms)});
 }
 
 // A layer that is given its ids and has no shared expert is `fused_moe`.
-void plan_every_batch(const Backend& backend, const moiety_model& model, i64 max_tokens) {
+void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& model, i64 max_tokens) {
   if (max_tokens < 1) fail(MOIETY_BAD_VALUE, "max_tokens is ", max_tokens, "; expected 1 or more");
-  const ModelArguments arguments(model, Device::first_gpu, max_tokens, "max_tokens");
+  const ModelArguments arguments(model, Device::first_gpu, backend.profile().tensor_cores(), max_tokens,
+                                 "max_tokens");
   std::vector<ops::Layer::Problem> problems;
-  const moiety_shared_expert gated = arguments.layer().shared;
-  for (const moiety_shared_expert& shared : {gated, {gated.w1, gated.w2}, {}}) {
+  std::vector<moiety_shared_expert> shared_experts{{}};
+  for (moiety_shared_expert shared : arguments.shared_experts()) {
+    shared_experts.push_back(shared);
+    shared.gate = nullptr;
+    shared_experts.push_back(shared);
+  }
+  for (const moiety_shared_expert& shared : shared_experts) {
     for (const i64 rank : {0, 1}) {  // only the first adds bias2
       moiety_layer_config config = arguments.layer();
       config.shared = shared;
@@ -44,8 +52,12 @@ void plan_every_batch(const Backend& backend, const moiety_model& model, i64 max
       }
     }
   }
-  for (const ops::Layer::Problem& problem : problems) {
-    const ops::Layer planned(backend, problem, {.max_sms = read_max_sms(model.max_sms)});
+  const ops::Layer::Options options{.max_sms = read_max_sms(model.max_sms)};
+  for (ops::Layer::Problem& problem : problems) {
+    const ops::Layer planned(backend, problem, options);
+    if (!problem.experts.w2_form.is_fp8()) continue;
+    problem.experts.static_hidden_scale = true;  // with which more up GEMMs can requantize
+    const ops::Layer with_static_scale(backend, problem, options);
   }
 }
 
@@ -78,7 +90,7 @@ moiety_status moiety_model_plan(const moiety_model* model, const char* device, i
     moiety_plan*& handle = api::cleared("plan", plan);
     const moiety_model& checked = api::whole("model", model);
     if (const auto present = api::parse_device(&api::required("device", device))) {
-      real.emplace(checked, *present, tokens, "tokens");
+      real.emplace(checked, *present, api::backend_of(*present).formats().tensor_cores(), tokens, "tokens");
       return;
     }
     auto backend = std::make_unique<const moiety::ops::ProfileBackend>(moiety::named_profile(device));
@@ -109,7 +121,7 @@ moiety_status moiety_warm(const moiety_model* model, const char* device, int64_t
   return api::guard("warm", [&] {
     const moiety_model& checked = api::whole("model", model);
     const moiety::cuda::Warming warming{
-        [&](const moiety::Backend& backend) { api::plan_every_batch(backend, checked, max_tokens); },
+        [&](const auto& backend) { api::plan_every_batch(backend, checked, max_tokens); },
         &api::required("path", path),
         [&](int64_t done, int64_t total) {
           if (progress.report != nullptr && progress.report(progress.context, done, total) != 0)

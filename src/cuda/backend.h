@@ -4,8 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "src/ops/backend.h"
-#include "src/plan/device.h"
+#include "src/ops/profile_backend.h"
 
 namespace moiety::cuda {
 
@@ -17,7 +16,7 @@ void add_bundle(const std::string& path);
 
 struct Warming {
   // Makes, on the back end that it is given, the plans whose kernels are wanted.
-  std::function<void(const Backend&)> plan;
+  std::function<void(const ops::ProfileBackend&)> plan;
   std::string bundle_path;
   // Called on the caller's thread. It may throw to cancel.
   std::function<void(i64 done, i64 total)> progress;

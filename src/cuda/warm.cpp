@@ -7,7 +7,6 @@
 #include "src/cuda/backend.h"
 #include "src/cuda/device.h"
 #include "src/cuda/embedded.h"
-#include "src/ops/profile_backend.h"
 
 namespace moiety::cuda {
 namespace {
@@ -18,17 +17,25 @@ using Wanted = std::map<std::string, KernelSource>;  // by kernel_key
 // card whose clocks differ from its profile's, may choose otherwise.
 class Collector final : public ops::ProfileBackend {
  public:
-  Collector(const DeviceProfile& profile, Wanted& wanted) : ProfileBackend(profile), wanted_(wanted) {
+  Collector(const DeviceProfile& profile, Wanted& wanted, bool may_requantize)
+      : ProfileBackend(profile), wanted_(wanted), may_requantize_(may_requantize) {
     // For separate weights, which need the same kernels otherwise.
     want(upload_source(kFewUploadWords));
     want(upload_source(kMostUploadWords));
   }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view name) const override {
+    if (problem.spec.codes != DType::none)
+      want(convert_source());  // for weights that are quantized on the card
     for (const Tactic& tactic : list_tactics(problem, profile())) {
       if (!tactic.refused()) want(gemm_source(problem.spec, tactic));
     }
     return ProfileBackend::gemm(problem, name);
+  }
+  // As if a tactic were named that cannot quantize its output, which then takes a pass of its own.
+  bool has_tensor_cores_for(const GemmProblem& problem, std::string_view name) const override {
+    return (may_requantize_ || !problem.spec.requantizes) &&
+           ProfileBackend::has_tensor_cores_for(problem, name);
   }
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override {
     want(route_source(problem.experts));
@@ -62,6 +69,7 @@ class Collector final : public ops::ProfileBackend {
   }
 
   Wanted& wanted_;
+  bool may_requantize_;
 };
 
 // An empty file is what a caller has who asked the system for a temporary one.
@@ -107,7 +115,7 @@ std::vector<BundleEntry> compile_all(const Wanted& wanted, const Target& target,
 
 void warm(const DeviceProfile& profile, int driver_major, const Warming& warming) {
   Wanted wanted;
-  warming.plan(Collector(profile, wanted));
+  for (const bool may_requantize : {true, false}) warming.plan(Collector(profile, wanted, may_requantize));
   entries_so_far(warming.bundle_path);  // a file of another kind is refused before the work, not after
   std::vector<BundleEntry> entries = compile_all(wanted, profile.target(), driver_major, warming);
   for (BundleEntry& earlier : entries_so_far(warming.bundle_path)) {

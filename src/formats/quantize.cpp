@@ -30,28 +30,6 @@ Layout usual_layout(Format format, i32 experts, i32 n, i32 k) {
   }
 }
 
-Layout layout_for(const FloatWeights& w, const Recipe& recipe) {
-  Layout layout = usual_layout(recipe.format, w.experts, w.n, w.k);
-  if (recipe.group_size < -1)
-    fail(MOIETY_BAD_VALUE, "group_size is ", recipe.group_size,
-         "; expected a positive one, or -1 for whole rows");
-  const i32 group = recipe.group_size == 0    ? layout.block_columns
-                    : recipe.group_size == -1 ? kWhole
-                                              : static_cast<i32>(lesser<i64>(recipe.group_size, kWhole));
-  if (recipe.format == Format::int8 || recipe.format == Format::int4) {
-    layout.block_columns = group;
-    if (group != kWhole) layout.scales = w.type;  // there are many, so they are as narrow as the weights were
-    if (recipe.zero_points) layout.zeros = DType::int16;
-  } else if (recipe.zero_points) {
-    fail(MOIETY_BAD_VALUE, "zero_points is set, but the format is ", describe(recipe.format),
-         "; expected int8 or int4");
-  } else if (group != layout.block_columns) {
-    fail(MOIETY_BAD_VALUE, "group_size is ", recipe.group_size, ", but ", describe(recipe.format),
-         " has blocks of its own; expected none, or the format int8 or int4");
-  }
-  return layout;
-}
-
 // Each expert's largest magnitude.
 std::vector<float> measure(const Quantized& result, const Step<conversion::Params>& step,
                            conversion::Params params, Stream stream) {
@@ -74,6 +52,28 @@ std::vector<float> measure(const Quantized& result, const Step<conversion::Param
 }
 
 }  // namespace
+
+Layout layout_for(const FloatWeights& w, const Recipe& recipe) {
+  Layout layout = usual_layout(recipe.format, w.experts, w.n, w.k);
+  if (recipe.group_size < -1)
+    fail(MOIETY_BAD_VALUE, "group_size is ", recipe.group_size,
+         "; expected a positive one, or -1 for whole rows");
+  const i32 group = recipe.group_size == 0    ? layout.block_columns
+                    : recipe.group_size == -1 ? kWhole
+                                              : static_cast<i32>(lesser<i64>(recipe.group_size, kWhole));
+  if (recipe.format == Format::int8 || recipe.format == Format::int4) {
+    layout.block_columns = group;
+    if (group != kWhole) layout.scales = w.type;  // there are many, so they are as narrow as the weights were
+    if (recipe.zero_points) layout.zeros = DType::int16;
+  } else if (recipe.zero_points) {
+    fail(MOIETY_BAD_VALUE, "zero_points is set, but the format is ", describe(recipe.format),
+         "; expected int8 or int4");
+  } else if (group != layout.block_columns) {
+    fail(MOIETY_BAD_VALUE, "group_size is ", recipe.group_size, ", but ", describe(recipe.format),
+         " has blocks of its own; expected none, or the format int8 or int4");
+  }
+  return layout;
+}
 
 Quantized quantize(const FloatWeights& w, const Recipe& recipe, Stream stream) {
   const FormatBackend& backend = *w.place.backend;

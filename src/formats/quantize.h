@@ -18,6 +18,9 @@ struct FloatWeights {
   i32 experts, n, k;
 };
 
+// Of what `quantize` gives. It reads only the weights' dtype and shape.
+Layout layout_for(const FloatWeights& w, const Recipe& recipe);
+
 // On the weights' own device. It waits for the stream.
 Quantized quantize(const FloatWeights& w, const Recipe& recipe, Stream stream);
 

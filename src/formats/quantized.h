@@ -59,6 +59,11 @@ class Quantized {
   // Plain, with arrays that are yet to be filled.
   Quantized(const Layout& layout, Place place);
 
+  // With no memory, so that they are good only for planning.
+  static Quantized described(const Layout& layout, ops::Device device, WeightForm form) {
+    return {layout, device, form};
+  }
+
   // With no addresses.
   static Arrays arrays_of(const Layout& layout);
   static size_t bytes_of(const Layout& layout, const Grid& array);
@@ -84,6 +89,9 @@ class Quantized {
  private:
   // After the plain arrays come packed units, and the float32 copy of an FP8 format's block scales.
   static constexpr size_t kUnits = kArrayNames.size(), kWideScales = kUnits + 1;
+
+  Quantized(const Layout& layout, ops::Device device, WeightForm form)
+      : layout_(layout), place_{device, nullptr}, form_(form), arrays_(arrays_of(layout)) {}
 
   size_t bytes_of(size_t part) const;
   void allocate_missing();

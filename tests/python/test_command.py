@@ -9,6 +9,7 @@ import torch
 from support import process
 from support.backends import TACTICS
 from support.card import CARD, profile_in
+from support.formats import FORMATS
 
 import moiety
 from moiety._cli import cases, main
@@ -95,6 +96,27 @@ def test_tactics_for_a_card_that_is_not_here(command, device, dtype, family, sha
         assert tactic["blocks_per_sm"] > 0 and tactic["estimated_us"] > 0
 
 
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("device", "family"), [("V100", "simt"), ("T4", "mma"), ("L40S", "mma"), ("H100", "wgmma")]
+)
+def test_tactics_for_quantized_weights(command, format, device, family):
+    options = ["--format", format, "--dtype", "float16", "--tokens", 1024, "--json"]
+    listed = command("tactics", "--device", device, *MIXTRAL, *options)
+    assert [tactic["family"] for tactic in listed if tactic["chosen"]] == [family, family]
+
+
+def test_the_settings_of_a_format_reach_the_planner(command):
+    def refusals(*options):
+        listed = command("tactics", "--device", "H100", *MIXTRAL, "--tokens", 1024, *options, "--json")
+        return " ".join(tactic["refused"] or "" for tactic in listed)
+
+    assert "fast accumulation" in refusals("--format", "fp8_channel")
+    assert "fast accumulation" not in refusals("--format", "fp8_channel", "--fast-accumulation")
+    assert "runs of 16 columns" in refusals("--format", "int4", "--group-size", 24)
+    assert "runs of 16 columns" not in refusals("--format", "int4", "--group-size", 32, "--zero-points")
+
+
 def test_the_table_of_tactics_gives_each_reason(command):
     arguments = ["tactics", "--device", "L40S", *MIXTRAL, "--tokens", 16]
     lines = command(*arguments).splitlines()
@@ -116,6 +138,10 @@ def test_the_table_of_tactics_gives_each_reason(command):
         (["tactics", *SMALL[:-2], "--tokens", 1], 1, "--intermediate is missing"),
         (["tactics", *SMALL, "--tokens", 1, "--device", "Voodoo"], 1, "L40S"),
         (["tactics", *SMALL, "--tokens", 1, "--dtype", "fp8"], 1, "bfloat16"),
+        (["tactics", *SMALL, "--tokens", 1, "--format", "int3"], 1, "nvfp4"),
+        (["tactics", *SMALL, "--tokens", 1, "--format", "mxfp4", "--group-size", 64], 1, "blocks of its own"),
+        (["tactics", *SMALL, "--tokens", 1, "--format", "int4", "--group-size", 0], 1, "--group-size must"),
+        (["tactics", *SMALL, "--tokens", 1, "--zero-points"], 1, "expected the format int8 or int4"),
         (["tactics", *SMALL, "--tokens", 1, "--activation", "mish"], 1, "swiglu"),
         (["tactics", "--tokens", 1, "--config", "absent.json"], 1, "cannot read absent.json"),
         (["tactics", "--tokens", 1, "--config", "."], 1, "cannot read config.json"),
@@ -210,6 +236,13 @@ def test_bench_reports_each_token_count(command, device):
         assert row["up"] and row["down"]
 
 
+@BOTH_DEVICES
+def test_bench_counts_the_bytes_of_quantized_weights(command, monkeypatch, device):
+    monkeypatch.setattr(Roofline, "measure", lambda machine, dtype: Roofline(1e10, 1e11, dtype))
+    [row] = command("bench", *SMALL, "--format", "mxfp4", "--tokens", 1, "--device", device, "--json")["rows"]
+    assert row["gb_per_second"] * row["us"] * 1e3 == pytest.approx(2 * 3 * 256 * 128 * 17 / 32 + 2 * 512)
+
+
 def test_bench_draws_a_plot(command, monkeypatch, tmp_path):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(Roofline, "measure", lambda machine, dtype: Roofline(1e10, 1e11, dtype))
@@ -229,6 +262,18 @@ def test_tune_measures_every_bucket_once(tmp_path):
     assert measured == [(256, k, rows) for k in (128, 256) for rows in rows_tuned]
     assert report["worst_gap"] >= report["mean_gap"] >= 0
     assert in_a_process(*arguments)["problems"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "format", ["fp8_block", "fp8_channel --fast-accumulation", "int4 --zero-points", "int8", "nvfp4"]
+)
+def test_the_tactics_of_a_format_agree_when_it_is_tuned(tmp_path, format):
+    options = ["--format", *format.split(), "--dtype", "float16", "--hidden", 4096, "--tokens", 64]
+    problems = in_a_process("tune", *SMALL, *options, "--out", tmp_path / "tuned")["problems"]
+    assert len(problems) == 2
+    assert not [tactic for problem in problems for tactic in problem["tactics"] if "failed" in tactic]
 
 
 def test_warm_needs_no_gpu(tmp_path):
@@ -279,3 +324,25 @@ def test_a_bundle_made_without_a_gpu_runs_without_nvrtc(tmp_path):
     """
     printed = process.run(program, MOIETY_NVRTC=tmp_path / "absent.so", MOIETY_CACHE_DIR=tmp_path / "empty")
     assert printed.split() == ["1.46"] * 9  # 2 silu(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("format", ["fp8_block", "int4"])
+def test_a_bundle_serves_quantized_weights_under_every_tactic(tmp_path, format):
+    bundle = tmp_path / "bundle"
+    in_a_process("warm", *SMALL, "--format", format, "--max-tokens", 100, "--out", bundle)
+    program = f"""
+        import torch, moiety
+        w1, w2 = (torch.full((8, 256, k), 1 / k, dtype=torch.bfloat16).cuda() for k in (256, 128))
+        w1, w2 = moiety.quantize(w1, {format!r}), moiety.quantize(w2, {format!r})
+        for tokens in (1, 100):
+            x, weights = torch.ones(tokens, 256, dtype=torch.bfloat16).cuda(), torch.ones(tokens, 2).cuda()
+            call = x, w1, w2, torch.randint(8, (tokens, 2)).cuda(), weights
+            [down] = (k for k in moiety.explain(moiety.fused_moe, *call).kernels if k.step == "down")
+            for name in [None, *(tactic.name for tactic in down.tactics if not tactic.refused)]:
+                print(moiety.fused_moe(*call, tactic=name).mean().item())
+    """
+    without_nvrtc = {"MOIETY_NVRTC": tmp_path / "absent.so", "MOIETY_CACHE_DIR": tmp_path / "empty"}
+    for value in process.run(program, MOIETY_BUNDLE=bundle, **without_nvrtc).split():
+        assert float(value) == pytest.approx(1.46, rel=0.02)  # 2 silu(1)

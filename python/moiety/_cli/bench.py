@@ -17,6 +17,7 @@ from moiety._cli.options import TokenCounts, check_writable, real_device, requir
 from moiety._cli.plot import check_plot, draw
 from moiety._explain import explain
 from moiety._operations import fused_moe
+from moiety._quantized import quantize
 from moiety.measure import Cpu, Gpu, Machine, Roofline, Work
 
 _CPU_TOKENS = [1, 4, 16, 64, 256]
@@ -49,17 +50,23 @@ class _Layer:
         self._model, self._machine = model, machine
         self._random = np.random.default_rng(0)
         shapes = (model.up_rows, model.hidden), (model.hidden, model.intermediate)
-        self._weights = [
-            machine.experts(model.experts, n, k, model.dtype, model.column_major) for n, k in shapes
-        ]
+        self._weights = [self._experts(n, k) for n, k in shapes]
         self._options: dict[str, Any] = {
             "activation": model.activation,
             "weight_on_input": model.weight_on_input,
+            "fast_accumulation": model.fast_accumulation,
             "max_sms": model.max_sms,
         }
         if model.biases:
             bias1, bias2 = (machine.matrix(model.experts, n, model.dtype) for n, _ in shapes)
             self._options |= {"bias1": bias1, "bias2": bias2}
+
+    def _experts(self, n: int, k: int) -> Any:
+        model = self._model
+        w = self._machine.experts(model.experts, n, k, model.dtype, model.column_major)
+        if model.format is None:
+            return w
+        return quantize(w, model.format, group_size=model.group_size, zero_points=model.zero_points)
 
     def _batch(self, tokens: int) -> tuple[Any, ...]:
         """Some experts are a little more popular than others, as in a trained model."""

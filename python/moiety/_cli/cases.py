@@ -9,10 +9,12 @@ import numpy as np
 
 from moiety._layer import MoE, SharedExpert
 from moiety._operations import fused_moe, grouped_gemm
+from moiety._quantized import quantize
 from moiety.measure import Cpu
 
 _GROUPS = (5, 0, 77, 1, 530, 130)  # empty, within a tile, and over several
 _UNUSED_ROWS = 3
+_FP8_ROUNDING = 16  # times bfloat16's
 _FP32_ERROR = 2e-5  # of the sums, and of a GPU's approximate exponential
 
 
@@ -78,6 +80,39 @@ def _layer(name: str, dtype: str, tokens: int, *, every_tactic: bool) -> Case:
     return Case(name, fused_moe, arguments, _mixture(x, w1, w2, ids, weights), 2, every_tactic)
 
 
+def _rows_in_fp8(host: Cpu, rows: int, columns: int, dtype: str) -> Any:
+    """Quantizing them loses nothing: they are e4m3 values, and every block of 128 holds the largest."""
+    codes = host.matrix(rows, columns, "float32", 128**2).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    codes[:, ::128] = 448
+    return host.cast(codes / 128, dtype)
+
+
+def _quantized_gemm(name: str, dtype: str, format: str, **recipe: Any) -> Case:
+    """Tensor cores round the weights as well, or the sums of FP8."""
+    host, ends, n, k = Cpu(), np.cumsum(_GROUPS, dtype=np.int32), 544, 848
+    x, w = (
+        _rows_in_fp8(host, ends[-1], k, dtype),
+        quantize(host.experts(len(ends), n, k, dtype), format, **recipe),
+    )
+    values = w.dequantize()
+    groups = [_linear(rows, values, None, expert) for expert, rows in enumerate(np.split(x, ends)[:-1])]
+    arguments = {"x": x, "w": w, "offsets": ends, "activation": "swiglu"}
+    return Case(name, grouped_gemm, arguments, _swiglu(np.concatenate(groups)), 2, every_tactic=True)
+
+
+def _quantized_layer(name: str, format: str, tokens: int, roundings: int) -> Case:
+    host, experts, top_k, hidden, width, dtype = Cpu(), 6, 3, 336, 144, "bfloat16"
+    x, weights = _rows_in_fp8(host, tokens, hidden, dtype), host.uniform(tokens, top_k)
+    w1, w2 = (
+        quantize(host.experts(experts, n, k, dtype), format)
+        for n, k in [(2 * width, hidden), (hidden, width)]
+    )
+    ids = (host.uniform(tokens, top_k) * experts).astype(np.int32)
+    arguments = {"x": x, "w1": w1, "w2": w2, "ids": ids, "weights": weights}
+    expected = _mixture(x, w1.dequantize(), w2.dequantize(), ids, weights)
+    return Case(name, fused_moe, arguments, expected, roundings, every_tactic=False)
+
+
 def _routed(name: str, tokens: int) -> Case:
     """DeepSeek's router, keeping the better of two groups, and a gated shared expert."""
     host, experts, top_k, hidden, width, dtype = Cpu(), 40, 3, 328, 136, "float16"
@@ -114,6 +149,10 @@ def cases() -> list[Case]:
         _layer("layer, float16, 700 tokens", "float16", 700, every_tactic=True),
         _layer("layer, bfloat16, 3 tokens", "bfloat16", 3, every_tactic=False),
         _layer("layer, bfloat16, 4200 tokens", "bfloat16", 4200, every_tactic=False),
+        _quantized_gemm("GEMM, bfloat16, FP8 in blocks", "bfloat16", "fp8_block"),
+        _quantized_gemm("GEMM, float16, INT4 with zero points", "float16", "int4", zero_points=True),
+        _quantized_layer("layer, FP8 in blocks, 700 tokens", "fp8_block", 700, _FP8_ROUNDING),
+        _quantized_layer("layer, MXFP4, 3 tokens", "mxfp4", 3, 2),
         _routed("router and shared expert, 2 tokens", 2),
         _routed("router and shared expert, 100 tokens", 100),
     ]

@@ -27,10 +27,16 @@ class Model:
     biases: bool
     max_sms: int | None
     weight_on_input: bool = False
+    format: str | None = None
+    group_size: int | None = None
+    zero_points: bool = False
+    fast_accumulation: bool = False
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise ValueError(f"--top-k must be at most --experts, {self.experts}, got {self.top_k}")
+        if self.group_size == 0:
+            raise ValueError("--group-size must be positive, or -1 for whole rows, got 0")
 
     @property
     def up_rows(self) -> int:
@@ -48,8 +54,12 @@ class Model:
             f"hidden {self.hidden}",
             f"expert width {self.intermediate}",
             self.dtype,
+            f"{self.format} weights" if self.format else "",
+            {None: "", -1: "scales for whole rows"}.get(self.group_size, f"groups of {self.group_size}"),
+            "zero points" * self.zero_points,
+            "fast accumulation" * self.fast_accumulation,
             self.activation.kind,
-            "column-major" * self.column_major,
+            "column-major" * (self.column_major and not self.format),
             "biases" * self.biases,
             "weight on the input" * self.weight_on_input,
             f"at most {self.max_sms} SMs" if self.max_sms else "",
@@ -71,6 +81,12 @@ def read_model(
     hidden: Annotated[int | None, _option("H, the width of a token.", min=1)] = None,
     intermediate: Annotated[int | None, _option("I, the width of an expert.", min=1)] = None,
     dtype: Annotated[str | None, _option("bfloat16 (default), float16 or float32.")] = None,
+    format: Annotated[str | None, _option("A format of moiety.quantize, such as fp8_block or int4.")] = None,
+    group_size: Annotated[int | None, _option("Of int8 or int4; -1 means whole rows.")] = None,
+    zero_points: Annotated[bool, _option("The groups of int8 or int4 have them.", "--zero-points")] = False,
+    fast_accumulation: Annotated[
+        bool, _option("FP8 sums may stay in the tensor cores.", "--fast-accumulation")
+    ] = False,
     activation: Annotated[str | None, _option("A kind of moiety.Activation; swiglu by default.")] = None,
     layout: Annotated[str | None, _option("The order of gate and up rows; gate_up by default.")] = None,
     column_major: Annotated[bool | None, _option("The weights' order.", "--column-major/--row-major")] = None,
@@ -91,4 +107,8 @@ def read_model(
         biases=file.family.biases if biases is None else biases,
         max_sms=max_sms,
         weight_on_input=file.family.weight_on_input if weight_on_input is None else weight_on_input,
+        format=format,
+        group_size=group_size,
+        zero_points=zero_points,
+        fast_accumulation=fast_accumulation,
     )

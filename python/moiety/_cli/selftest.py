@@ -19,6 +19,7 @@ from moiety._cli.memory import Memory, memory_of
 from moiety._cli.options import check_writable, real_device
 from moiety._explain import Kernel, explain
 from moiety._layer import MoE, SharedExpert
+from moiety._quantized import QuantizedWeights
 
 _FAILURES = (MemoryError, RuntimeError, TypeError, ValueError)
 _MOST_COMPILERS = 16  # each takes a few hundred megabytes
@@ -27,10 +28,12 @@ _MOST_COMPILERS = 16  # each takes a few hundred megabytes
 class _Trial:
     """A case whose arrays are on the device."""
 
-    def __init__(self, case: Case, memory: Memory) -> None:
+    def __init__(self, case: Case, memory: Memory, device: str) -> None:
         def upload(value: Any) -> Any:
             if isinstance(value, SharedExpert):
                 return SharedExpert(*map(upload, value))
+            if isinstance(value, QuantizedWeights):
+                return value.to(device)
             if isinstance(value, list):
                 return [upload(matrix) for matrix in value]
             return memory.upload(value) if isinstance(value, np.ndarray) else value
@@ -113,7 +116,7 @@ def selftest(
         check_writable("--out", out)
     device = real_device(device)
     memory = memory_of(device)
-    checks = _check_all([_Trial(case, memory) for case in cases()])
+    checks = _check_all([_Trial(case, memory, device) for case in cases()])
     failed = sum(check["failure"] is not None for check in checks)
 
     facts = doctor()

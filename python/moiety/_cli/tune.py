@@ -10,10 +10,16 @@ import typer
 from moiety._cli.command import Report, progress, table
 from moiety._cli.model import Model
 from moiety._cli.options import TokenCounts, check_writable, real_device, token_counts
+from moiety._explain import Kernel
 from moiety._files import autotune
 
 _STEP = 1.1  # finer than the tuner's buckets, so none is missed; it measures each only once
-_UNTUNABLE = "small_batch"  # it has no variants
+
+
+def _is_tunable(model: Model, kernel: Kernel) -> bool:
+    """The small-batch kernel has no variants, and a quantized GEMM is tuned only on tensor cores."""
+    families = {tactic.family for tactic in kernel.tactics if not tactic.refused}
+    return kernel.tactic != "small_batch" and (model.format is None or families != {"simt"})
 
 
 def _ladder(most: int) -> list[int]:
@@ -66,7 +72,7 @@ def tune(
             show(done, len(counts))
             plan = model.plan(device, count)
             gemms = [kernel for kernel in plan.kernels if kernel.step in ("up", "down")]
-            if not all(kernel.tuned or kernel.tactic == _UNTUNABLE for kernel in gemms):
+            if any(_is_tunable(model, kernel) and not kernel.tuned for kernel in gemms):
                 raise RuntimeError(f"{count} tokens could not be tuned; the winners for fewer are in {out}")
     problems = sorted(map(_with_gap, tuning.problems), key=lambda p: (-p["n"], p["k"], p["rows"]))
     if problems and _content(out) == before:

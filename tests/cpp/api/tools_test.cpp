@@ -82,6 +82,19 @@ TEST_F(Models, WithColumnMajorWeightsReachThePlannerAsSuch) {
   EXPECT_MENTIONS(explain(model, "A100"), "column-major");
 }
 
+TEST_F(Models, InAFormatGetThePassesThatTheCardNeeds) {
+  moiety_model model = kMixtral;
+  model.format = "fp8_block";
+  const auto has_step = [&](const char* card, const std::string& step) {
+    return test::mentions(explain(model, card), R"("step": ")" + step);
+  };
+  EXPECT_TRUE(has_step("H100", "recode") && !has_step("H100", "requantize"));
+  EXPECT_TRUE(has_step("L40S", "recode") && has_step("L40S", "requantize"));
+  EXPECT_FALSE(has_step("A100", "recode") || has_step("cpu", "recode"));
+  EXPECT_MENTIONS(model_refusal(&moiety_model::format, "fp6"), "format is 'fp6'");
+  EXPECT_MENTIONS(model_refusal(&moiety_model::group_size, 64), "model.format is not");
+}
+
 TEST_F(Models, KeepEveryKernelWithinAnSmCap) {
   moiety_model model = kMixtral;
   for (const char* card : {"T4", "A100", "H100"}) {
