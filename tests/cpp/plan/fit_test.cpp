@@ -1,6 +1,8 @@
 // Whatever the card and the problem, the planner offers only what can launch, and always something.
 #include <cmath>
 
+#include "src/formats/arrange.h"
+#include "src/formats/quantize.h"
 #include "src/plan/launch.h"
 #include "src/plan/planner.h"
 #include "src/plan/profiles.h"
@@ -133,6 +135,70 @@ TEST(Fit, ALayerOfAThousandTokensRunsOnTheTensorCoresOfAnL40S) {
         for (const TacticReport& tactic : choice.alternatives)
           EXPECT_TRUE(tactic.shared_bytes <= 101376 || !tactic.refused.empty()) << tactic.name;
       }
+    }
+  }
+}
+
+// The GEMMs of a layer in each format that `card` may be asked for, with x as the tensor cores take it.
+std::vector<GemmProblem> quantized_sweep(const DeviceProfile& card, DType type, i32 hidden,
+                                         i32 intermediate) {
+  using formats::Format;
+  std::vector<formats::Recipe> recipes{
+      {Format::int4, 16, true}, {Format::int8, 16, true}, {Format::int8, -1, true}};
+  for (const std::string_view name : formats::kFormatNames) recipes.push_back({formats::parse_format(name)});
+  std::vector<GemmProblem> problems;
+  for (const formats::Recipe& recipe : recipes) {
+    for (GemmProblem problem : {GemmProblem{up(type), 2048, 8, 2 * intermediate, hidden},
+                                GemmProblem{down(type), 2048, 8, hidden, intermediate}}) {
+      const formats::Layout layout = formats::layout_for(
+          {.type = type, .experts = problem.groups, .n = problem.n, .k = problem.k}, recipe);
+      GemmSpec& spec = problem.spec;
+      spec.codes = layout.codes;
+      spec.form = formats::form_for(layout, card.tensor_cores());
+      if (!spec.form.is_fp8()) {
+        problems.push_back(problem);
+        continue;
+      }
+      spec.input = DType::e4m3;
+      for (const ScaleSpan span : {ScaleSpan::none, ScaleSpan::row, ScaleSpan::block}) {
+        for (const bool fast : {false, true}) {
+          spec.x_scales = span;
+          spec.fast_accumulation = fast;
+          problems.push_back(problem);
+        }
+      }
+    }
+  }
+  return problems;
+}
+
+TEST(Fit, EveryFormatFitsEveryCardAndRunsOnItsTensorCores) {
+  for (const DeviceProfile& card : cards()) {
+    for (const auto& [hidden, intermediate] : {std::pair(1024, 512), {1024, 1024}, {7168, 2048}}) {
+      for (const DType type : {DType::bf16, DType::fp16}) {
+        const bool has_cores = type == DType::bf16 ? card.has_bf16_mma() : card.has_mma();
+        for (GemmProblem problem : quantized_sweep(card, type, hidden, intermediate)) {
+          SCOPED_TRACE(card.name + ", " + ops::describe(problem.spec.form));
+          for (const i32 rows : {1, 128, 2048, 1 << 20}) {
+            problem.rows = rows;
+            ASSERT_NO_FATAL_FAILURE(expect_all_to_launch(problem, card));
+            if (card.name == "future") continue;
+            ASSERT_EQ(choose_tactic(problem, card, "").tactic.report.family != "simt", has_cores) << rows;
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(Fit, AGemmThatRequantizesFitsWhereverItIsOffered) {
+  for (const DeviceProfile& card : cards()) {
+    for (GemmProblem problem : quantized_sweep(card, DType::bf16, 1024, 512)) {
+      problem.spec.requantizes = true;
+      EXPECT_EQ(has_tensor_cores_for(problem, card, ""), card.has_wgmma() && problem.spec.gather)
+          << card.name;
+      for (const Tactic& tactic : list_tactics(problem, card))
+        ASSERT_TRUE(tactic.refused() ? testing::AssertionSuccess() : can_launch(tactic, problem, card));
     }
   }
 }
