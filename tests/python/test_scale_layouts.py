@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import oracle
-from support.arrays import BF16, FP32, POISON, Guarded, offsets_of, place
+from support.arrays import BF16, FP16, FP32, POISON, Guarded, offsets_of, place
 from support.backends import every_device
 from support.compare import assert_close, raises
 from support.formats import (
@@ -23,6 +23,8 @@ import moiety
 GROUPS = {
     "uniform": [(256, 512)] * 3,
     "varying": [(130, 160), (0, 96), (1, 1), (128, 2880), (77, 0), (300, 33), (700, 1100)],
+    # Rows of whole vectors, with and without padding, and after a tensor that leaves them unaligned.
+    "wide": [(256, 1024), (300, 480), (1100, 1536), (3, 40), (130, 512)],
     "many": [(index % 7 * 9, index % 5 * 40) for index in range(1100)],
     "many-uniform": [(3, 40)] * 500,
     "none": [],
@@ -74,6 +76,16 @@ def test_both_directions_with_shapes_on_the_host_or_the_device(backend, columnwi
         assert torch.equal(default[: len(expected)].cpu(), expected) and not default[len(expected) :].any()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("operation", [moiety.swizzle_scales, moiety.unswizzle_scales])
+@both_ways
+def test_a_gpu_whose_warps_take_many_tiles_agrees_with_the_cpu(operation, columnwise):
+    shapes = [(4100, 8192), (33, 7), (9000, 2880)] * 16
+    source = random_bytes(40 * 2**20)
+    expected = operation(source, shapes, columnwise=columnwise)
+    assert torch.equal(operation(source.cuda(), shapes, columnwise=columnwise).cpu(), expected)
+
+
 @every_device
 def test_padding_of_the_input_is_not_copied(backend):
     scales = torch.full((256, 8), POISON, dtype=torch.uint8)
@@ -114,7 +126,14 @@ def test_shapes_on_the_gpu_cannot_reach_outside_either_buffer(columnwise):
     [
         ({"scales": random_bytes(2047)}, ValueError, "scales has shape [2047]|at least 2048 bytes|padded"),
         ({"scales": random_bytes(1039), "compact": True}, ValueError, "at least 1040 bytes|compact"),
-        ({"scales": random_bytes(256, 8)}, ValueError, "scales has shape [256, 8]|[bytes]"),
+        (
+            {"scales": random_bytes(256, 8)},
+            ValueError,
+            "[256, 8], but shapes[0] is [130, 160]|5 columns|flat",
+        ),
+        ({"scales": random_bytes(129, 5)}, ValueError, "scales has shape [129, 5]|at least 130 rows"),
+        ({"scales": random_bytes(130, 8)[:, :5]}, ValueError, "scales|dense"),
+        ({"scales": random_bytes(130, 5), "columnwise": True}, ValueError, "shape [130, 5]|[bytes]"),
         ({"scales": random_bytes(4096)[::2]}, ValueError, "scales|dense"),
         ({"scales": torch.ones(2048)}, TypeError, "scales has dtype float32|uint8"),
         ({"out": random_bytes(2000)}, ValueError, "out has shape [2000]|at least 2048 bytes|swizzled"),
@@ -140,7 +159,9 @@ COUNTS = [130, 0, 1, 256, 45] + [0, 3] * 20
 TAIL = 140
 
 
-@pytest.mark.parametrize(("columns", "dtype"), [(160, BF16), (141, FP32)])
+@pytest.mark.parametrize(
+    ("columns", "dtype"), [(160, BF16), (141, FP32), (288, FP32), (256, FP16), (136, BF16)]
+)
 @both_ways
 @every_device
 def test_grouped_rows_to_mxfp8_in_both_layouts(backend, columnwise, columns, dtype):
@@ -168,6 +189,18 @@ def test_grouped_rows_to_mxfp8_in_both_layouts(backend, columnwise, columns, dty
         )
 
 
+@pytest.mark.parametrize("columns", [20, 160, 256, 512, 2880])
+@every_device
+def test_a_matrix_of_scales_is_swizzled_by_group(backend, columns):
+    x = (torch.randn(sum(COUNTS) + TAIL, columns) * torch.rand(sum(COUNTS) + TAIL, 1) ** 8).to(backend.device)
+    expected = moiety.quantize_mxfp8(x, offsets_of(COUNTS, backend.device), swizzled=True).scales
+    scales, shapes = moiety.quantize_mxfp8(x).scales, [(rows, columns) for rows in COUNTS]
+    for given in (shapes, torch.tensor(shapes).to(backend.device)):
+        for source in (scales, scales[: sum(COUNTS)].clone()):
+            out = moiety.swizzle_scales(source, given)
+            assert torch.equal(out, expected[: len(out)]) and not expected[len(out) :].any()
+
+
 @every_device
 def test_mxfp8_rows_feed_a_grouped_gemm(backend):
     x, offsets = torch.randn(200, 96).to(backend.device, BF16), offsets_of([131, 0, 60], backend.device)
@@ -186,6 +219,19 @@ def test_nan_and_infinity_spoil_only_their_own_block(backend):
     values, scales = moiety.quantize_mxfp8(x.to(backend.device))
     assert scales.tolist() == [[255, 119], [119, 255]]
     assert values.float().isnan().sum(1).tolist() == [32, 32]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@both_ways
+def test_a_gpu_rounds_every_16_bit_value_as_the_cpu_does(columnwise, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype)
+    # Neighbours 128 apart span many binades, so some of each block become subnormal or zero.
+    x = torch.cat([values.view(-1, 128), values.view(-1, 128).T.reshape(-1, 128)])
+    on_cpu, on_gpu = (
+        moiety.quantize_mxfp8(x.to(device), columnwise=columnwise) for device in ("cpu", "cuda")
+    )
+    assert all(map(same_bits, on_gpu, on_cpu))
 
 
 @every_device
