@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/gemm.h"
+#include "kernels/common/slopes.h"
 
 namespace moiety {
 
@@ -11,6 +12,7 @@ struct EpilogueColumn {
   GateRows weight_rows;  // when ungated, both are the column
   float alpha, gate_bias, up_bias;
   ActivationParams activation;  // set only if the spec has them for each expert
+  float beta;                   // likewise, a gradient's
 };
 
 MOIETY_INLINE constexpr GateRows weight_rows_of(const GemmSpec& spec, i32 column, i32 columns) {
@@ -44,12 +46,18 @@ MOIETY_INLINE EpilogueColumn load_column(const GemmSpec& spec, const GemmParams&
     const auto parameter = [&](i32 i) { return p.expert_activation.load(spec.expert_activation, expert, i); };
     terms.activation = {parameter(0), parameter(1), parameter(2)};
   }
+  if (spec.gradient.beta != DType::none)
+    terms.beta = p.beta.data != nullptr ? p.beta.load(spec.gradient.beta, expert) : p.host_beta;
   return terms;
 }
 
+struct GateAndUp {
+  float gate, up;
+};
+
 // `row` must be in range. An ungated activation ignores `up`.
-MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column, i32 row,
-                           float gate, float up) {
+MOIETY_INLINE GateAndUp preactivate(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column,
+                                    i32 row, float gate, float up) {
   if (spec.alpha != DType::none) {
     gate *= column.alpha;
     up *= column.alpha;
@@ -67,15 +75,77 @@ MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const Epil
     gate += p.row_bias.load(spec.row_bias, row, column.weight_rows.gate);
     up += p.row_bias.load(spec.row_bias, row, column.weight_rows.up);
   }
-  const ActivationParams& parameters =
-      spec.expert_activation != DType::none ? column.activation : p.activation;
-  const float value = activate(spec.activation, parameters, gate, up);
+  return {gate, up};
+}
+
+MOIETY_INLINE const ActivationParams& parameters_of(const GemmSpec& spec, const GemmParams& p,
+                                                    const EpilogueColumn& column) {
+  return spec.expert_activation != DType::none ? column.activation : p.activation;
+}
+
+MOIETY_INLINE float scale_row(const GemmSpec& spec, const GemmParams& p, i32 row, float value) {
   return spec.row_scale != DType::none ? value * p.row_scale.load(spec.row_scale, row) : value;
+}
+
+MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column, i32 row,
+                           GateAndUp z) {
+  return scale_row(spec, p, row, activate(spec.activation, parameters_of(spec, p, column), z.gate, z.up));
+}
+
+MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column, i32 row,
+                           float gate, float up) {
+  return finish(spec, p, column, row, preactivate(spec, p, column, row, gate, up));
 }
 
 MOIETY_INLINE void store_output(const GemmSpec& spec, const GemmParams& p, i32 row, i32 column, float value) {
   p.out.store(spec.output, row, column,
               spec.accumulate ? value + p.out.load(spec.output, row, column) : value);
+}
+
+// See GradientSpec.
+struct Gradient {
+  GateAndUp input;  // for out
+  float kept_activation, row_sum;
+};
+
+// The columns of the preactivation, and of out, that belong to one of a gradient's sums.
+MOIETY_INLINE constexpr GateRows gradient_columns(const GradientSpec& spec, i32 column, i32 columns) {
+  return is_gated(spec.activation) ? gate_rows(spec.layout, column, columns) : GateRows{column, column};
+}
+
+// `z` is as it is stored.
+MOIETY_INLINE Gradient differentiate(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column,
+                                     i32 row, float sum, GateAndUp z) {
+  const float r = spec.alpha != DType::none ? sum * column.alpha : sum;
+  if (spec.gradient.beta != DType::none) z = {z.gate * column.beta, z.up * column.beta};
+  const Slopes slopes = slopes_of(spec.gradient.activation, parameters_of(spec, p, column), z.gate, z.up);
+  const float scaled = scale_row(spec, p, row, r);
+  return {
+      {scaled * slopes.gate, scaled * slopes.up}, scale_row(spec, p, row, slopes.value), r * slopes.value};
+}
+
+// All that one sum, or one gate and up, leads to, by single elements. Returns its part of the row's sum.
+MOIETY_INLINE float store_all(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& terms, i32 row,
+                              i32 column, float gate, float up) {
+  if (!spec.gradient.present) {
+    const GateAndUp z = preactivate(spec, p, terms, row, gate, up);
+    if (spec.preactivation != DType::none) {
+      p.preactivation.store(spec.preactivation, row, terms.weight_rows.gate, z.gate);
+      if (is_gated(spec.activation))
+        p.preactivation.store(spec.preactivation, row, terms.weight_rows.up, z.up);
+    }
+    store_output(spec, p, row, column, finish(spec, p, terms, row, z));
+    return 0;
+  }
+  const GateRows at = gradient_columns(spec.gradient, column, p.columns);
+  const Gradient gradient = differentiate(spec, p, terms, row, gate,
+                                          {p.preactivation.load(spec.preactivation, row, at.gate),
+                                           p.preactivation.load(spec.preactivation, row, at.up)});
+  p.out.store(spec.output, row, at.gate, gradient.input.gate);
+  if (is_gated(spec.gradient.activation)) p.out.store(spec.output, row, at.up, gradient.input.up);
+  if (spec.gradient.keeps_activation)
+    p.kept_activation.store(spec.output, row, column, gradient.kept_activation);
+  return gradient.row_sum;
 }
 
 }  // namespace moiety

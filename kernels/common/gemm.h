@@ -6,6 +6,20 @@
 
 namespace moiety {
 
+// Makes a GEMM the backward pass through an activation; its own is then the identity. With r = alpha * sum
+// and z = beta * preactivation, out is the gradient in z of row_scale * r * activation(z). So when that is
+// gated, out has twice the GEMM's columns.
+struct GradientSpec {
+  bool present;
+  Activation activation;
+  GateLayout layout;
+  DType beta;             // `none` if absent
+  bool keeps_activation;  // also writes row_scale * activation(z)
+  bool sums_rows;         // also writes parts of each row's sum of r * activation(z)
+
+  bool operator==(const GradientSpec&) const = default;
+};
+
 struct GemmSpec {
   DType input;  // of x, and of weights that are not quantized
   DType output;
@@ -21,6 +35,10 @@ struct GemmSpec {
   ScaleSpan x_scales;                // of a narrow x
   bool fast_accumulation;            // FP8 sums may stay in the tensor cores, which keep fewer bits
   bool requantizes;                  // once rounded to `output`, a GLU's result is stored as e4m3 in blocks
+  // The activation's input, with a column for each row of the weights. A gradient reads it, and any other
+  // GEMM writes it. `none` if absent. `out_storage` holds for it too, and for a gradient's kept activation.
+  DType preactivation;
+  GradientSpec gradient;
 
   MOIETY_INLINE constexpr packed::Unit unit() const { return {codes, form}; }
   MOIETY_INLINE constexpr DType weights() const { return codes != DType::none ? codes : input; }
@@ -58,6 +76,16 @@ struct GemmParams {
   // Read only if the spec has codes.
   WeightScales w_scales;
   InputScales x_scales;  // by row of x
+
+  // The groups go on from those of another launch: the first starts at offsets[-1], clamped into [0, rows].
+  bool continues;
+
+  Matrix preactivation;  // `zero_tail` covers it if it is written
+  // Read only by a gradient. Its `columns` are n, whatever out's are.
+  Vector beta;  // like alpha
+  float host_beta;
+  Matrix kept_activation;  // [rows, n] in out's type
+  Matrix row_sums;         // float32 [rows, GemmStep::row_sum_parts()]; written up to the last offset
 
   // Read only if the spec requantizes.
   InputScales out_scale;  // a static one, if present

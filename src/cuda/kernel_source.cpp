@@ -20,6 +20,12 @@ std::string literal(const WeightForm& form) {
                 literal(scales), ", ", literal(zeros), ", ", int{group}, "}");
 }
 
+std::string literal(const GradientSpec& spec) {
+  const auto& [present, activation, layout, beta, keeps_activation, sums_rows] = spec;
+  return concat("GradientSpec{", literal(present), ", ", literal(activation), ", ", literal(layout), ", ",
+                literal(beta), ", ", literal(keeps_activation), ", ", literal(sums_rows), "}");
+}
+
 // Callers take their struct apart with a structured binding, which stops compiling when it gains a field.
 template <class... Fields>
 std::string constant(const char* declaration, const Fields&... fields) {
@@ -28,10 +34,11 @@ std::string constant(const char* declaration, const Fields&... fields) {
 
 std::string constant(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] = spec;
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
+               preactivation, gradient] = spec;
   return constant("GemmSpec kSpec", input, output, alpha, bias, row_bias, row_scale, activation, layout,
                   gather, accumulate, x, w, out, x_scale, expert_activation, codes, form, x_scales,
-                  fast_accumulation, requantizes);
+                  fast_accumulation, requantizes, preactivation, gradient);
 }
 
 std::string configuration(const char* header, const std::string& constants) {

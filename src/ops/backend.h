@@ -46,6 +46,13 @@ class GemmStep : public Step<GemmParams> {
  public:
   // Whether GemmParams::tile_counter is worth a launch of its own to zero.
   virtual bool wants_tile_counter() const { return false; }
+  // The columns of GemmParams::row_sums. A row's sum is theirs, in order.
+  virtual i32 row_sum_parts() const { return 0; }
+};
+
+class WgradStep : public Step<WgradParams> {
+ public:
+  virtual size_t scratch_bytes() const { return 0; }
 };
 
 // Copies a small host block to the device in stream order. The bytes travel as kernel arguments: the source
@@ -67,6 +74,10 @@ class Backend {
 
   // An empty `tactic` leaves the choice to the back end. An unknown or refused one is MOIETY_BAD_VALUE.
   virtual std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const = 0;
+  virtual std::unique_ptr<WgradStep> wgrad(const WgradProblem& /*problem*/,
+                                           std::string_view /*tactic*/) const {
+    return nullptr;
+  }
   virtual std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const = 0;
   virtual std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const = 0;
   virtual std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const = 0;

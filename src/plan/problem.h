@@ -6,6 +6,7 @@
 #include "kernels/common/gemm.h"
 #include "kernels/common/moe.h"
 #include "kernels/common/recode.h"
+#include "kernels/common/wgrad.h"
 
 namespace moiety {
 
@@ -17,6 +18,14 @@ struct GemmProblem {
 
   i32 columns() const { return is_gated(spec.activation) ? n / 2 : n; }
   bool operator==(const GemmProblem&) const = default;
+};
+
+struct WgradProblem {
+  WgradSpec spec;
+  i32 rows, groups, n, k;  // the step takes any number of rows up to these
+  int max_sms = 0;
+
+  bool operator==(const WgradProblem&) const = default;
 };
 
 // A GEMM of a layer that is not sorted. Its rows are the slots of `tokens` tokens; it also serves fewer.

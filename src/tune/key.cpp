@@ -33,7 +33,8 @@ std::string word_if_present(const char* name, DType type) {
 // The structured bindings here and below stop compiling when their struct gains a field.
 std::string words_for(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] = spec;
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
+               preactivation, gradient] = spec;
   return concat("input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
                 " bias=", describe(bias), " row_bias=", describe(row_bias),
                 " row_scale=", describe(row_scale), " activation=", describe(activation),

@@ -50,8 +50,8 @@ void pack_strip(char* strip, packed::Unit unit, const Grid& codes, const WeightS
 
 Workload::Workload(const GemmProblem& problem) : problem_(problem) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
-               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] =
-      problem.spec;  // a new field may need an operand
+               out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
+               preactivation, gradient] = problem.spec;  // a new field may need an operand
   const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem;
   // The sums have a deviation of 1.
   const i32 x_rows = gather ? gathered_rows(problem) : rows;

@@ -46,7 +46,8 @@ TEST(TuningKeys, ChangeWithEveryFieldOfTheProblemAndTheCard) {
     field = before;
   };
   auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w, out,
-         x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes] = problem.spec;
+         x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes, preactivation,
+         gradient] = problem.spec;
   for (DType* type :
        {&input, &output, &alpha, &bias, &row_bias, &row_scale, &x_scale, &expert_activation, &codes})
     change(*type, DType::fp16);
