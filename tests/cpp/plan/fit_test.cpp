@@ -101,7 +101,8 @@ void expect_all_to_launch(const GemmProblem& problem, const DeviceProfile& card)
   for (const Tactic& tactic : list_tactics(problem, card)) {
     if (tactic.refused()) {
       ASSERT_TRUE(tactic.report.refused.starts_with("needs ") ||
-                  tactic.report.refused.starts_with("gathers "))
+                  tactic.report.refused.starts_with("gathers ") ||
+                  tactic.report.refused.starts_with("takes "))
           << tactic.report.refused;
     } else {
       ASSERT_TRUE(can_launch(tactic, problem, card));
