@@ -39,7 +39,7 @@ struct Pace {
 double speed_of(const GemmSpec& spec) { return is_fp8(spec.input) ? 2 : 1; }
 
 Pace pace_of(const wgmma::Tactic& kernel, const GemmSpec& spec, const DeviceProfile& /*device*/) {
-  const double spare_stages = kernel.stages * kernel.blocks_per_sm - 2;
+  const double spare_stages = std::max(kernel.stages * kernel.blocks_per_sm - 2.0, 0.5);
   const bool alone = kernel.consumers * kernel.blocks_per_sm == 1;
   const double promotion = operand_tile::promotes(spec) ? (alone ? 300 : 150) : 0;
   return {.weight_rows = 1.0 * kernel.weight_rows(),
