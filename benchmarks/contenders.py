@@ -137,6 +137,17 @@ def deepgemm_gemm(w: Tensor, batch: Batch) -> Call:
     return lambda: gemm(x, w, out, groups)
 
 
+def moiety_router(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    import moiety
+
+    return moiety.route(logits, top_k)
+
+
+def torch_router(logits: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    top, ids = logits.topk(top_k)
+    return ids, top.softmax(-1, dtype=torch.float32)
+
+
 LAYERS: dict[str, Callable[[Layer, Batch], LayerCall]] = {
     "transformers": transformers_layer,
     "torch": torch_layer,
@@ -146,3 +157,4 @@ LAYERS: dict[str, Callable[[Layer, Batch], LayerCall]] = {
     "mma": mma_layer,
 }
 GEMMS = {"torch": torch_gemm, "deepgemm": deepgemm_gemm, "moiety": moiety_gemm, "mma": mma_gemm}
+ROUTERS = {"transformers": torch_router, "moiety": moiety_router}  # of the contenders that train

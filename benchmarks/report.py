@@ -15,7 +15,11 @@ RECORDED = Path(__file__).with_name("recorded-h100.csv")
 READ_MIB = (16, 2048)  # reading time is the line through these two sizes
 CASE_KEYS = ("suite", "model", "tokens", "gemm")
 FP8_SUITES = ("fp8", "fp8_channel")  # the other formats keep x in 16 bits
-ERRORS = {"error": "the unquantized weights", "dequantized_error": "the dequantized weights"}
+ERRORS = {
+    "error": "the unquantized weights",
+    "dequantized_error": "the dequantized weights",
+    "gradient_error": "float32 gradients",
+}
 LAYER_REGIMES = {
     "single": 4,
     "decode": 128,
@@ -50,6 +54,8 @@ def label(row: Mapping[str, Any]) -> str:
 def regime(row: Mapping[str, Any]) -> str:
     if row["suite"] == "gemm":
         return "one GEMM"
+    if row["suite"] == "train":
+        return "bf16 layer, forward and backward"
     return f"{row['suite']} layer, " + next(
         name for name, most in LAYER_REGIMES.items() if row["tokens"] <= most
     )
@@ -131,6 +137,18 @@ def error_lines(suite: str, rows: list[dict[str, Any]]) -> Iterable[str]:
             yield f"{suite} layer, largest relative error against {oracle}: {errors[worst]:.1e}, {worst}"
 
 
+def train_lines(rows: list[dict[str, Any]]) -> Iterable[str]:
+    """A third of a step's arithmetic is in the forward pass."""
+    for row in rows:
+        for name in row.get("forward_us", {}):
+            forward = row["flops"] / 3 / row["forward_us"][name] / 1e6
+            backward = row["flops"] * 2 / 3 / row["backward_us"][name] / 1e6
+            yield (
+                f"  {label(row):30} {name:12} {row['us'][name]:7.0f} us; TFLOP/s {forward:3.0f} forward, "
+                f"{backward:3.0f} backward; {row['saved_mib'][name]:5.0f} MiB saved"
+            )
+
+
 def summary(run: Run) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run.ceilings["versions"].items())
     lines = [f"{run.ceilings['card']}; {versions}; dense BF16 at {run.ceilings['bf16_tflops']:.0f} TFLOP/s"]
@@ -141,7 +159,8 @@ def summary(run: Run) -> str:
     for suite in dict.fromkeys(row["suite"] for row in run.rows):
         for name in dict.fromkeys(case.regime for case in run.cases if case.suite == suite):
             lines += [name, *regime_lines([case for case in run.cases if case.regime == name])]
-        lines += error_lines(suite, [row for row in run.rows if row["suite"] == suite])
+        rows = [row for row in run.rows if row["suite"] == suite]
+        lines += [*train_lines(rows), *error_lines(suite, rows)]
     for row in run.rows:
         lines += [f"{name} FAILED on {label(row)}: {why}" for name, why in row.get("failed", {}).items()]
     return "\n".join(lines)

@@ -17,7 +17,8 @@ from typing import Any
 import glue
 import report
 import torch
-from contenders import GEMMS, LAYERS, MODULES, Call
+import training
+from contenders import GEMMS, LAYERS, MODULES, ROUTERS, Call
 from torch import Tensor
 from work import BF16, WORKLOADS, Batch, Layer, Workloads, error, normal, reference
 
@@ -46,8 +47,8 @@ QUANTIZED = {
     "mxfp8": Quantization("mxfp8", 1 + 1 / 32),
     "nvfp4": Quantization("nvfp4", 1 / 2 + 1 / 16),
 }
-SUITES = ["bf16", "gemm", *QUANTIZED]
-USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4"]
+SUITES = ["bf16", "gemm", *QUANTIZED, "train"]
+USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4", "train"]
 
 
 def replay_us(calls: Sequence[Call]) -> float:
@@ -151,6 +152,19 @@ def gemm_rows(layer: Layer, tokens: int, names: list[str]) -> Iterator[Row]:
         }
 
 
+def train_rows(layer: Layer, workloads: Workloads, model: str, names: list[str]) -> Iterator[Row]:
+    expert_size = 3 * layer.hidden * layer.intermediate
+    names = [name for name in ROUTERS if name in names]
+    for tokens in workloads.train_tokens[model] if names else ():
+        torch.manual_seed(tokens)
+        yield {
+            "tokens": tokens,
+            "flops": 3 * 2 * tokens * layer.top_k * expert_size,
+            "bytes": 3 * BF16_BYTES * layer.experts * expert_size,  # read in each pass, and the gradient
+            **measured(names, training.Step(layer, tokens, workloads.train_router).measure),
+        }
+
+
 def suite_rows(suite: str, layer: Layer, workloads: Workloads, names: list[str]) -> Iterator[Row]:
     rows: Callable[[Layer, int, list[str]], Iterator[Row]] = gemm_rows
     if suite == "bf16":
@@ -174,7 +188,11 @@ def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]
     """`contenders` are by suite."""
     layer = workloads.layer(model)
     for suite, names in contenders.items():
-        for row in suite_rows(suite, layer, workloads, names):
+        if suite == "train":
+            rows = train_rows(layer, workloads, model, names)
+        else:
+            rows = suite_rows(suite, layer, workloads, names)
+        for row in rows:
             yield {"suite": suite, "model": model, **row}
         torch.cuda.empty_cache()  # quantized weights take their memory from the driver
 
@@ -201,6 +219,7 @@ def main() -> None:
     workloads = Workloads(args.workloads)
     if args.tokens:
         workloads.tokens = dict.fromkeys(workloads.tokens, args.tokens)
+        workloads.train_tokens = dict.fromkeys(workloads.train_tokens, args.tokens)
     if unknown := set(args.models or ()) - set(workloads.models):
         parser.error(f"no model is named {', '.join(unknown)}; expected one of {', '.join(workloads.models)}")
     if not torch.cuda.is_available():

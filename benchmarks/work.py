@@ -14,6 +14,7 @@ from torch import Tensor
 BF16 = torch.bfloat16
 WORKLOADS = Path(__file__).with_name("workloads.json")
 CHECKED_TOKENS = 32
+TRAIN_TOKENS = [16384]  # unless a model lists its own
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Workloads:
         self.folder = path.parent
         self.models: dict[str, dict[str, Any]] = listed["models"]
         self.tokens: dict[str, list[int]] = {"layer": listed["tokens"], "gemm": listed["gemm_tokens"]}
+        self.train_tokens = {name: m.pop("train_tokens", TRAIN_TOKENS) for name, m in self.models.items()}
+        self.train_router: bool = listed.get("train_router", False)
 
     def layer(self, model: str) -> Layer:
         shape = dict(self.models[model])
