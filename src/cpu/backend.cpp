@@ -9,6 +9,7 @@
 #include "src/cpu/moe.h"
 #include "src/cpu/route.h"
 #include "src/cpu/tactics.h"
+#include "src/cpu/wgrad.h"
 #include "src/support/error.h"
 
 namespace moiety::cpu {
@@ -27,10 +28,12 @@ const Tactic& choose(const std::vector<Tactic>& tactics, std::string_view name) 
   return *found;
 }
 
-class CpuGemm final : public GemmStep {
+// A step that runs on one of the GEMM's kernels.
+template <class Base>
+class OnKernel : public Base {
  public:
-  CpuGemm(const GemmSpec& spec, std::string_view tactic)
-      : spec_(spec), tactics_(tactics_for(spec)), chosen_(choose(tactics_, tactic)) {}
+  OnKernel(const GemmSpec& spec, std::string_view tactic)
+      : tactics_(tactics_for(spec)), chosen_(choose(tactics_, tactic)) {}
 
   StepReport report() const override {
     StepReport report{.family = kFamily, .tactic = chosen_.name};
@@ -40,14 +43,40 @@ class CpuGemm final : public GemmStep {
     return report;
   }
 
+ protected:
+  const Kernel& kernel() const { return *chosen_.kernel; }
+
+ private:
+  std::vector<Tactic> tactics_;
+  Tactic chosen_;
+};
+
+class CpuGemm final : public OnKernel<GemmStep> {
+ public:
+  CpuGemm(const GemmProblem& problem, std::string_view tactic)
+      : OnKernel(problem.spec, tactic), spec_(problem.spec), n_(problem.n) {}
+
+  i32 row_sum_parts() const override { return spec_.gradient.sums_rows ? ceil_div(n_, kRowSumColumns) : 0; }
   void run(const GemmParams& params, Stream /*stream*/) const override {
-    grouped_gemm(*chosen_.kernel, spec_, params);
+    grouped_gemm(kernel(), spec_, params);
   }
 
  private:
   GemmSpec spec_;
-  std::vector<Tactic> tactics_;
-  Tactic chosen_;
+  i32 n_;
+};
+
+class CpuWgrad final : public OnKernel<WgradStep> {
+ public:
+  CpuWgrad(const WgradSpec& spec, std::string_view tactic)
+      : OnKernel({.input = spec.input}, tactic), spec_(spec) {}
+
+  void run(const WgradParams& params, Stream /*stream*/) const override {
+    grouped_wgrad(kernel(), spec_, params);
+  }
+
+ private:
+  WgradSpec spec_;
 };
 
 class CpuBackend final : public Backend {
@@ -55,7 +84,11 @@ class CpuBackend final : public Backend {
   std::string name() const override { return "CPU"; }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const override {
-    return std::make_unique<CpuGemm>(problem.spec, tactic);
+    return std::make_unique<CpuGemm>(problem, tactic);
+  }
+
+  std::unique_ptr<WgradStep> wgrad(const WgradProblem& problem, std::string_view tactic) const override {
+    return std::make_unique<CpuWgrad>(problem.spec, tactic);
   }
 
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& /*problem*/) const override {

@@ -9,6 +9,8 @@ constexpr i32 kCacheLine = 64;
 // A block starts at a multiple of this many columns, and kernels may compute a span's sums up to the next
 // one.
 constexpr i32 kColumnGranule = 64;
+// The columns behind each part of a gradient's row sums.
+constexpr i32 kRowSumColumns = kColumnGranule;
 // The most weight rows in a block.
 constexpr i32 kMaxBlockWidth = 1024;
 // A spare cache line after each row of sums keeps the rows out of each other's cache sets.
@@ -30,7 +32,7 @@ MOIETY_INLINE constexpr i32 even_share(i32 total, i32 limit, i32 granule) {
   return round_up(ceil_div<i64>(total, ceil_div(total, limit)), i64{granule});
 }
 
-// A range of k.
+// A range of k, or of any other axis.
 struct Range {
   i32 first, depth;
 };

@@ -2,29 +2,22 @@
 // values for those absent, so that the shared arithmetic runs under a constant spec and is vectorised.
 #pragma once
 
-#include "kernels/common/epilogue.h"
-#include "src/cpu/block.h"
-#include "src/cpu/dispatch.h"
+#include "src/cpu/gradient_epilogue.h"
+#include "src/cpu/staged_columns.h"
 
 namespace moiety::cpu::MOIETY_ISA::epilogue {
 
-// A value for each column's gate row and up row.
-struct GateAndUp {
-  float values[2 * kMaxBlockWidth];
-
-  static constexpr GateRows rows_of(i32 column) { return {column, kMaxBlockWidth + column}; }
-  void set(i32 column, float gate, float up) {
-    values[rows_of(column).gate] = gate;
-    values[rows_of(column).up] = up;
-  }
-};
-
 struct alignas(kCacheLine) Stage {
-  GateAndUp bias, row_bias, deinterleaved;
+  Pairs bias, row_bias, deinterleaved, preactivation;
   float outputs[kMaxBlockWidth];
   GateRows weight_rows[kMaxBlockWidth];
   float alpha, x_scale, row_scale;
   ActivationParams activation;
+
+  MOIETY_INLINE EpilogueColumn column(i32 index, float scale) const {
+    const GateRows rows = Pairs::rows_of(index);
+    return {rows, scale, bias.values[rows.gate], bias.values[rows.up]};
+  }
 };
 
 template <Activation kKind>
@@ -40,10 +33,18 @@ void finish_row(const Block& block, const float* __restrict gates, const float* 
                           .row_scale = {&row_scale, 0},
                           .activation = stage.activation};
   const float scale = stage.alpha * stage.x_scale;
+  for (i32 i = 0, columns = block.columns; i < columns; ++i)
+    stage.outputs[i] = finish(kSpec, staged, stage.column(i, scale), 0, gates[i], ups[i]);
+}
+
+inline void preactivate_row(const Block& block, const float* __restrict gates, const float* __restrict ups,
+                            Stage& stage) {
+  constexpr GemmSpec kSpec{.alpha = DType::fp32, .bias = DType::fp32, .row_bias = DType::fp32};
+  const GemmParams staged{.row_bias = {stage.row_bias.values, 0, 1}};
+  const float scale = stage.alpha * stage.x_scale;
   for (i32 i = 0, columns = block.columns; i < columns; ++i) {
-    const GateRows rows = GateAndUp::rows_of(i);
-    const EpilogueColumn column{rows, scale, stage.bias.values[rows.gate], stage.bias.values[rows.up]};
-    stage.outputs[i] = finish(kSpec, staged, column, 0, gates[i], ups[i]);
+    const GateAndUp z = preactivate(kSpec, staged, stage.column(i, scale), 0, gates[i], ups[i]);
+    stage.preactivation.set(i, z.gate, z.up);
   }
 }
 
@@ -82,6 +83,7 @@ inline void stage_row(const Block& block, i32 row, Stage& stage) {
 
 inline void finish_block(const Block& block) {
   const GemmSpec& spec = block.spec;
+  if (spec.gradient.present) return finish_gradient(block);
   const bool interleaved = is_gated(spec.activation) && block.spans[1].count == 0;
   Stage stage;
   stage_columns(block, stage);
@@ -95,7 +97,12 @@ inline void finish_block(const Block& block) {
         stage.deinterleaved.set(i, gates[rows.gate - first], gates[rows.up - first]);
       }
       gates = stage.deinterleaved.values;
-      ups = gates + GateAndUp::rows_of(0).up;
+      ups = gates + Pairs::rows_of(0).up;
+    }
+    if (spec.preactivation != DType::none) {
+      preactivate_row(block, gates, ups, stage);
+      StagedColumns{block, is_gated(spec.activation), spec.layout}.store(
+          spec.preactivation, block.params.preactivation, block.first_row + row, stage.preactivation.values);
     }
     with_constant<Activation::identity, Activation::reglu>(
         spec.activation, [&]<Activation kKind>() { finish_row<kKind>(block, gates, ups, stage); });

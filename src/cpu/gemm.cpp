@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <memory>
 
 #include "kernels/common/epilogue.h"
 #include "src/cpu/moe.h"
+#include "src/cpu/thread_memory.h"
 #include "src/cpu/threads.h"
 
 namespace moiety::cpu {
@@ -17,6 +17,11 @@ struct Group {
   i32 begin = 0, end = 0;
   i32 band_rows = 0, bands = 0;
 
+  // What comes before the first group.
+  static Group start_of(const GemmParams& p) {
+    return {.end = p.continues ? static_cast<i32>(std::clamp<i64>(p.offsets[-1], 0, p.rows)) : 0};
+  }
+
   void advance(const Kernel& kernel, const GemmParams& p) {
     begin = end;
     end = static_cast<i32>(std::clamp<i64>(p.offsets[++index], begin, p.rows));
@@ -27,14 +32,17 @@ struct Group {
 };
 
 struct Survey {
-  i32 used_rows = 0, bands = 0, tallest_band = 0;
+  i32 first_row = 0, end_row = 0;
+  i32 bands = 0, tallest_band = 0;
 };
 
 Survey survey_groups(const Kernel& kernel, const GemmParams& p) {
-  Survey survey;
-  for (Group group; group.index + 1 < p.groups;) {
+  Group group = Group::start_of(p);
+  Survey survey{group.end, group.end};
+  while (group.index + 1 < p.groups) {
     group.advance(kernel, p);
-    survey = {group.end, survey.bands + group.bands, greater(survey.tallest_band, group.band_rows)};
+    survey = {survey.first_row, group.end, survey.bands + group.bands,
+              greater(survey.tallest_band, group.band_rows)};
   }
   return survey;
 }
@@ -78,26 +86,16 @@ Block make_block(const GemmSpec& spec, const GemmParams& p, const Group& group, 
   };
 }
 
-// The calling thread keeps its whole team's scratch, so nothing is allocated inside a parallel region.
-Scratch* scratch_for(int threads) {
-  thread_local std::unique_ptr<Scratch[]> scratch;
-  thread_local int capacity = 0;
-  if (capacity < threads) {
-    scratch = std::make_unique_for_overwrite<Scratch[]>(threads);
-    capacity = threads;
-  }
-  return scratch.get();
-}
-
 void compute_blocks(const Kernel& kernel, const GemmSpec& spec, const GemmParams& p, const Survey& survey) {
-  const int threads = threads_for(static_cast<double>(survey.used_rows) * p.n * greater(p.k, 1));
+  const int threads =
+      threads_for(static_cast<double>(survey.end_row - survey.first_row) * p.n * greater(p.k, 1));
   const i32 block_columns = choose_block_columns(kernel, spec, p, survey, threads);
   const i64 strips = ceil_div(p.columns, block_columns);
-  Scratch* const scratch = scratch_for(threads);
+  Scratch* const scratch = memory_for<Scratch>(threads);
 
   std::atomic<i64> next = 0;
   on_threads(threads, [&](int thread) {
-    Group group;
+    Group group = Group::start_of(p);
     i64 group_start = 0;  // the number of its first block
     for (i64 index = next++; index < survey.bands * strips; index = next++) {
       while (group.bands == 0 || index >= group_start + group.bands * strips) {
@@ -112,13 +110,20 @@ void compute_blocks(const Kernel& kernel, const GemmSpec& spec, const GemmParams
   });
 }
 
+void zero_tail(const GemmSpec& spec, const GemmParams& p, i32 first_row) {
+  const bool doubled = spec.gradient.present && is_gated(spec.gradient.activation);
+  zero_rows(spec.output, p.out, first_row, p.rows, doubled ? 2 * p.columns : p.columns);
+  if (spec.preactivation != DType::none && !spec.gradient.present)
+    zero_rows(spec.preactivation, p.preactivation, first_row, p.rows, p.n);
+}
+
 }  // namespace
 
 void grouped_gemm(const Kernel& kernel, const GemmSpec& spec, const GemmParams& params) {
   if (params.rows == 0 || params.columns == 0) return;
   const Survey survey = survey_groups(kernel, params);
-  if (survey.used_rows > 0) compute_blocks(kernel, spec, params, survey);
-  if (params.zero_tail) zero_rows(spec.output, params.out, survey.used_rows, params.rows, params.columns);
+  if (survey.bands > 0) compute_blocks(kernel, spec, params, survey);
+  if (params.zero_tail) zero_tail(spec, params, survey.end_row);
 }
 
 }  // namespace moiety::cpu
