@@ -128,6 +128,11 @@ void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn
   jobs.push_back(
       {"combine by vectors", target, cuda::combine_source({type, fp32, type, true, even ? none : fp32})});
   jobs.push_back({"combine by elements", target, cuda::combine_source({type, type, fp32, false})});
+  jobs.push_back({"column_sums", target, cuda::column_sums_source({type, even})});
+  jobs.push_back({"row_sums", target, cuda::row_sums_source({})});
+  jobs.push_back(
+      {"row_sums with a dot product", target, cuda::row_sums_source({type, turn < 4 ? type : fp32, !even})});
+  jobs.push_back({"route_gradient", target, cuda::route_gradient_source()});
   jobs.push_back({"upload", target, cuda::upload_source(even ? kFewUploadWords : kMostUploadWords)});
 }
 
@@ -216,6 +221,7 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
                   cuda::recode_source({turn % 2 == 0 ? e4m3 : e2m1x2, bf16, ScaleSpan::none, turn % 4 < 2})});
   const auto bit = [turn](size_t place) { return (turn >> place & 1) != 0; };
   jobs.push_back({"convert", device.target(), cuda::convert_source()});
+  jobs.push_back({"dequantize", device.target(), cuda::dequantize_source()});
   jobs.push_back({"swizzle", device.target(), cuda::swizzle_source({bit(0), bit(1), bit(2)})});
   jobs.push_back({"mxfp8", device.target(),
                   cuda::mxfp8_source({bit(2) ? bf16 : fp32, bit(1), bit(0), !bit(1) && turn != 0})});

@@ -1,4 +1,4 @@
-// Quantizing, packing and dequantizing weights, as passes of independent tasks. Every back end runs the same
+// Quantizing and packing weights, as passes of independent tasks. Every back end runs the same
 // tasks, so they all give the same codes and scales.
 #pragma once
 
@@ -10,12 +10,11 @@ enum class Pass : u8 {
   measure,        // the largest magnitude of each row
   choose_scales,  // each block's scale and zero point; the global scales must be set
   encode,
-  decode,
   pack,  // from `codes` and `scales` to `units`
   unpack,
 };
 
-constexpr i32 kSegment = 32;  // the columns that one task encodes or decodes
+constexpr i32 kSegment = 32;  // the columns that one task encodes
 
 constexpr int kThreads = 256;
 
@@ -106,7 +105,7 @@ MOIETY_INLINE void choose_scale(const Params& p, Task block) {
 }
 
 // A segment holds whole bytes, so no two tasks share one.
-MOIETY_INLINE void convert_segment(const Params& p, Task task) {
+MOIETY_INLINE void encode_segment(const Params& p, Task task) {
   const Matrix values = p.values.matrix(p.type, task.expert);
   u8* const codes = static_cast<u8*>(p.codes.data) + p.codes.start_of(task.expert, task.row);
   const DType type = p.codes.type;
@@ -114,24 +113,12 @@ MOIETY_INLINE void convert_segment(const Params& p, Task task) {
   RowScales(p.scales, task.expert, task.row)
       .for_each_run(first, lesser(first + kSegment, p.k), [&](i32 from, i32 to, Affine affine) {
         for (i32 column = from; column < to; ++column) {
-          if (p.pass == Pass::decode) {
-            values.store(p.type, task.row, column, affine(load_code(type, {codes, 0, 1}, 0, column)));
-            continue;
-          }
           const u32 code =
               encode(type, values.load(p.type, task.row, column) / affine.scale + affine.zero_point);
           u8& byte = codes[is_paired(type) ? column / 2 : column];
           byte = is_paired(type) && column % 2 == 1 ? byte | code << 4 : code;
         }
       });
-}
-
-MOIETY_INLINE void decode_packed_segment(const Params& p, Task task) {
-  const Matrix values = p.values.matrix(p.type, task.expert);
-  const Matrix units = p.units.matrix(DType::uint8, task.expert);
-  const RowScales scales(p.scales, task.expert, task.row);
-  for (i32 column = task.column * kSegment; column < lesser((task.column + 1) * kSegment, p.k); ++column)
-    values.store(p.type, task.row, column, scales.weight({p.codes.type, p.form}, units, task.row, column));
 }
 
 MOIETY_INLINE packed::UnitRow unit_row(const Params& p, Task task) {
@@ -150,7 +137,7 @@ MOIETY_INLINE void run(const Params& p, Task task) {
     case Pass::choose_scales: return choose_scale(p, task);
     case Pass::pack: return unit_row(p, task).move<false>(p.codes, p.scales);
     case Pass::unpack: return unit_row(p, task).move<true>(p.codes, p.scales);
-    default: return p.form.is_packed() ? decode_packed_segment(p, task) : convert_segment(p, task);
+    default: return encode_segment(p, task);
   }
 }
 

@@ -42,6 +42,7 @@ struct SortParams {
   float* weight_of_row;  // likewise
   u32* counters;         // GPU: kSortCounters words to zero for the GEMMs that follow; may be null
   i32* histograms;       // GPU: scratch of sort_scratch_words(slots)
+  bool zero_tail;        // of token_of_row and weight_of_row, which must then both be given
 };
 
 constexpr int kSortCounters = 2;

@@ -10,6 +10,8 @@ namespace moiety {
 enum class Score : u8 { softmax, sigmoid, sqrt_softplus };
 
 struct Router {
+  static constexpr float kKeepsZeroFinite = 1e-20F;
+
   i32 experts, top_k;  // top_k is 1 or more, and the groups that are kept hold that many experts
   i32 groups, group_size, top_groups;
   Score score;
@@ -19,9 +21,9 @@ struct Router {
   MOIETY_INLINE bool excludes_groups() const { return top_groups < groups; }
 
   // `total` is the sum of the token's chosen scores.
+  MOIETY_INLINE float divisor(float total) const { return renormalize ? total + kKeepsZeroFinite : 1; }
   MOIETY_INLINE float weight(float chosen, float total) const {
-    constexpr float kKeepsZeroFinite = 1e-20F;
-    return (renormalize ? chosen / (total + kKeepsZeroFinite) : chosen) * scale;
+    return (renormalize ? chosen / divisor(total) : chosen) * scale;
   }
 };
 

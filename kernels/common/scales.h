@@ -71,14 +71,18 @@ class RowScales {
   }
 
   // Of any arrangement.
+  MOIETY_INLINE Affine at(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
+    if (unit.form.scales == DType::none) return at(column);
+    const char* const start = packed::unit_at(codes, row, column);
+    const i32 index = column % packed::kDepth / unit.form.group * packed::kRows + row % packed::kRows;
+    return affine(unit.form.scales, start + unit.scales(), unit.form.zeros, start + unit.zeros(), index);
+  }
+
   MOIETY_INLINE float weight(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
     if (!unit.form.is_packed()) return at(column)(load_code(unit.codes, codes, row, column));
     const char* const start = packed::unit_at(codes, row, column);
     const float code = decode(unit.codes, unit.code_at(start, row % packed::kRows, column % packed::kDepth));
-    if (unit.form.scales == DType::none) return at(column)(code);
-    const i32 index = column % packed::kDepth / unit.form.group * packed::kRows + row % packed::kRows;
-    return affine(unit.form.scales, start + unit.scales(), unit.form.zeros, start + unit.zeros(),
-                  index)(code);
+    return at(unit, codes, row, column)(code);
   }
 
   // All of its scales that hold for the whole row, if `scales` do.

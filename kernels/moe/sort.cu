@@ -68,8 +68,9 @@ MOIETY_DEVICE void add_histograms(const SortParams& p, Counts counts) {
   }
 }
 
-// Adds to `before` the rows of all lower experts. Block 0 also writes the offsets.
-MOIETY_DEVICE void scan(const SortParams& p, Counts counts, i32* warp_totals) {
+// Adds to `before` the rows of all lower experts. Block 0 also writes the offsets. In the last thread it
+// returns the number of rows.
+MOIETY_DEVICE i32 scan(const SortParams& p, Counts counts, i32* warp_totals) {
   const auto [before, rest] = counts;
   const u32 share = ceil_div<u32>(p.slots.experts, blockDim.x);
   const u32 first = threadIdx.x * share;
@@ -88,6 +89,16 @@ MOIETY_DEVICE void scan(const SortParams& p, Counts counts, i32* warp_totals) {
     before[expert] += row;
     row = before[expert] + rest[expert];
     if (blockIdx.x == 0) p.offsets[expert] = row;
+  }
+  return row;
+}
+
+// Called by one warp.
+MOIETY_DEVICE void zero_tail(const SortParams& p, Run run, u32 used_rows) {
+  for (u32 row = greater<u32>(run.first, used_rows) + lane_index(); row < run.first + run.length;
+       row += kWarpSize) {
+    p.token_of_row[row] = 0;
+    p.weight_of_row[row] = 0;
   }
 }
 
@@ -143,7 +154,8 @@ extern "C" __global__ void __launch_bounds__(kSortMaxThreads)
     return;
   }
   if (p.counters != nullptr && blockIdx.x == 0 && threadIdx.x < kSortCounters) p.counters[threadIdx.x] = 0;
-  scan(p, counts, counts.rest + p.slots.experts);
+  const i32 rows = scan(p, counts, counts.rest + p.slots.experts);
+  if (p.zero_tail && threadIdx.x + kWarpSize >= blockDim.x) zero_tail(p, own, last_lane(rows));
   deal(p, own, counts.before);
 }
 

@@ -81,8 +81,7 @@ Call<ops::Dequantize> check(const moiety_dequantize_args& args, Phase phase) {
   const Tensor& out = read.output("out", args.out, typed ? Types::like(model) : kFloats,
                                   typed ? model.type : DType::fp32, {{experts, n, k}, {&stack}});
   require_dense(out);
-  return {{stack.device, experts, n, k, out.type},
-          w.params(conversion::Pass::decode, out.type, out.experts())};
+  return {{stack.device, experts, n, k, out.type}, w.dequantizing(out.type, out.experts())};
 }
 
 template <bool kInverse>

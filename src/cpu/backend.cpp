@@ -8,6 +8,7 @@
 #include "src/cpu/gemm.h"
 #include "src/cpu/moe.h"
 #include "src/cpu/route.h"
+#include "src/cpu/sums.h"
 #include "src/cpu/tactics.h"
 #include "src/cpu/wgrad.h"
 #include "src/support/error.h"
@@ -107,6 +108,26 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override {
     return make_step<CombineParams>(
         [spec = problem.spec](const CombineParams& params) { combine_rows(spec, params); });
+  }
+
+  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override {
+    return make_step<ColumnSumParams>(
+        [spec = problem.spec](const ColumnSumParams& params) { sum_columns(spec, params); });
+  }
+
+  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const override {
+    return make_step<RowSumParams>(
+        [spec = problem.spec](const RowSumParams& params) { finish_row_sums(spec, params); });
+  }
+
+  std::unique_ptr<Step<RouteGradientParams>> route_gradient(
+      const RouteGradientProblem& /*problem*/) const override {
+    return make_step<RouteGradientParams>(differentiate_routes);
+  }
+
+  std::unique_ptr<Step<dequantize::Params>> dequantize(
+      const DequantizeStepProblem& /*problem*/) const override {
+    return make_step<dequantize::Params>(dequantize_weights);
   }
 
   std::unique_ptr<Step<UploadParams>> upload(size_t /*typical_bytes*/) const override {

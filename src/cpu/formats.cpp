@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "src/cpu/dispatch.h"
 #include "src/cpu/function_step.h"
 #include "src/cpu/threads.h"
 
@@ -24,6 +25,25 @@ void run_pass(const conversion::Params& p) {
     conversion::Task task{static_cast<i32>(line / rows), static_cast<i32>(line % rows), 0};
     for (const i32 columns = p.task_columns(); task.column < columns; ++task.column) conversion::run(p, task);
   });
+}
+
+template <DType kCodes, DType kOutput>
+void dequantize_row(const dequantize::Params& p, i32 expert, i32 row) {
+  using namespace dequantize;
+  const Matrix codes = p.codes.matrix(kCodes, expert);
+  const Matrix out = p.out.matrix(kOutput, expert - p.first_expert);
+  if (!has_words(p, codes)) {
+    return RowScales(p.scales, expert, row).for_each_run(0, p.k, [&](i32 from, i32 to, Affine affine) {
+      for (i32 column = from; column < to; ++column)
+        out.store(kOutput, row, column, affine(load_code(kCodes, codes, row, column)));
+    });
+  }
+  i32 column = 0;
+  for (; column + kRun <= p.k; column += kRun) {
+    const Run run = decode_words<kCodes>(p, codes, expert, row, column);
+    for (i32 i = 0; i < kRun; ++i) out.store(kOutput, row, column + i, run.values[i]);
+  }
+  by_elements(p, codes, expert, row, column, p.k);
 }
 
 // The caller has checked that the shapes fit.
@@ -95,6 +115,17 @@ class CpuFormats final : public FormatBackend {
 const FormatBackend& formats() {
   static const CpuFormats instance;
   return instance;
+}
+
+void dequantize_weights(const dequantize::Params& p) {
+  for_each_task(i64{p.experts} * p.n, p.k, [&](i64 line) {
+    with_constant<DType::e4m3, DType::uint4x2>(p.codes_type, [&]<DType kCodes>() {
+      with_float_type(p.output, [&]<DType kOutput>() {
+        dequantize_row<kCodes, kOutput>(p, p.first_expert + static_cast<i32>(line / p.n),
+                                        static_cast<i32>(line % p.n));
+      });
+    });
+  });
 }
 
 }  // namespace moiety::cpu

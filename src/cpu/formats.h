@@ -6,4 +6,6 @@ namespace moiety::cpu {
 
 const FormatBackend& formats();
 
+void dequantize_weights(const dequantize::Params& p);
+
 }  // namespace moiety::cpu

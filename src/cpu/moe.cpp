@@ -65,6 +65,12 @@ void sort_slots(const SortParams& p) {
       if (p.weight_of_row != nullptr) p.weight_of_row[row] = slots.weight(token, choice);
     }
   }
+  if (!p.zero_tail) return;
+  for (i32 row = slots.experts > 0 ? p.offsets[slots.experts - 1] : 0; row < slots.tokens * slots.top_k;
+       ++row) {
+    p.token_of_row[row] = 0;
+    p.weight_of_row[row] = 0;
+  }
 }
 
 void spread_rows(const SpreadSpec& spec, const SpreadParams& p) {

@@ -75,11 +75,41 @@ void route_token(const RouteParams& p, i32 token) {
   }
 }
 
+void differentiate_token(const RouteGradientParams& p, i32 token) {
+  const Router& router = p.router;
+  float values[kMaxExperts];  // the logits, and then their gradients
+  for (i32 e = 0; e < router.experts; ++e) values[e] = p.logit(token, e);
+  const Softmax softmax =
+      router.score == Score::softmax ? softmax_of(std::span(values, router.experts)) : Softmax{};
+
+  RouteChoice all[kMaxTopK];
+  const std::span<RouteChoice> choices(all, router.top_k);
+  float total = 0;
+  for (i32 index = 0; index < router.top_k; ++index) {
+    choices[index] = p.choice(softmax, token, index);
+    total += choices[index].score;
+  }
+  RouteTotals totals{router.divisor(total)};
+  for (const RouteChoice& choice : choices) totals.mean += choice.d_weight * (choice.score / totals.divisor);
+
+  for (i32 e = 0; e < router.experts; ++e) values[e] = p.shared_part(softmax, totals, token, e);
+  for (const RouteChoice& choice : choices) {
+    if (choice.id >= 0) values[choice.id] += p.own_part(choice, totals);
+  }
+  for (i32 e = 0; e < router.experts; ++e) p.d_logits.store(p.logits_type, token, e, values[e]);
+}
+
+constexpr i64 kCopiesPerScore = 16;  // what scoring and ranking an expert cost, in copied elements
+
 }  // namespace
 
 void route_tokens(const RouteParams& p) {
-  constexpr i64 kCopiesPerScore = 16;  // what scoring and ranking an expert cost, in copied elements
   for_each_row(p.tokens, kCopiesPerScore * p.router.experts, [&](i32 token) { route_token(p, token); });
+}
+
+void differentiate_routes(const RouteGradientParams& p) {
+  for_each_row(p.tokens, kCopiesPerScore * p.router.experts,
+               [&](i32 token) { differentiate_token(p, token); });
 }
 
 }  // namespace moiety::cpu

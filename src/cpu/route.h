@@ -1,10 +1,11 @@
-// The router, as kernels/common/route.h defines it.
+// The router, as kernels/common/route.h defines it, and its gradient.
 #pragma once
 
-#include "kernels/common/route.h"
+#include "kernels/common/route_gradient.h"
 
 namespace moiety::cpu {
 
 void route_tokens(const RouteParams& p);
+void differentiate_routes(const RouteGradientParams& p);
 
 }  // namespace moiety::cpu

@@ -34,6 +34,19 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override {
     return make_combine(device_, problem);
   }
+  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override {
+    return make_column_sums(device_, problem);
+  }
+  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const override {
+    return make_row_sums(device_, problem);
+  }
+  std::unique_ptr<Step<RouteGradientParams>> route_gradient(
+      const RouteGradientProblem& problem) const override {
+    return make_route_gradient(device_, problem);
+  }
+  std::unique_ptr<Step<dequantize::Params>> dequantize(const DequantizeStepProblem& problem) const override {
+    return make_dequantize(device_, problem);
+  }
   std::unique_ptr<Step<UploadParams>> upload(size_t typical_bytes) const override {
     return make_upload(device_, typical_bytes);
   }

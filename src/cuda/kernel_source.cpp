@@ -106,6 +106,24 @@ KernelSource combine_source(const CombineSpec& spec) {
           configuration("moe.h", constant("CombineSpec kSpec", input, weights, output, vectorized, addend))};
 }
 
+KernelSource column_sums_source(const ColumnSumSpec& spec) {
+  const auto& [input, vectorized] = spec;
+  return {"kernels/moe/column_sums.cu", "moiety_column_sums",
+          configuration("sums.h", constant("ColumnSumSpec kSpec", input, vectorized))};
+}
+
+KernelSource row_sums_source(const RowSumSpec& spec) {
+  const auto& [left, right, vectorized] = spec;
+  return {"kernels/moe/row_sums.cu", "moiety_row_sums",
+          configuration("sums.h", constant("RowSumSpec kSpec", left, right, vectorized))};
+}
+
+KernelSource route_gradient_source() {
+  return {"kernels/moe/route_gradient.cu", "moiety_route_gradient", ""};
+}
+
+KernelSource dequantize_source() { return {"kernels/quant/dequantize.cu", "moiety_dequantize", ""}; }
+
 KernelSource upload_source(int words) {
   return {"kernels/moe/upload.cu", "moiety_upload", configuration("base.h", constant("int kWords", words))};
 }

@@ -6,6 +6,7 @@
 
 #include "kernels/common/moe.h"
 #include "kernels/common/mxfp8.h"
+#include "kernels/common/sums.h"
 #include "kernels/common/swizzle.h"
 #include "src/plan/tactic.h"
 
@@ -24,6 +25,10 @@ KernelSource sort_source();
 KernelSource spread_source(const SpreadSpec& spec);
 KernelSource recode_source(const recode::Spec& spec);
 KernelSource combine_source(const CombineSpec& spec);
+KernelSource column_sums_source(const ColumnSumSpec& spec);
+KernelSource row_sums_source(const RowSumSpec& spec);
+KernelSource route_gradient_source();
+KernelSource dequantize_source();
 KernelSource upload_source(int words);
 KernelSource convert_source();
 KernelSource swizzle_source(const swizzle::Spec& spec);

@@ -18,6 +18,13 @@ std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProb
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem);
 std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem);
 std::unique_ptr<Step<CombineParams>> make_combine(const Device& device, const CombineProblem& problem);
+std::unique_ptr<Step<ColumnSumParams>> make_column_sums(const Device& device,
+                                                        const ColumnSumProblem& problem);
+std::unique_ptr<Step<RowSumParams>> make_row_sums(const Device& device, const RowSumProblem& problem);
+std::unique_ptr<Step<RouteGradientParams>> make_route_gradient(const Device& device,
+                                                               const RouteGradientProblem& problem);
+std::unique_ptr<Step<dequantize::Params>> make_dequantize(const Device& device,
+                                                          const DequantizeStepProblem& problem);
 std::unique_ptr<Step<UploadParams>> make_upload(const Device& device, size_t typical_bytes);
 
 }  // namespace moiety::cuda

@@ -25,8 +25,10 @@ class Collector final : public ops::ProfileBackend {
   }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view name) const override {
-    if (problem.spec.codes != DType::none)
-      want(convert_source());  // for weights that are quantized on the card
+    if (problem.spec.codes != DType::none) {  // for weights that are quantized or dequantized on the card
+      want(convert_source());
+      want(dequantize_source());
+    }
     for (const Tactic& tactic : list_tactics(problem, profile())) {
       if (!tactic.refused()) want(gemm_source(problem.spec, tactic));
     }
@@ -61,6 +63,23 @@ class Collector final : public ops::ProfileBackend {
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override {
     want(combine_source(problem.spec));
     return ProfileBackend::combine(problem);
+  }
+  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override {
+    want(column_sums_source(problem.spec));
+    return ProfileBackend::column_sums(problem);
+  }
+  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const override {
+    want(row_sums_source(problem.spec));
+    return ProfileBackend::row_sums(problem);
+  }
+  std::unique_ptr<Step<RouteGradientParams>> route_gradient(
+      const RouteGradientProblem& problem) const override {
+    want(route_gradient_source());
+    return ProfileBackend::route_gradient(problem);
+  }
+  std::unique_ptr<Step<dequantize::Params>> dequantize(const DequantizeStepProblem& problem) const override {
+    want(dequantize_source());
+    return ProfileBackend::dequantize(problem);
   }
 
  private:

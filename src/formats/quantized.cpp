@@ -139,4 +139,8 @@ conversion::Params Quantized::params(conversion::Pass pass, DType type, const Ex
           codes(), scales(), nullptr, form_,           experts()};
 }
 
+dequantize::Params Quantized::dequantizing(DType type, const Experts& out) const {
+  return {experts(), layout_.codes, form_, scales(), 0, out, type, layout_.experts, layout_.n, layout_.k};
+}
+
 }  // namespace moiety::formats

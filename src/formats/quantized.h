@@ -83,8 +83,9 @@ class Quantized {
   Quantized in_form(WeightForm form, float unit) const;
   // In the form that `place` keeps. It waits for the copy, if there is one.
   Quantized to(Place place) const;
-  // Of a pass that reads or writes `values`.
+  // Of a pass that reads `values`, if it reads any.
   conversion::Params params(conversion::Pass pass, DType type, const Experts& values) const;
+  dequantize::Params dequantizing(DType type, const Experts& out) const;
 
  private:
   // After the plain arrays come packed units, and the float32 copy of an FP8 format's block scales.

@@ -7,9 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include "kernels/common/dequantize.h"
 #include "kernels/common/gemm.h"
 #include "kernels/common/moe.h"
 #include "kernels/common/route.h"
+#include "kernels/common/route_gradient.h"
 #include "kernels/common/small_batch_plan.h"
 #include "src/plan/problem.h"
 
@@ -82,6 +84,12 @@ class Backend {
   virtual std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const = 0;
   virtual std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const = 0;
   virtual std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const = 0;
+  virtual std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const = 0;
+  virtual std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const = 0;
+  virtual std::unique_ptr<Step<RouteGradientParams>> route_gradient(
+      const RouteGradientProblem& problem) const = 0;
+  virtual std::unique_ptr<Step<dequantize::Params>> dequantize(
+      const DequantizeStepProblem& problem) const = 0;
   // `typical_bytes` sizes the kernel's argument; a run may have any length.
   virtual std::unique_ptr<Step<UploadParams>> upload(size_t typical_bytes) const = 0;
 

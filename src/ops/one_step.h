@@ -22,7 +22,7 @@ class OneStep final : public Plan {
   using Operands = Params;
 
   OneStep(const Backend& backend, const Problem& problem, Options /*options*/)
-      : Plan(kName, backend), problem_(problem), step_(add(Kind::kStep, problem.step(backend.formats()))) {
+      : Plan(kName, backend), problem_(problem), step_(add(Kind::kStep, problem.step(backend))) {
     load(problem.outputs(), 0);
   }
 
@@ -59,7 +59,7 @@ struct DequantizeProblem {
   }
 
   std::vector<Output> outputs() const { return {{output, {experts, n, k}}}; }
-  static auto step(const FormatBackend& backend) { return backend.convert(); }
+  auto step(const Backend& backend) const { return backend.dequantize({experts, n, k}); }
 };
 
 template <bool kInverse>
@@ -84,8 +84,8 @@ struct SwizzleProblem {
   }
 
   std::vector<Output> outputs() const { return {{output, {out_bytes}}}; }
-  auto step(const FormatBackend& backend) const {
-    return backend.swizzle({kInverse, columnwise, storage == Storage::row_major});
+  auto step(const Backend& backend) const {
+    return backend.formats().swizzle({kInverse, columnwise, storage == Storage::row_major});
   }
 };
 
@@ -116,13 +116,14 @@ struct Mxfp8Problem {
     return {{DType::e4m3, {rows, columns}},
             columnwise || swizzled ? Output{DType::uint8, {flat_scales}} : plain};
   }
-  auto step(const FormatBackend& backend) const {
-    return backend.mxfp8({input, columnwise, swizzled,
-                          !columnwise && storage == Storage::row_major && columns % mxfp8::kMicroBlock == 0});
+  auto step(const Backend& backend) const {
+    return backend.formats().mxfp8(
+        {input, columnwise, swizzled,
+         !columnwise && storage == Storage::row_major && columns % mxfp8::kMicroBlock == 0});
   }
 };
 
-using Dequantize = OneStep<DequantizeProblem, conversion::Params>;
+using Dequantize = OneStep<DequantizeProblem, dequantize::Params>;
 template <bool kInverse>
 using Swizzle = OneStep<SwizzleProblem<kInverse>, swizzle::Params>;
 using QuantizeMxfp8 = OneStep<Mxfp8Problem, mxfp8::Params>;

@@ -58,6 +58,24 @@ std::unique_ptr<Step<CombineParams>> ProfileBackend::combine(const CombineProble
   return std::make_unique<Described<CombineParams>>(*this, report_of(launch_shape(problem, profile_)));
 }
 
+std::unique_ptr<Step<ColumnSumParams>> ProfileBackend::column_sums(const ColumnSumProblem& problem) const {
+  return std::make_unique<Described<ColumnSumParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
+std::unique_ptr<Step<RowSumParams>> ProfileBackend::row_sums(const RowSumProblem& problem) const {
+  return std::make_unique<Described<RowSumParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
+std::unique_ptr<Step<RouteGradientParams>> ProfileBackend::route_gradient(
+    const RouteGradientProblem& problem) const {
+  return std::make_unique<Described<RouteGradientParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
+std::unique_ptr<Step<dequantize::Params>> ProfileBackend::dequantize(
+    const DequantizeStepProblem& problem) const {
+  return std::make_unique<Described<dequantize::Params>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
 std::unique_ptr<Step<UploadParams>> ProfileBackend::upload(size_t /*typical_bytes*/) const {
   return std::make_unique<Described<UploadParams>>(*this, report_of(kUploadShape));
 }

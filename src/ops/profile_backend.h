@@ -21,6 +21,11 @@ class ProfileBackend : public Backend {
   std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override;
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override;
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override;
+  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override;
+  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const override;
+  std::unique_ptr<Step<RouteGradientParams>> route_gradient(
+      const RouteGradientProblem& problem) const override;
+  std::unique_ptr<Step<dequantize::Params>> dequantize(const DequantizeStepProblem& problem) const override;
   std::unique_ptr<Step<UploadParams>> upload(size_t typical_bytes) const override;
   SmallBatchVerdict judge(const SmallBatchProblem& problem) const override;
   std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& problem) const override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/dequantize.h"
 #include "kernels/common/route.h"
 
 namespace moiety {
@@ -44,6 +45,29 @@ LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& devi
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device) {
   const i64 segments = ceil_div(problem.columns, combine_segment(problem.spec));
   return share_among_warps(problem.tokens * segments, problem.max_sms, device);
+}
+
+LaunchShape launch_shape(const ColumnSumProblem& problem, const DeviceProfile& device, ColumnSumPass pass) {
+  const auto [spec, rows, groups, columns, max_sms] = problem;
+  const i32 pieces = rows > 0 && groups > 0 ? first_piece(groups, rows) : 0;
+  const i64 strips = ceil_div(columns, column_sum_strip(spec, pass));
+  return share_among_warps(strips * (pass == ColumnSumPass::pieces ? pieces : groups), max_sms, device);
+}
+
+LaunchShape launch_shape(const RowSumProblem& problem, const DeviceProfile& device) {
+  return share_among_warps(row_sum_tasks(problem.spec, problem.slots), problem.max_sms, device);
+}
+
+LaunchShape launch_shape(const RouteGradientProblem& problem, const DeviceProfile& device) {
+  return share_among_warps(problem.tokens, problem.max_sms, device);
+}
+
+LaunchShape launch_shape(const DequantizeStepProblem& problem, const DeviceProfile& device) {
+  constexpr int kMostBlocksPerSm = 64;  // beyond which warps take one unit after another
+  const i64 units =
+      i64{problem.experts} * ceil_div(problem.n, packed::kRows) * ceil_div(problem.k, packed::kDepth);
+  const int most = is_capped(problem.max_sms, device) ? problem.max_sms : kMostBlocksPerSm * device.sms;
+  return {std::min<i64>(ceil_div<i64>(units, dequantize::kThreads / kWarpSize), most), dequantize::kThreads};
 }
 
 }  // namespace moiety

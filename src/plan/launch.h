@@ -26,5 +26,10 @@ LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device
 LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const ColumnSumProblem& problem, const DeviceProfile& device,
+                         ColumnSumPass pass = ColumnSumPass::pieces);
+LaunchShape launch_shape(const RowSumProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const RouteGradientProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const DequantizeStepProblem& problem, const DeviceProfile& device);
 
 }  // namespace moiety

@@ -6,6 +6,7 @@
 #include "kernels/common/gemm.h"
 #include "kernels/common/moe.h"
 #include "kernels/common/recode.h"
+#include "kernels/common/sums.h"
 #include "kernels/common/wgrad.h"
 
 namespace moiety {
@@ -67,6 +68,28 @@ struct RecodeProblem {
 struct CombineProblem {
   CombineSpec spec;
   i32 tokens, columns;
+  int max_sms = 0;
+};
+
+struct ColumnSumProblem {
+  ColumnSumSpec spec;
+  i32 rows, groups, columns;
+  int max_sms = 0;
+};
+
+struct RowSumProblem {
+  RowSumSpec spec;
+  i32 slots;
+  int max_sms = 0;
+};
+
+struct RouteGradientProblem {
+  i32 tokens;
+  int max_sms = 0;
+};
+
+struct DequantizeStepProblem {
+  i32 experts, n, k;
   int max_sms = 0;
 };
 

@@ -66,6 +66,18 @@ class NotingBackend final : public Backend {
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem&) const override {
     return step<CombineParams>("combine");
   }
+  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem&) const override {
+    return step<ColumnSumParams>("column_sums");
+  }
+  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem&) const override {
+    return step<RowSumParams>("row_sums");
+  }
+  std::unique_ptr<Step<RouteGradientParams>> route_gradient(const RouteGradientProblem&) const override {
+    return step<RouteGradientParams>("route_gradient");
+  }
+  std::unique_ptr<Step<dequantize::Params>> dequantize(const DequantizeStepProblem&) const override {
+    return step<dequantize::Params>("dequantize");
+  }
   std::unique_ptr<Step<UploadParams>> upload(size_t) const override { return step<UploadParams>("upload"); }
   const FormatBackend& formats() const override { throw std::logic_error("unused"); }
   std::vector<i64> read(const IndexVector&, i32, Stream) const override {

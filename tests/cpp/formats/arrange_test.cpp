@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "src/cpu/formats.h"
 #include "src/formats/quantize.h"
 #include "src/tune/numbers.h"
 
@@ -57,7 +58,7 @@ std::vector<u32> decoded_bits(const Quantized& w) {
   const Layout& layout = w.layout();
   std::vector<u32> bits(static_cast<size_t>(layout.experts) * layout.n * layout.k, 0xdeadbeef);
   const Experts values{{bits.data(), layout.k, 1}, i64{layout.n} * layout.k};
-  host().backend->convert()->run(w.params(conversion::Pass::decode, fp32, values), nullptr);
+  cpu::dequantize_weights(w.dequantizing(fp32, values));
   return bits;
 }
 
