@@ -72,13 +72,13 @@ MOIETY_DEVICE void quantize_block(const Params& p, i32 row, i32 column) {
 MOIETY_DEVICE void quantize_row(const Params& p, i32 row, i32 first_column) {
   Values values;
   float peak = 0;
-#pragma unroll 2
+#pragma unroll(kSpec.vectorized ? 2 : 1)
   for (i32 column = first_column; !p.x_scales.present() && column < p.columns; column += kSegment) {
     load_values(p, row, column, values);
     peak = fp8::peak_of(values, peak);
   }
   const float scale = p.x_scales.single_or(fp8::scale_for<kWarpSize>(peak));
-#pragma unroll 2
+#pragma unroll(kSpec.vectorized ? 2 : 1)
   for (i32 column = first_column; column < p.columns; column += kSegment) {
     load_values(p, row, column, values);
     store_codes(p, row, column, fp8::quantize(values, scale), scale);

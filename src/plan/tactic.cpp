@@ -53,8 +53,15 @@ constexpr std::array kMmaTactics = {
         .panels = 2, .max_tokens = 128, .row_warps = 4, .token_warps = 2, .stages = 4, .blocks_per_sm = 1},
 };
 
+constexpr std::array kFp8MmaTactics = {
+    mma::Tactic{
+        .panels = 1, .max_tokens = 32, .row_warps = 4, .token_warps = 1, .stages = 5, .blocks_per_sm = 2},
+    mma::Tactic{
+        .panels = 1, .max_tokens = 128, .row_warps = 4, .token_warps = 2, .stages = 4, .blocks_per_sm = 1},
+};
+
 // No two warps share a row, which they would both decode.
-constexpr std::array kQuantizedMmaTactics = {
+constexpr std::array kPackedMmaTactics = {
     mma::Tactic{
         .panels = 1, .max_tokens = 32, .row_warps = 4, .token_warps = 1, .stages = 5, .blocks_per_sm = 2},
     mma::Tactic{
@@ -263,9 +270,12 @@ std::vector<Tactic> list_tactics(const GemmProblem& problem, const DeviceProfile
   if (problem.spec.codes == DType::none) {
     add(kWgmmaTactics);
     add(kMmaTactics);
+  } else if (problem.spec.form.is_fp8()) {
+    add(kFp8WgmmaTactics);
+    add(kFp8MmaTactics);
   } else {
-    problem.spec.form.is_fp8() ? add(kFp8WgmmaTactics) : add(kPackedWgmmaTactics);
-    add(kQuantizedMmaTactics);
+    add(kPackedWgmmaTactics);
+    add(kPackedMmaTactics);
   }
   add(kSimtTactics);
   if (problem.batch_invariant) keep_one_family(tactics);

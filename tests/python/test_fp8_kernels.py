@@ -115,7 +115,7 @@ def test_long_positive_sums_do_not_drift(backend):
 @pytest.mark.parametrize(("dtype", "order"), [(BF16, "row"), (FP16, "column")], ids=str)
 @pytest.mark.parametrize("block", [128, None])
 def test_16_bit_rows_are_quantized_as_the_weights_are_scaled(block, dtype, order):
-    """An identity shows their values. A tie may fall the other way, since the kernel multiplies by 1 / scale."""
+    """An identity shows their values. A tie may fall either way: the kernel multiplies by 1 / scale."""
     k = 656
     scale = torch.ones(blocks_in(k, 128), blocks_in(k, 128)) if block else torch.ones(1)
     w = moiety.QuantizedWeights.from_fp8(torch.eye(k).to(E4M3), scale).to("cuda")
@@ -145,7 +145,7 @@ def by_parts(call, tactic):
 
 @on([backend for backend in TACTICS if "144" not in str(backend)])
 def test_the_layer_has_the_bits_of_its_parts(backend):
-    """There, a pass of its own quantizes the activations. The width ends inside the second consumer's part."""
+    """There, a pass of its own quantizes the activations. A width ends inside each consumer's part."""
     for width in (208, 144):
         call, _ = fp8_layer("fp8_block", 700, width=width)
         fused = "requantize" not in steps(moiety.fused_moe, **call, tactic=backend.tactic)

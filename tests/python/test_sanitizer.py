@@ -11,8 +11,16 @@ import pytest
 import torch
 from support import oracle
 from support.arrays import BF16, FP32, integers, place
-from support.backends import every_device, every_tactic
-from support.calls import ids_with_counts, integer_gemm, integer_layer, random_ids, random_moe, separated
+from support.backends import Backend, every_device, every_tactic, on, tactics_of
+from support.calls import (
+    ids_with_counts,
+    integer_gemm,
+    integer_layer,
+    random_ids,
+    random_layer,
+    random_moe,
+    separated,
+)
 from support.compare import assert_exact, assert_layer_close
 
 import moiety
@@ -50,6 +58,32 @@ def test_a_gemm_whose_blocks_take_a_second_tile(backend):
         oracle.grouped_gemm(**on_host(call)),
         call["offsets"].cpu(),
     )
+
+
+def check_quantized_layer(backend, format, counts):
+    """K takes more stages than any ring has. FP8 may round x and the activations, by 2.7% each."""
+    call = random_layer("cpu", ids_with_counts(counts, 3), len(counts), hidden=1168, width=48)
+    quantized = {name: moiety.quantize(call[name], format) for name in ("w1", "w2")}
+    expected = oracle.fused_moe(**call | {name: w.dequantize() for name, w in quantized.items()})
+    moved = {name: value.to("cuda") for name, value in (call | quantized).items() if name != "activation"}
+    out = backend.fused_moe(**moved).cpu()
+    assert (out - expected).norm() < (0.027 * 5**0.5 if "fp8" in format else 5e-3) * expected.norm()
+
+
+@on(tactics_of("cuda", "packed"))
+def test_a_layer_of_packed_weights(backend):
+    check_quantized_layer(backend, "mxfp4", COUNTS)
+
+
+@on([backend for backend in tactics_of("cuda", "fp8") if "144" not in str(backend)])
+def test_a_layer_of_fp8_weights(backend):
+    check_quantized_layer(backend, "fp8_block", [3, 0, 141])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8_block", "int4"])
+def test_a_small_batch_of_quantized_weights(format):
+    check_quantized_layer(Backend("cuda"), format, [2, 1, 3])
 
 
 @pytest.mark.parametrize(("tokens", "hidden"), [(5, 7), (1100, 8), (3100, 8)])

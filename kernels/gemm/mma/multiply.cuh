@@ -47,7 +47,7 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
   for (i32 k = 0; k < p.k; k += stage_depth(kSpec)) {
     loader.start(spare);
     if constexpr (kSpec.form.is_packed()) {
-      add_decoded<kSteps>(sums, current, share, p.w_scales);
+      add_decoded<kSteps>(sums, current, share, p.w_scales, p.k - k);
     } else {
       add_promoted<kSpec.codes>(sums, current, share, tokens);
     }

@@ -8,7 +8,8 @@ namespace moiety::mma {
 
 // Packed weights are decoded straight into mma's operand. No two warps share a row, so none is decoded twice.
 template <int kSteps>
-MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const WeightScales& scales) {
+MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const WeightScales& scales,
+                               i32 depth_left) {
   static_assert(kRowFragments == 2 || !kSpec.form.is_packed());
   using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
   const auto rows_of = [&](int fragment) -> PackedRows<Row> {
@@ -20,6 +21,7 @@ MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const 
   PackedRows<Row> rows[] = {rows_of(0), rows_of(1)};
 #pragma unroll
   for (int k = 0; k < packed::kDepth; k += kInstructionDepth) {
+    if (k == kDepth && depth_left <= k) break;  // it also keeps the compiler from reading too far ahead
     Operands<kSteps> operands;
 #pragma unroll
     for (int i = 0; i < kRowFragments; ++i) operands.weights[i] = rows[i].next(k / kInstructionDepth);
@@ -56,7 +58,7 @@ MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share, int t
 #pragma unroll
       for (int j = 0; j < 2 * kRowFragments; ++j)
         ptx::mma_fp8<kCodes, kSpec.input>(partial[j % 2][j / 2], weights[j / 2][i],
-                                               rows.matrices + j % 2 * 2);
+                                          rows.matrices + j % 2 * 2);
     }
     const float4 four = scales.of_tokens(share.token(step));
     const float by_token[2][2] = {{four.x, four.y}, {four.z, four.w}};
@@ -72,7 +74,8 @@ MOIETY_DEVICE void add_promoted(Sums& sums, u32 stage, const Share& share, int t
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile, const Share& share) {
 #pragma unroll
   for (int row = 0; row < 2 * kRowFragments; ++row) {
-    const float factor = sum_factor(p, tile, share.position(8 * row) + ptx::fresh_thread_index() % kWarpSize / 4);
+    const float factor =
+        sum_factor(p, tile, share.position(8 * row) + ptx::fresh_thread_index() % kWarpSize / 4);
 #pragma unroll
     for (int i = 0; i < 4 * kWarpSteps; ++i) sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2] *= factor;
   }

@@ -83,7 +83,8 @@ class Outputs {
     }
   }
 
-  int thread_ = ptx::fresh_thread_index();
+  // With quantized weights the main loop is short of registers. Otherwise this is.
+  int thread_ = kSpec.codes != DType::none ? ptx::fresh_thread_index() : static_cast<int>(threadIdx.x);
   const GemmParams& params_;
   const Tile& tile_;
   EpilogueColumn columns_[kStrips];
