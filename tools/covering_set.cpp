@@ -161,7 +161,12 @@ constexpr auto kPackedFormats = std::to_array<Format>({
 });
 
 constexpr auto kFp8Formats = std::to_array<Format>({
-    {"fp8_block", e4m3, e4m3, {Arrangement::fp8_blocks}, ScaleSpan::block},
+    {"fp8_block",
+     e4m3,
+     e4m3,
+     {.arrangement = Arrangement::fp8_blocks, .square_blocks = true},
+     ScaleSpan::block},
+    {"fp8_channel by blocks of x", e4m3, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::block},
     {"fp8_channel", e4m3, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row},
     {"fp8, fast", e5m2, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row, true},
     {"e5m2 tensors", e4m3, e5m2, {Arrangement::fp8_rows}},

@@ -22,6 +22,7 @@ struct WeightForm {
   bool row_factors;     // there are scales of whole rows, or global ones: they multiply the finished sums
   DType scales, zeros;  // that are packed with the codes; `none` if absent
   u8 group;             // the columns under one of those: 16, 32, 64 or 128
+  bool square_blocks;   // fp8_blocks: a scale holds for kFp8Block rows as well
 
   MOIETY_INLINE constexpr bool is_packed() const { return arrangement == Arrangement::packed; }
   MOIETY_INLINE constexpr bool is_fp8() const {

@@ -28,12 +28,6 @@ class StageScales {
     return kHasStripScales ? values_[kTactic.max_tokens + position / kFp8StripRows] : 1;
   }
 
-  // Of the four strips from there on.
-  MOIETY_DEVICE float4 of_strips(int position) const {
-    if constexpr (!kHasStripScales) return {1, 1, 1, 1};
-    return *reinterpret_cast<const float4*>(values_ + kTactic.max_tokens + position / kFp8StripRows);
-  }
-
   // Of tokens lane / 4 and 8 further on, in the step that starts at `first_token`.
   MOIETY_DEVICE float2 of_rows(int first_token) const {
     const float* const own = values_ + first_token + lane_index() / 8 * 4 + lane_index() / 4 % 2;

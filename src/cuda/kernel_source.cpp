@@ -15,9 +15,9 @@ std::string literal(Storage value) { return "Storage{" + literal(static_cast<int
 std::string literal(ScaleSpan value) { return "ScaleSpan{" + literal(static_cast<int>(value)) + "}"; }
 
 std::string literal(const WeightForm& form) {
-  const auto& [arrangement, row_factors, scales, zeros, group] = form;
+  const auto& [arrangement, row_factors, scales, zeros, group, square_blocks] = form;
   return concat("WeightForm{Arrangement{", static_cast<int>(arrangement), "}, ", literal(row_factors), ", ",
-                literal(scales), ", ", literal(zeros), ", ", int{group}, "}");
+                literal(scales), ", ", literal(zeros), ", ", int{group}, ", ", literal(square_blocks), "}");
 }
 
 // Callers take their struct apart with a structured binding, which stops compiling when it gains a field.

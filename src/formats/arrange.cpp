@@ -71,7 +71,9 @@ WeightForm form_for(const Layout& layout, TensorCores cores) {
   if (cores == TensorCores::fp8 && is_fp8(layout.format) && is_fp8(layout.codes) && !has_zeros &&
       layout.global_rows == 0 && layout.k % kVectorBytes == 0) {
     const bool blocks = layout.block_columns == kFp8Block && layout.block_rows % kFp8StripRows == 0;
-    if (blocks || by_row) return {blocks ? Arrangement::fp8_blocks : Arrangement::fp8_rows, !blocks};
+    if (blocks)
+      return {.arrangement = Arrangement::fp8_blocks, .square_blocks = layout.block_rows % kFp8Block == 0};
+    if (by_row) return {.arrangement = Arrangement::fp8_rows, .row_factors = true};
   }
   if (by_row) return {Arrangement::packed, factors};
   const i32 group = whole_rows ? packed::kDepth : std::gcd(layout.block_columns, packed::kDepth);

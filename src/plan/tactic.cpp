@@ -137,13 +137,19 @@ std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& proble
   return {};
 }
 
-std::string why_not_mma(const GemmProblem& problem, const DeviceProfile& device) {
+std::string why_not_mma(const mma::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device) {
   if (!device.has_mma()) return concat("needs compute capability 7.5 or later; ", device.name, " is older");
   if (problem.spec.input == DType::bf16 && !device.has_bf16_mma()) {
     return concat("needs float16 inputs on ", device.name,
                   ", whose tensor cores have no bfloat16; that takes the slower simt family");
   }
   if (problem.spec.requantizes) return kCannotRequantize;
+  if (const WeightForm& form = problem.spec.form; form.is_packed()) {
+    const bool adds_zeros = form.zeros != DType::none && form.zeros != DType::int16;
+    const bool holds_bytes = !device.has_async_copy() && !is_paired(problem.spec.codes);
+    if (kernel.max_tokens > (holds_bytes ? 32 : 64) && (holds_bytes || adds_zeros))
+      return "has too few registers for this format";
+  }
   if (problem.spec.codes != DType::none && problem.k % kVectorLength != 0)
     return "needs rows of x that are a multiple of 16 bytes";
   return why_not_tensor_cores(problem, device);
@@ -168,12 +174,18 @@ void add_staging(wgmma::Tactic& kernel, const GemmSpec& spec, int shared_limit) 
   kernel.slice_tokens = kernel.slices = 0;
 }
 
+// See flipped.cuh, which takes one scale for a block of weights and finds gates and ups in different blocks.
+bool gains_by_flipping(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  const bool whole_blocks = spec.form.square_blocks && !splits_strips(problem, operand_tile::kBlockRows);
+  return spec.x_scales == ScaleSpan::block && !operand_tile::gates_alternate(spec) &&
+         (whole_blocks || !operand_tile::has_strip_scales(spec));
+}
+
 Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
   const bool staged = can_store_by_tma(problem);
-  kernel.flipped = problem.spec.x_scales == ScaleSpan::block &&
-                   kernel.max_tokens == operand_tile::kPanelRows && staged &&
-                   !operand_tile::gates_alternate(problem.spec);
+  kernel.flipped = staged && kernel.max_tokens == operand_tile::kPanelRows && gains_by_flipping(problem);
   if (problem.spec.codes != DType::none) {
     // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
     kernel.slices = staged ? 2 : 0;
@@ -210,7 +222,7 @@ Tactic fit(mma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& 
           .report = {.name = name_of("mma", kernel.weight_rows(), kernel.max_tokens),
                      .family = "mma",
                      .shared_bytes = mma::shared_plan(problem.spec, kernel).bytes,
-                     .refused = why_not_mma(problem, device),
+                     .refused = why_not_mma(kernel, problem, device),
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = mma::tile_shape(problem.spec, kernel),
           .threads = kernel.threads(),

@@ -88,7 +88,7 @@ def test_plain_tensors_in_all_four_pairs(backend, x_dtype, w_dtype):
 )
 @on(FAMILIES)
 def test_every_pairing_of_scales(backend, block, scale_dtype):
-    w, values = exact_weights(3, 160, 272, block, scale_dtype=scale_dtype)
+    w, values = exact_weights(3, 384, 272, block, scale_dtype=scale_dtype)
     call = {"offsets": offsets_of([131, 0, 5], "cuda"), "activation": "reglu"}
     x, by_block, blocks = exact_rows(136, 272, 128)
     by_row = by_block[:, 1]
@@ -145,8 +145,8 @@ def by_parts(call, tactic):
 
 @on([backend for backend in TACTICS if "144" not in str(backend)])
 def test_the_layer_has_the_bits_of_its_parts(backend):
-    """There, a pass of its own quantizes the activations. A width ends inside each consumer's part."""
-    for width in (208, 144):
+    """There, a pass of its own quantizes the activations. A width ends inside or after a consumer's part."""
+    for width in (208, 192, 256):
         call, _ = fp8_layer("fp8_block", 700, width=width)
         fused = "requantize" not in steps(moiety.fused_moe, **call, tactic=backend.tactic)
         assert fused == backend.tactic.startswith("wgmma_256")
@@ -155,7 +155,7 @@ def test_the_layer_has_the_bits_of_its_parts(backend):
 
 @pytest.mark.parametrize("layout", oracle.LAYOUTS[1:])
 def test_requantizing_in_every_layout(layout):
-    call, _ = fp8_layer("fp8_block", 300, width=224)
+    call, _ = fp8_layer("fp8_block", 300, width=320)
     call["activation"] = moiety.Activation("swiglu", layout=layout)
     tactic = moiety.explain(moiety.fused_moe, **call).kernels[2].tactic
     assert_exact(GPU.fused_moe(**call), by_parts(call, tactic))

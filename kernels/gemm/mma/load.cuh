@@ -54,7 +54,7 @@ class Loader {
   MOIETY_DEVICE void start([[maybe_unused]] u32 stage, int part = 0, int parts = 1) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      if (i < part * kCopies / parts || i >= (part + 1) * kCopies / parts) continue;
+      if (i < part * kCopies / parts || i >= (part + 1) * kCopies / parts || is_past_unit(i)) continue;
       const int length = length_of(i);
 #if __CUDA_ARCH__ >= 800
       if constexpr (kTactic.ragged) {
@@ -75,7 +75,9 @@ class Loader {
     ptx::commit_copies();
 #else
 #pragma unroll
-    for (int i = 0; i < kCopies; ++i) *reinterpret_cast<uint4*>(shared_memory + place(stage, i)) = held_[i];
+    for (int i = 0; i < kCopies; ++i) {
+      if (!is_past_unit(i)) *reinterpret_cast<uint4*>(shared_memory + place(stage, i)) = held_[i];
+    }
 #endif
 #pragma unroll
     for (const char*& source : weights_)
@@ -110,14 +112,13 @@ class Loader {
   static_assert(kDepth % kPassRows == 0 && kTactic.max_tokens % kPassRows == 0);
 
   MOIETY_DEVICE int own_row() const { return thread_ / kRowVectors; }
-  MOIETY_DEVICE int own_element() const {
-    return thread_ % kRowVectors * kVectorLength;
-  }
+  MOIETY_DEVICE int own_element() const { return thread_ % kRowVectors * kVectorLength; }
   MOIETY_DEVICE int own_unit() const { return thread_ / kUnitThreads; }
-  // Threads that would go past the end of their unit repeat its last vector.
   MOIETY_DEVICE int byte_in_unit(int copy) const {
-    const int byte = (thread_ % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
-    return copy + 1 < kWeightCopies ? byte : lesser(byte, kUnitBytes - kVectorBytes);
+    return (thread_ % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
+  }
+  MOIETY_DEVICE bool is_past_unit(int copy) const {
+    return kPacked && copy == kWeightCopies - 1 && byte_in_unit(copy) >= kUnitBytes;
   }
   MOIETY_DEVICE u32 place(u32 stage, int copy) const {
     if (kPacked && copy < kWeightCopies) return stage + own_unit() * kUnitBytes + byte_in_unit(copy);

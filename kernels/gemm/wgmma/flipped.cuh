@@ -15,7 +15,7 @@ namespace moiety::wgmma {
 constexpr int kFlippedSums = kPanelRows / 2;
 constexpr int kWarpTokens = 16;
 
-// Like PromotedProducts.
+// Like PromotedProducts. Each block of weights must have one scale.
 template <int kTokens>
 class FlippedProducts {
  public:
@@ -29,9 +29,8 @@ class FlippedProducts {
     const StageScales scales(stage.scales());
     const auto weights =
         ptx::MatrixDescriptor::of(shared_at(consumer_ * kBlocks * kBlockBytes), kRowBytes) + stage.offset();
-    const float4 upper = scales.of_strips(consumer_ * kPanelRows);
-    const float4 lower = scales.of_strips(consumer_ * kPanelRows + kBlockRows);
-    const float strips[] = {upper.x, upper.y, upper.z, upper.w, lower.x, lower.y, lower.z, lower.w};
+    const float halves[] = {scales.of_strip(consumer_ * kPanelRows),
+                            scales.of_strip(consumer_ * kPanelRows + kBlockRows)};
 #pragma unroll
     for (int block = 0; block < kTokens / kBlockRows; ++block) {
       const float2 tokens = scales.of_rows(block * kBlockRows + row_of_warp());
@@ -44,7 +43,8 @@ class FlippedProducts {
 #pragma unroll
       for (int i = 0; i < kFlippedSums; ++i) {
         ptx::pin(partial_[i]);
-        sums_[block][i] += partial_[i] * ((i / 2 % 2 == 0 ? tokens.x : tokens.y) * strips[i / 8]);
+        sums_[block][i] +=
+            partial_[i] * ((i / 2 % 2 == 0 ? tokens.x : tokens.y) * halves[i / (kFlippedSums / 2)]);
       }
     }
   }

@@ -160,7 +160,7 @@ TEST(Forms, OfEachFormatOnEachKindOfCard) {
   for (const auto& [format, half, fp8] :
        std::initializer_list<Expected>{{Format::fp8, "packed+rows", "fp8_rows+rows"},
                                        {Format::fp8_channel, "packed+rows", "fp8_rows+rows"},
-                                       {Format::fp8_block, "packed+float32/128", "fp8_blocks"},
+                                       {Format::fp8_block, "packed+float32/128", "fp8_blocks+square"},
                                        {Format::int8, "packed+rows"},
                                        {Format::int4, "packed+bfloat16/128"},
                                        {Format::mxfp8, "packed+float8_e8m0fnu/32"},
