@@ -225,6 +225,13 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
   jobs.push_back({"recode to 16 bits", device.target(),
                   cuda::recode_source({turn % 2 == 0 ? e4m3 : e2m1x2, bf16, ScaleSpan::none, turn % 4 < 2})});
   const auto bit = [turn](size_t place) { return (turn >> place & 1) != 0; };
+  constexpr auto kPlainRows = std::to_array<plain_rows::Spec>({{e4m3, bf16, true, true},
+                                                               {e2m1x2, bf16, false, true},
+                                                               {fp16, fp16},
+                                                               {e2m1x2, bf16, true},
+                                                               {e5m2, bf16}});
+  jobs.push_back(
+      {"plain rows", device.target(), cuda::plain_rows_source(kPlainRows[turn % kPlainRows.size()])});
   jobs.push_back({"convert", device.target(), cuda::convert_source()});
   jobs.push_back({"dequantize", device.target(), cuda::dequantize_source()});
   jobs.push_back({"swizzle", device.target(), cuda::swizzle_source({bit(0), bit(1), bit(2)})});

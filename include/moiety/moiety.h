@@ -182,6 +182,10 @@ typedef struct moiety_grouped_gemm_args {
    * be one static value: a card with FP8 quantizes x by it, and not by x's own magnitudes. */
   const moiety_tensor* x_scale;
   int32_t fast_accumulation; /* FP8 sums may stay in the tensor cores, which keep fewer bits than float32 */
+  /* An optional second output, [M,N] in out's dtype: the activation's input, for moiety/training.h. It does
+   * not go with `accumulate`. */
+  const moiety_tensor* preactivation;
+  int32_t keep_preactivation; /* it is wanted even if NULL, as it may be when planning */
 } moiety_grouped_gemm_args;
 
 MOIETY_API moiety_status moiety_grouped_gemm_plan(const moiety_grouped_gemm_args* args, moiety_plan** plan);

@@ -15,6 +15,7 @@
 #include "moiety/layer.h"
 #include "moiety/moiety.h"
 #include "moiety/quantized.h"
+#include "moiety/training.h"
 
 namespace moiety {
 inline namespace v0 {
@@ -104,6 +105,8 @@ class Experts {
     experts_.reset(experts, moiety_experts_destroy);
   }
 
+  operator const moiety_experts*() const& { return experts_.get(); }
+  operator const moiety_experts*() const&& = delete;
   operator moiety_weights() const& { return {nullptr, experts_.get(), nullptr}; }
   operator moiety_weights() const&& = delete;
 
@@ -214,6 +217,8 @@ class Plan {
 };
 
 using GroupedGemmPlan = Plan<moiety_grouped_gemm_args, moiety_grouped_gemm_plan, moiety_grouped_gemm_run>;
+using GroupedDgluPlan = Plan<moiety_grouped_dglu_args, moiety_grouped_dglu_plan, moiety_grouped_dglu_run>;
+using GroupedWgradPlan = Plan<moiety_grouped_wgrad_args, moiety_grouped_wgrad_plan, moiety_grouped_wgrad_run>;
 using RoutePlan = Plan<moiety_route_args, moiety_route_plan, moiety_route_run>;
 using FusedMoePlan = Plan<moiety_fused_moe_args, moiety_fused_moe_plan, moiety_fused_moe_run>;
 using PermutePlan = Plan<moiety_permute_args, moiety_permute_plan, moiety_permute_run>;

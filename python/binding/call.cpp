@@ -113,25 +113,34 @@ moiety_weights Call::weights(const char* argument, nb::handle arrays) {
     if (const moiety_quantized* quantized = quantized_in(arrays)) return {.quantized = quantized};
     refuse_type(label(argument), "an array, a list or tuple of arrays, or QuantizedWeights", arrays);
   }
+  return {.separate = separate(argument, arrays, false)};
+}
+
+const moiety_experts* Call::separate(const char* argument, nb::handle arrays, bool callers_output) {
   const nb::tuple matrices(arrays);  // another thread may change a list while the GIL is released
   held_.push_back(matrices);
   std::vector<moiety_tensor> tensors;
   tensors.reserve(matrices.size());
   for (const nb::handle matrix : matrices) {
-    tensors.push_back(describe({operation_, argument, std::ssize(tensors)}, matrix));
+    tensors.push_back(describe({operation_, argument, std::ssize(tensors)}, matrix, callers_output));
   }
   moiety_experts* experts = nullptr;
   const moiety_status status =
       moiety_experts_from_tensors(tensors.data(), static_cast<int32_t>(tensors.size()), &experts);
   if (status != MOIETY_OK) raise_status(status, label(argument).text());
   experts_.emplace_back(experts, moiety_experts_destroy);
-  return {.separate = experts};
+  return experts;
 }
 
 const moiety_tensor* Call::optional_out(nb::handle array) {
   if (array.is_none()) return nullptr;
   out_ = array;
   return keep(describe(label("out"), array, true));
+}
+
+const moiety_experts* Call::separate_out(nb::handle arrays) {
+  out_ = arrays;
+  return separate("out", arrays, true);
 }
 
 size_t Call::optional_workspace(nb::handle array) {
@@ -154,6 +163,7 @@ nb::object Call::empty(const moiety_output& output) const {
 }
 
 nb::object Call::allocate_output(const moiety_plan* plan, int32_t index, const moiety_tensor** field) {
+  if (index == 0 && out_.is_valid()) return nb::borrow(out_);
   moiety_output output{};
   check(moiety_plan_output(plan, index, &output));
   moiety_tensor tensor{};
@@ -169,7 +179,6 @@ nb::object Call::allocate_output(const moiety_plan* plan, int32_t index, const m
 
 nb::object Call::allocate_outputs(const moiety_plan* plan,
                                   std::initializer_list<const moiety_tensor**> outputs) {
-  if (out_.is_valid()) return nb::borrow(out_);
   if (outputs.size() == 1) return allocate_output(plan, 0, *outputs.begin());
   nb::list results;
   for (const moiety_tensor** field : outputs) {

@@ -40,7 +40,9 @@ class Call {
   const moiety_tensor* pairs(const char* argument, nb::handle values);
   // An array, a list or tuple of matrices, or QuantizedWeights.
   moiety_weights weights(const char* argument, nb::handle arrays);
+  // Both stand for the first output. The second takes a list or tuple of matrices.
   const moiety_tensor* optional_out(nb::handle array);
+  const moiety_experts* separate_out(nb::handle arrays);
   // Returns its size; 0 for None.
   size_t optional_workspace(nb::handle array);
 
@@ -64,6 +66,7 @@ class Call {
 
   moiety_tensor describe(Label label, nb::handle array, bool callers_output = false);
   moiety_tensor describe_in_python(Label label, nb::handle array, bool callers_output);
+  const moiety_experts* separate(const char* argument, nb::handle arrays, bool callers_output);
   const moiety_tensor* keep(const moiety_tensor& tensor);
   nb::object empty(const moiety_output& output) const;
   nb::object allocate_output(const moiety_plan* plan, int32_t index, const moiety_tensor** field);

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "python/binding/gradients.h"
 #include "python/binding/layer.h"
 #include "python/binding/operation.h"
 #include "python/binding/options.h"
@@ -22,7 +23,7 @@ using nb::handle;
 nb::object grouped_gemm(Context context, handle x, handle w, handle offsets, handle bias, handle row_bias,
                         handle alpha, handle row_scale, handle activation, handle x_scale,
                         handle fast_accumulation, handle out, handle accumulate, handle out_dtype,
-                        handle workspace, handle tactic, handle max_sms) {
+                        handle return_preactivation, handle workspace, handle tactic, handle max_sms) {
   Call call(context, {"grouped_gemm", "x"}, x);
   moiety_grouped_gemm_args args{
       .size = sizeof(args),
@@ -41,12 +42,16 @@ nb::object grouped_gemm(Context context, handle x, handle w, handle offsets, han
       .max_sms = to_max_sms(call.label("max_sms"), max_sms),
       .x_scale = call.optional_scale("x_scale", x_scale),
       .fast_accumulation = to_flag(fast_accumulation),
+      .keep_preactivation = to_flag(return_preactivation),
   };
   // A result that is allocated here holds nothing to add to.
   if (args.accumulate != 0 && args.out == nullptr) {
     refuse(PyExc_ValueError, call.label("out"), "given when accumulate is true", "None");
   }
   call.optional_workspace(workspace);
+  if (args.keep_preactivation != 0)
+    return call.finish(args, moiety_grouped_gemm_plan, moiety_grouped_gemm_run,
+                       {&args.out, &args.preactivation});
   return call.finish(args, moiety_grouped_gemm_plan, moiety_grouped_gemm_run, {&args.out});
 }
 
@@ -170,6 +175,7 @@ NB_MODULE(_native, module) {
   define<fused_moe>(module, "fused_moe");
   define<permute>(module, "permute");
   define<combine>(module, "combine");
+  define_gradients(module);
   define_layer(module);
   define_quantized(module);
   define_tools(module);

@@ -7,6 +7,7 @@ from moiety import _native, _nvrtc
 from moiety._activation import Activation
 from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
+from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._layer import MoE, SharedExpert
 from moiety._operations import Permuted, Routing, combine, fused_moe, grouped_gemm, permute, route
 from moiety._quantized import QuantizedWeights, quantize
@@ -15,6 +16,7 @@ from moiety._shard import WidthSlice, slice_experts, slice_width
 
 __all__ = [
     "Activation",
+    "DgluGradients",
     "Explanation",
     "Kernel",
     "MoE",
@@ -32,7 +34,9 @@ __all__ = [
     "explain",
     "forget_tuning",
     "fused_moe",
+    "grouped_dglu",
     "grouped_gemm",
+    "grouped_wgrad",
     "load_bundle",
     "permute",
     "quantize",

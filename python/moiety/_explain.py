@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from moiety import _native
 from moiety._arrays import LIBRARIES
+from moiety._gradients import grouped_dglu, grouped_wgrad
 from moiety._layer import MoE
 from moiety._operations import combine, fused_moe, grouped_gemm, permute, route
 from moiety._scales import quantize_mxfp8, swizzle_scales, unswizzle_scales
@@ -18,6 +19,8 @@ T = TypeVar("T", "Tactic", "Kernel", "Explanation")
 
 _OPERATIONS = (
     grouped_gemm,
+    grouped_dglu,
+    grouped_wgrad,
     route,
     fused_moe,
     permute,

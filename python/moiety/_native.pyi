@@ -94,6 +94,8 @@ def parse_activation(
 ) -> ParsedActivation: ...
 
 grouped_gemm: Operation
+grouped_dglu: Operation
+grouped_wgrad: Operation
 route: Operation
 fused_moe: Operation
 permute: Operation

@@ -47,10 +47,11 @@ def grouped_gemm(
     out: ArrayT | None = None,
     accumulate: bool = False,
     out_dtype: object = None,
+    return_preactivation: bool = False,
     workspace: Array | None = None,
     tactic: str | None = None,
     max_sms: int | None = None,
-) -> ArrayT:
+) -> Any:
     """The rows of group e become `row_scale * activation(alpha[e] * x @ w[e].T + bias)`.
 
     Args:
@@ -69,12 +70,14 @@ def grouped_gemm(
         out: Where to write the result.
         accumulate: Add to `out`.
         out_dtype: A dtype or its name. By default out's, or else x's, or bfloat16 if x is quantized.
+        return_preactivation: Also return the activation's input, for `grouped_dglu`. Not with `accumulate`.
         workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         tactic: A name from `explain`. By default the planner chooses.
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
 
     Returns:
-        [M,N], or [M,N/2] with a gated activation.
+        [M,N], or [M,N/2] with a gated activation. With `return_preactivation`, a pair of that and the
+        preactivation, which is [M,N] in the same dtype.
     """
     arguments = (
         x,
@@ -90,12 +93,12 @@ def grouped_gemm(
         out,
         accumulate,
         out_dtype,
+        return_preactivation,
         workspace,
         tactic,
         max_sms,
     )
-    result: ArrayT = _native.grouped_gemm.call(LIBRARIES[type(x)], arguments, out)
-    return result
+    return _native.grouped_gemm.call(LIBRARIES[type(x)], arguments, out)
 
 
 def route(

@@ -9,8 +9,6 @@
 namespace moiety::api {
 namespace {
 
-constexpr Tensor kAbsent{};
-
 bool same_view(const Tensor& a, const Tensor& b) {
   return a.data == b.data && a.type == b.type && a.shape == b.shape && a.strides == b.strides;
 }
@@ -148,6 +146,23 @@ const Tensor& Arguments::output(const char* name, const moiety_tensor* given, co
       fail(MOIETY_BAD_VALUE, name, " overlaps ", other.name, "; expected memory of its own",
            &other == may_be ? concat(", or exactly ", other.name) : "");
     }
+  }
+  return out;
+}
+
+const Tensor& Arguments::separate_output(const char* name, const SeparateExperts& given, const Types& types,
+                                         const Shape& shape) {
+  const std::span<const Entry> earlier(entries_.data(), count_);
+  Tensor stack = given.stack();
+  stack.name = name;
+  types.check(name, public_dtype(stack.type));
+  require_shape(name, std::array<i64, 3>{stack.shape[0], stack.shape[1], stack.shape[2]}, shape);
+  const Tensor& out = keep_on_device(stack, &given);
+  if (given.overlaps_itself())
+    fail(MOIETY_BAD_VALUE, name, " has matrices whose elements overlap; expected an address for each");
+  for (const Entry& other : earlier) {
+    if (other.tensor.device == out.device && given.overlaps(other.tensor))
+      fail(MOIETY_BAD_VALUE, name, " overlaps ", other.tensor.name, "; expected memory of its own");
   }
   return out;
 }

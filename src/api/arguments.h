@@ -34,6 +34,8 @@ struct CheckedWeights {
 // before them. The tensors returned live as long as this object.
 class Arguments {
  public:
+  static constexpr Tensor kAbsent{};
+
   explicit Arguments(Phase phase) : phase_(phase) {}
   // Goes on from tensors that were read earlier.
   Arguments(const Arguments& held, Phase phase);
@@ -58,6 +60,9 @@ class Arguments {
   // `usual` is the dtype if `given` is null. The output may be exactly `may_be`.
   const Tensor& output(const char* name, const moiety_tensor* given, const Types& types, DType usual,
                        const Shape& shape, const Tensor* may_be = nullptr);
+  // As if stacked. No input may be separate.
+  const Tensor& separate_output(const char* name, const SeparateExperts& given, const Types& types,
+                                const Shape& shape);
 
  private:
   struct Entry {

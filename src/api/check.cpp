@@ -7,12 +7,6 @@
 namespace moiety::api {
 namespace {
 
-ops::AlphaSource source_of(const Tensor& alpha) {
-  if (alpha.type == DType::none) return ops::AlphaSource::none;
-  if (alpha.device != Device::cpu) return ops::AlphaSource::device;
-  return alpha.shape[0] == 1 ? ops::AlphaSource::host_value : ops::AlphaSource::host_vector;
-}
-
 // An empty map holds no expert, but a null one would mean that there is no map.
 IndexVector map_view(const Tensor& expert_map) {
   static constexpr i64 kNeverRead = 0;
@@ -33,6 +27,22 @@ int read_max_sms(i32 max_sms) {
   return max_sms;
 }
 
+ops::ExpertScalars read_expert_scalars(Arguments& read, const char* name, const moiety_tensor* given,
+                                       const Tensor& w) {
+  if (given == nullptr) return {};
+  const Tensor& values = read.optional_scalars(name, given);
+  const i32 count = values.shape[0];
+  if (count != 1 && count != w.shape[0]) {
+    fail(MOIETY_BAD_VALUE, name, " has ", count, " values, but ", has_shape(w), "; expected 1 or ",
+         w.shape[0]);
+  }
+  using enum ops::ScalarSource;
+  const ops::ScalarSource on_host = count == 1 ? host_value : host_vector;
+  return {values.device == Device::cpu ? on_host : device,
+          {values.data, count == 1 ? 0 : values.strides[0]},
+          values.type};
+}
+
 Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) {
   const CheckedActivation activation = read_activation(args.activation, Activation::identity);
   if (args.bias != nullptr && args.row_bias != nullptr) {
@@ -40,6 +50,10 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
   }
   if (args.accumulate != 0 && args.out == nullptr) {
     fail(MOIETY_BAD_VALUE, "accumulate is set, but out is not given; expected an out to add to");
+  }
+  const bool keeps_preactivation = args.preactivation != nullptr || args.keep_preactivation != 0;
+  if (args.accumulate != 0 && keeps_preactivation) {
+    fail(MOIETY_BAD_VALUE, "accumulate is set, and the preactivation is asked for; expected at most one");
   }
 
   Arguments read(phase);
@@ -55,11 +69,7 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
   const Tensor& row_bias =
       read.optional_input("row_bias", args.row_bias, kFloats, {{rows, n}, {&x, &w.stack}});
   const Tensor& row_scale = read.optional_input("row_scale", args.row_scale, kFloats, {{rows}, {&x}});
-  const Tensor& alpha = read.optional_scalars("alpha", args.alpha);
-  if (args.alpha != nullptr && alpha.shape[0] != 1 && alpha.shape[0] != groups) {
-    fail(MOIETY_BAD_VALUE, "alpha has ", alpha.shape[0], " values, but ", has_shape(w.stack),
-         "; expected 1 or ", groups);
-  }
+  const ops::ExpertScalars alpha = read_expert_scalars(read, "alpha", args.alpha, w.stack);
 
   const moiety_dtype& asked = args.out_dtype;
   const bool typed = asked.code != 0 || asked.bits != 0 || asked.lanes != 0;
@@ -67,12 +77,14 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
                      .type = typed ? kFloats.check("out_dtype", asked) : input.usual_output()};
   const Tensor& out = read.output("out", args.out, typed ? Types::like(model) : kFloats, model.type,
                                   {{rows, ops::output_columns(activation.kind, n)}, {&x, &w.stack}});
+  const Tensor& preactivation = keeps_preactivation
+                                    ? read.output("preactivation", args.preactivation, Types::like(out),
+                                                  out.type, {{rows, n}, {&x, &w.stack}})
+                                    : Arguments::kAbsent;
 
-  const ops::AlphaSource alpha_source = source_of(alpha);
-  const bool alpha_on_host = args.alpha != nullptr && alpha_source != ops::AlphaSource::device;
   const GemmSpec spec{.input = input.type,
                       .output = out.type,
-                      .alpha = alpha_on_host ? DType::fp32 : alpha.type,
+                      .alpha = alpha.kernel_type(),
                       .bias = bias.type,
                       .row_bias = row_bias.type,
                       .row_scale = row_scale.type,
@@ -81,22 +93,23 @@ Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase) 
                       .accumulate = args.accumulate != 0,
                       .x_storage = row_storage_of(x),
                       .w_storage = w.storage,
-                      .out_storage = row_storage_of(out),
+                      .out_storage = row_storage_of(out, keeps_preactivation ? preactivation : out),
                       .codes = w.codes,
                       .form = w.form,
                       .x_scales = input.quantized() ? x_scales.span() : ScaleSpan::none,
-                      .fast_accumulation = args.fast_accumulation != 0 && w.form.is_fp8()};
-  return {{x.device, {spec, rows, groups, n, k}, alpha_source, w.separate()},
+                      .fast_accumulation = args.fast_accumulation != 0 && w.form.is_fp8(),
+                      .preactivation = preactivation.type};
+  return {{x.device, {spec, rows, groups, n, k}, alpha.source, w.separate()},
           {.rows = rows,
            .x = x.matrix(),
            .w = w.weights,
            .offsets = offsets.index_vector(),
            .out = out.matrix(),
+           .preactivation = preactivation.matrix(),
            .bias = bias.matrix(),
            .row_bias = row_bias.matrix(),
-           .alpha = {alpha.data, alpha.shape[0] == 1 ? 0 : alpha.strides[0]},
+           .alpha = alpha,
            .row_scale = row_scale.vector(),
-           .alpha_type = alpha.type,
            .activation = activation.params,
            .x_scales = x_scales}};
 }

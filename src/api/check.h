@@ -18,6 +18,9 @@ struct Call {
 };
 
 int read_max_sms(i32 max_sms);
+// One value, or one for each of w's experts.
+ops::ExpertScalars read_expert_scalars(Arguments& read, const char* name, const moiety_tensor* given,
+                                       const Tensor& w);
 
 Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase);
 Call<ops::Route> check(const moiety_route_args& args, Phase phase);

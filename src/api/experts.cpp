@@ -84,4 +84,14 @@ bool SeparateExperts::overlaps(const Tensor& other) const {
   return std::any_of(from, to, [&](const Tensor& matrix) { return overlap(matrix, other); });
 }
 
+bool SeparateExperts::overlaps_itself() const {
+  for (auto matrix = by_address_.begin(); matrix != by_address_.end(); ++matrix) {
+    if (api::overlaps_itself(*matrix)) return true;
+    for (auto later = matrix + 1; later != by_address_.end() && begin_of(*later) < end_of(*matrix); ++later) {
+      if (overlap(*matrix, *later)) return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace moiety::api

@@ -18,6 +18,8 @@ class SeparateExperts {
   Storage storage() const { return storage_; }
   ops::Weights weights() const;
   bool overlaps(const Tensor& other) const;
+  // Whether any two elements have the same address.
+  bool overlaps_itself() const;
 
  private:
   SeparateExperts(const Tensor& like, std::vector<Tensor> matrices);

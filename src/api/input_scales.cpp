@@ -35,16 +35,19 @@ InputScales read_float_scales(const Tensor& scales, const Input& input) {
           .type = scales.type};
 }
 
+// The length of flat scales does not tell the two FP4 formats apart.
+void require_typed(const Tensor& scales, const Input& input, const char* layout) {
+  if (scales.type != uint8 || input.type != e2m1x2) return;
+  fail(MOIETY_BAD_TYPE, scales.name, " is ", layout,
+       " and has dtype uint8; expected float8_e4m3fn for NVFP4, or float8_e8m0fnu for MXFP4");
+}
+
 InputScales read_byte_scales(const Tensor& scales, const Input& input, bool may_be_swizzled) {
   using namespace scale_layout;
   // Bytes are e8m0, unless there are as many as only NVFP4 has. Swizzled ones do not say.
   const bool untyped_nvfp4 = scales.type == uint8 && input.type == e2m1x2 && scales.rank == 2 &&
                              scales.shape[1] != ceil_div(input.columns, kMicroBlock);
-  if (scales.type == uint8 && input.type == e2m1x2 && scales.rank == 1 && may_be_swizzled) {
-    fail(MOIETY_BAD_TYPE,
-         "x_scale is swizzled and has dtype uint8; expected float8_e4m3fn for NVFP4, or "
-         "float8_e8m0fnu for MXFP4");
-  }
+  if (scales.rank == 1 && may_be_swizzled) require_typed(scales, input, "swizzled");
   const DType type = scales.type == e4m3 || untyped_nvfp4 ? e4m3 : e8m0;
   const i32 block = type == e4m3 ? kNvfp4Block : kMicroBlock;
   const scale_layout::Shape shape = scale_layout::Shape::of(input.rows, input.columns, block, false);
@@ -68,15 +71,20 @@ InputScales read_byte_scales(const Tensor& scales, const Input& input, bool may_
 }  // namespace
 
 Input read_input(Arguments& read, const moiety_tensor* given, bool rows_are_grouped) {
+  if (rows_are_grouped) return read_grouped_input(read, "x", "x_scale", given, {{"M", "K"}});
+  const Tensor& x = read.input("x", given, or_fp8(kFloats, given), {{"T", "H"}});
+  return {x, x.type, x.shape[0], x.shape[1]};
+}
+
+Input read_grouped_input(Arguments& read, const char* name, const char* scale_name,
+                         const moiety_tensor* given, const Shape& shape) {
   constexpr Types kFp8OrFp4{e4m3, e5m2, e2m1x2, uint8};
-  const Types& narrow = rows_are_grouped ? kFp8OrFp4 : kFp8;
-  const Types& types = given != nullptr && narrow.find(given->dtype) != none ? narrow : kFloats;
-  const Tensor& x = rows_are_grouped ? read.input("x", given, types, {{"M", "K"}})
-                                     : read.input("x", given, types, {{"T", "H"}});
-  if (x.type != uint8 && x.type != e2m1x2) return {x, x.type, x.shape[0], x.shape[1]};
+  const bool narrow = given != nullptr && kFp8OrFp4.find(given->dtype) != none;
+  const Tensor& x = read.input(name, given, narrow ? kFp8OrFp4 : kFloats, shape);
+  if (x.type != uint8 && x.type != e2m1x2) return {x, x.type, x.shape[0], x.shape[1], scale_name};
   if (x.shape[1] > kMaxExtent / 2)
     fail(MOIETY_BAD_VALUE, has_shape(x), "; expected at most ", kMaxExtent, " columns of FP4");
-  return {x, e2m1x2, x.shape[0], 2 * x.shape[1]};
+  return {x, e2m1x2, x.shape[0], 2 * x.shape[1], scale_name};
 }
 
 void require_quantized_for(const Tensor& x, const Tensor& w, DType codes) {
@@ -89,13 +97,24 @@ InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const
                               bool rows_are_grouped) {
   if (given == nullptr) {
     if (input.type == e2m1x2)
-      fail(MOIETY_BAD_VALUE, "x is FP4, but x_scale is not given; expected its block scales");
+      fail(MOIETY_BAD_VALUE, input.x.name, " is FP4, but ", input.scale_name,
+           " is not given; expected its block scales");
     return {};
   }
-  if (is_single(*given)) return read_single(read, "x_scale", *given);
-  const Tensor& scales = read.input_of_any_rank("x_scale", *given, {fp32, bf16, fp16, e8m0, e4m3, uint8});
+  if (is_single(*given)) return read_single(read, input.scale_name, *given);
+  const Tensor& scales =
+      read.input_of_any_rank(input.scale_name, *given, {fp32, bf16, fp16, e8m0, e4m3, uint8});
   return is_narrow(scales.type) ? read_byte_scales(scales, input, rows_are_grouped)
                                 : read_float_scales(scales, input);
+}
+
+InputScales read_columnwise_scales(Arguments& read, const moiety_tensor& given, const Input& input) {
+  const Tensor& scales = read.input(input.scale_name, &given, {e8m0, e4m3, uint8}, {{"bytes"}});
+  require_typed(scales, input, "column-wise");
+  return {.values = {scales.data, 0, scales.strides[0]},
+          .block_columns = scales.type == e4m3 ? scale_layout::kNvfp4Block : scale_layout::kMicroBlock,
+          .swizzled_bytes = scales.shape[0],
+          .type = scales.type == e4m3 ? e4m3 : e8m0};
 }
 
 InputScales read_static_scale(Arguments& read, const char* name, const moiety_tensor* given,

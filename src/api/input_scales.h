@@ -9,6 +9,7 @@ struct Input {
   const Tensor& x;
   DType type;  // of its codes, if it is narrow
   i32 rows, columns;
+  const char* scale_name = "x_scale";
 
   bool quantized() const { return is_narrow(type); }
   DType usual_output() const { return quantized() ? DType::bf16 : type; }
@@ -19,12 +20,20 @@ struct Input {
 // FP8 too, and if `rows_are_grouped` also FP4, as float4_e2m1fn_x2 or as bytes.
 Input read_input(Arguments& read, const moiety_tensor* given, bool rows_are_grouped);
 
+// Grouped rows under other names. An FP4 tensor has half the columns of the Input, so `shape` leaves them
+// open.
+Input read_grouped_input(Arguments& read, const char* name, const char* scale_name,
+                         const moiety_tensor* given, const Shape& shape);
+
 // `codes` are those of the weights `w`, or `none`.
 void require_quantized_for(const Tensor& x, const Tensor& w, DType codes);
 
 // Of a quantized x. Swizzled scales, which follow the groups, are taken only if `rows_are_grouped`.
 InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const Input& input,
                               bool rows_are_grouped);
+
+// Of a quantized x whose blocks run down its columns: flat, and group by group.
+InputScales read_columnwise_scales(Arguments& read, const moiety_tensor& given, const Input& input);
 
 // The one value by which a card with FP8 quantizes the rows that meet `w`.
 InputScales read_static_scale(Arguments& read, const char* name, const moiety_tensor* given,

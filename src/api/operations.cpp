@@ -7,6 +7,7 @@
 
 #include "src/api/check.h"
 #include "src/api/check_formats.h"
+#include "src/api/check_gradients.h"
 #include "src/api/devices.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
@@ -21,16 +22,15 @@ constexpr size_t kCachedPlans = 1024;
 
 std::string text_of(const char* text) { return text == nullptr ? std::string() : text; }
 
-ops::GroupedGemm::Options options_of(const moiety_grouped_gemm_args& args) {
-  return {text_of(args.tactic), read_max_sms(args.max_sms)};
-}
 ops::FusedMoe::Options options_of(const moiety_fused_moe_args& args) {
   return {args.max_workspace_bytes, text_of(args.up_tactic), text_of(args.down_tactic),
           read_max_sms(args.max_sms), args.batch_invariant != 0};
 }
 ops::Layer::Options options_of(const moiety_layer_args& args) { return args.layer->options(); }
 auto options_of(const auto& args) {
-  if constexpr (requires { args.max_sms; }) {
+  if constexpr (requires { args.tactic; }) {
+    return ops::TacticOptions{text_of(args.tactic), read_max_sms(args.max_sms)};
+  } else if constexpr (requires { args.max_sms; }) {
     return ops::CapOption{read_max_sms(args.max_sms)};
   } else {
     return ops::NoOptions{};
@@ -115,6 +115,24 @@ moiety_status moiety_grouped_gemm_plan(const moiety_grouped_gemm_args* args, moi
 moiety_status moiety_grouped_gemm_run(const moiety_plan* plan, const moiety_grouped_gemm_args* args,
                                       moiety_launch launch) {
   return api::run_plan<ops::GroupedGemm>(plan, args, launch);
+}
+
+moiety_status moiety_grouped_dglu_plan(const moiety_grouped_dglu_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::GroupedDglu>(args, plan);
+}
+
+moiety_status moiety_grouped_dglu_run(const moiety_plan* plan, const moiety_grouped_dglu_args* args,
+                                      moiety_launch launch) {
+  return api::run_plan<ops::GroupedDglu>(plan, args, launch);
+}
+
+moiety_status moiety_grouped_wgrad_plan(const moiety_grouped_wgrad_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::GroupedWgrad>(args, plan);
+}
+
+moiety_status moiety_grouped_wgrad_run(const moiety_plan* plan, const moiety_grouped_wgrad_args* args,
+                                       moiety_launch launch) {
+  return api::run_plan<ops::GroupedWgrad>(plan, args, launch);
 }
 
 moiety_status moiety_route_plan(const moiety_route_args* args, moiety_plan** plan) {

@@ -59,10 +59,31 @@ class Walk {
   i64 patience_ = i64{1} << 24;
 };
 
+// The matrices are evenly spaced, so if any two meet, the first meets one.
+bool stack_overlaps_itself(const Tensor& stack) {
+  const i64 step = stack.strides[0] * bytes_of(stack.type);
+  const i64 reach = step * (stack.shape[0] - 1);
+  const Tensor first{.data = stack.data,
+                     .type = stack.type,
+                     .rank = 2,
+                     .shape = {stack.shape[1], stack.shape[2]},
+                     .strides = {stack.strides[1], stack.strides[2]},
+                     .first_byte = stack.first_byte - lesser<i64>(reach, 0),
+                     .end_byte = stack.end_byte - greater<i64>(reach, 0)};
+  if (overlaps_itself(first)) return true;
+  if (stack.shape[0] == 1) return false;
+  Tensor rest = stack;
+  rest.data += step;
+  --rest.shape[0];
+  (step < 0 ? rest.first_byte : rest.end_byte) -= step;
+  return overlap(first, rest);
+}
+
 }  // namespace
 
 bool overlaps_itself(const Tensor& tensor) {
-  if (tensor.empty() || tensor.rank == 3) return false;
+  if (tensor.empty()) return false;
+  if (tensor.rank == 3) return stack_overlaps_itself(tensor);
   const i64 row_stride = std::abs(tensor.strides[0]);
   if (tensor.rank == 1 || row_stride == 0) return row_stride == 0;
   const i64 column_stride = std::abs(tensor.strides[1]);

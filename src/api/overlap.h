@@ -14,8 +14,7 @@ inline intptr_t end_of(const Tensor& tensor) {
   return reinterpret_cast<intptr_t>(tensor.data) + tensor.end_byte;
 }
 
-// Whether two elements of a vector or matrix have the same address. An output of three dimensions must be
-// dense.
+// Whether two elements have the same address.
 bool overlaps_itself(const Tensor& tensor);
 
 // Strides so tangled that a long search cannot tell count as an overlap.

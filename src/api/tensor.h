@@ -112,6 +112,11 @@ inline Storage row_storage_of(const Tensor& tensor) {
   return storage_of(tensor) == Storage::row_major ? Storage::row_major : Storage::strided;
 }
 
+// Of two that a kernel takes alike.
+inline Storage row_storage_of(const Tensor& first, const Tensor& second) {
+  return row_storage_of(first) == Storage::row_major ? row_storage_of(second) : Storage::strided;
+}
+
 Device read_device(const char* name, moiety_device given);
 moiety_device public_device(Device device);
 moiety_dtype public_dtype(DType type);

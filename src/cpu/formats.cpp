@@ -4,6 +4,7 @@
 
 #include "src/cpu/dispatch.h"
 #include "src/cpu/function_step.h"
+#include "src/cpu/plain_rows.h"
 #include "src/cpu/threads.h"
 
 namespace moiety::cpu {
@@ -107,6 +108,11 @@ class CpuFormats final : public FormatBackend {
   }
   std::unique_ptr<Step<mxfp8::Params>> mxfp8(const mxfp8::Spec& spec) const override {
     return make_step<mxfp8::Params>([spec](const mxfp8::Params& params) { quantize_rows(spec, params); });
+  }
+  std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
+                                                       int /*max_sms*/) const override {
+    return make_step<plain_rows::Params>(
+        [spec](const plain_rows::Params& params) { decode_rows(spec, params); });
   }
 };
 

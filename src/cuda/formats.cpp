@@ -94,6 +94,25 @@ class Mxfp8 final : public PlainStep<mxfp8::Params> {
   mxfp8::Spec spec_;
 };
 
+class PlainRows final : public PlainStep<plain_rows::Params> {
+ public:
+  PlainRows(const Device& device, const plain_rows::Spec& spec, int max_sms)
+      : PlainStep(device, plain_rows_source(spec), {}),
+        spec_(spec),
+        most_blocks_(is_capped(max_sms, profile()) ? max_sms : kBlocksPerSm * profile().sms) {}
+
+  void run(const plain_rows::Params& params, Stream stream) const override {
+    using namespace plain_rows;
+    const i64 tiles = most_bands(params.rows, params.groups, band_rows(spec_, params.scales)) *
+                      ceil_div(params.columns, kTileColumns);
+    launch({std::min(tiles, most_blocks_), kThreads}, &params, stream);
+  }
+
+ private:
+  plain_rows::Spec spec_;
+  i64 most_blocks_;
+};
+
 CUdeviceptr address(const std::byte* data) { return reinterpret_cast<CUdeviceptr>(data); }
 
 }  // namespace
@@ -152,6 +171,11 @@ std::unique_ptr<Step<swizzle::Params>> CudaFormats::swizzle(const swizzle::Spec&
 
 std::unique_ptr<Step<mxfp8::Params>> CudaFormats::mxfp8(const mxfp8::Spec& spec) const {
   return std::make_unique<Mxfp8>(device_, spec);
+}
+
+std::unique_ptr<Step<plain_rows::Params>> CudaFormats::plain_rows(const plain_rows::Spec& spec,
+                                                                  int max_sms) const {
+  return std::make_unique<PlainRows>(device_, spec, max_sms);
 }
 
 }  // namespace moiety::cuda

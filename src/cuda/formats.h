@@ -18,6 +18,8 @@ class CudaFormats final : public FormatBackend {
   std::unique_ptr<Step<conversion::Params>> convert() const override;
   std::unique_ptr<Step<swizzle::Params>> swizzle(const swizzle::Spec& spec) const override;
   std::unique_ptr<Step<mxfp8::Params>> mxfp8(const mxfp8::Spec& spec) const override;
+  std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
+                                                       int max_sms) const override;
 
  private:
   const Device& device_;

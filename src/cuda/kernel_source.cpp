@@ -136,6 +136,13 @@ KernelSource swizzle_source(const swizzle::Spec& spec) {
           configuration("swizzle.h", constant("swizzle::Spec kSpec", inverse, columnwise, aligned))};
 }
 
+KernelSource plain_rows_source(const plain_rows::Spec& spec) {
+  const auto& [input, output, columnwise, vectorized] = spec;
+  return {"kernels/quant/plain_rows.cu", "moiety_plain_rows",
+          configuration("plain_rows.h",
+                        constant("plain_rows::Spec kSpec", input, output, columnwise, vectorized))};
+}
+
 KernelSource mxfp8_source(const mxfp8::Spec& spec) {
   const auto& [input, columnwise, swizzled, vectorized] = spec;
   return {"kernels/quant/mxfp8.cu", "moiety_mxfp8",

@@ -6,6 +6,7 @@
 
 #include "kernels/common/moe.h"
 #include "kernels/common/mxfp8.h"
+#include "kernels/common/plain_rows.h"
 #include "kernels/common/sums.h"
 #include "kernels/common/swizzle.h"
 #include "src/plan/tactic.h"
@@ -33,5 +34,6 @@ KernelSource upload_source(int words);
 KernelSource convert_source();
 KernelSource swizzle_source(const swizzle::Spec& spec);
 KernelSource mxfp8_source(const mxfp8::Spec& spec);
+KernelSource plain_rows_source(const plain_rows::Spec& spec);
 
 }  // namespace moiety::cuda

@@ -5,6 +5,7 @@
 
 #include "kernels/common/conversion.h"
 #include "kernels/common/mxfp8.h"
+#include "kernels/common/plain_rows.h"
 #include "kernels/common/swizzle.h"
 #include "src/ops/backend.h"
 #include "src/plan/device.h"
@@ -30,6 +31,8 @@ class FormatBackend {
   virtual std::unique_ptr<Step<conversion::Params>> convert() const = 0;
   virtual std::unique_ptr<Step<swizzle::Params>> swizzle(const swizzle::Spec& spec) const = 0;
   virtual std::unique_ptr<Step<mxfp8::Params>> mxfp8(const mxfp8::Spec& spec) const = 0;
+  virtual std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
+                                                               int max_sms) const = 0;
 };
 
 }  // namespace moiety

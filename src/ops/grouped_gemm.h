@@ -1,20 +1,13 @@
 // The grouped GEMM: an upload and a pass over x if the call needs them, then one GEMM step.
 #pragma once
 
-#include <string>
-
-#include "src/ops/host_block.h"
+#include "src/ops/expert_scalars.h"
 #include "src/ops/plan.h"
 #include "src/ops/problem.h"
 #include "src/ops/recoded_input.h"
 #include "src/ops/workspace.h"
 
 namespace moiety::ops {
-
-// How alpha reaches the kernel. Host values are read during the call and travel as floats.
-enum class AlphaSource : u8 { none, device, host_value, host_vector };
-
-std::string_view describe(AlphaSource source);
 
 class GroupedGemm final : public Plan {
  public:
@@ -23,7 +16,7 @@ class GroupedGemm final : public Plan {
   struct Problem {
     Device device;
     GemmProblem gemm;
-    AlphaSource alpha_source;
+    ScalarSource alpha_source;
     bool separate_weights;
 
     bool operator==(const Problem&) const = default;
@@ -40,6 +33,7 @@ class GroupedGemm final : public Plan {
       visit("the span of x_scale", p.gemm.spec.x_scales...);
       visit("fast_accumulation", p.gemm.spec.fast_accumulation...);
       visit("out's dtype", p.gemm.spec.output...);
+      visit("preactivation's dtype", p.gemm.spec.preactivation...);
       visit("alpha", p.alpha_source...);
       visit("alpha's dtype", p.gemm.spec.alpha...);
       visit("bias's dtype", p.gemm.spec.bias...);
@@ -55,21 +49,16 @@ class GroupedGemm final : public Plan {
     }
   };
 
-  struct Options {
-    std::string tactic;
-    int max_sms = 0;
-
-    bool operator==(const Options&) const = default;
-  };
+  using Options = TacticOptions;
 
   struct Operands {
     i32 rows;
     Matrix x;
     Weights w;
     IndexVector offsets;
-    Matrix out, bias, row_bias;
-    Vector alpha, row_scale;
-    DType alpha_type;
+    Matrix out, preactivation, bias, row_bias;
+    ExpertScalars alpha;
+    Vector row_scale;
     ActivationParams activation;
     InputScales x_scales;
   };
@@ -80,7 +69,6 @@ class GroupedGemm final : public Plan {
   void run(const Operands& operands, const moiety_launch& launch) const;
 
  private:
-  void check_groups(const Operands& operands, Stream stream) const;
   void upload(const Operands& operands, std::byte* workspace, Stream stream, GemmParams& params) const;
 
   Problem problem_;

@@ -29,4 +29,20 @@ std::vector<i64> check_offsets(const Backend& backend, Device device, const Inde
   return ends;
 }
 
+void check_flat_scales(const char* name, const InputScales& scales, bool columnwise, i32 columns,
+                       std::span<const i64> ends) {
+  using namespace scale_layout;
+  i64 bytes = 0, begin = 0;
+  for (const i64 end : ends) {
+    bytes +=
+        Shape::of(static_cast<i32>(end - begin), columns, scales.block_columns, columnwise).padded_bytes();
+    begin = end;
+  }
+  if (scales.swizzled_bytes < bytes) {
+    fail(MOIETY_BAD_VALUE, name, " has shape [", scales.swizzled_bytes, "]; expected at least [", bytes,
+         "], with the rows of each group padded to a multiple of ",
+         columnwise ? kTileBlocks * scales.block_columns : kTileRows);
+  }
+}
+
 }  // namespace moiety::ops

@@ -57,6 +57,13 @@ size_t hash_of(const Problem& problem) {
   return hash;
 }
 
+struct TacticOptions {
+  std::string tactic;  // empty leaves the choice to the back end
+  int max_sms = 0;
+
+  bool operator==(const TacticOptions&) const = default;
+};
+
 // For an operation that leaves its caller only the SM cap to choose when planning.
 struct CapOption {
   int max_sms = 0;

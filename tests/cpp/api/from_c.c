@@ -3,6 +3,7 @@
 #include "moiety/moiety.h"
 #include "moiety/quantized.h"
 #include "moiety/tools.h"
+#include "moiety/training.h"
 
 /* One row of two columns times one expert's [1,2] matrix. */
 moiety_status dot_product_from_c(float x[2], float w[2], float* out) {

@@ -139,12 +139,13 @@ TEST_F(Steps, AreAllMadeBeforeAnyIsLoaded) {
 TEST_F(Steps, OneUploadCarriesTheTableTheAlphasAndTheCounter) {
   GroupedGemm::Problem problem = gemm_problem();
   problem.separate_weights = true;
-  problem.alpha_source = AlphaSource::host_vector;
+  problem.alpha_source = ScalarSource::host_vector;
   const Matrix table[] = {{nullptr, 8, 1}, {nullptr, 16, 1}};
   const u16 alphas[] = {float_to_bf16(3), float_to_bf16(5)};
-  EXPECT_EQ(run(GroupedGemm(backend, problem, {}),
-                {.rows = 6, .w = {.table = table}, .alpha = {alphas, 1}, .alpha_type = DType::bf16}),
-            "upload gemm ");
+  EXPECT_EQ(
+      run(GroupedGemm(backend, problem, {}),
+          {.rows = 6, .w = {.table = table}, .alpha = {ScalarSource::host_vector, {alphas, 1}, DType::bf16}}),
+      "upload gemm ");
 
   const GemmParams& params = notes.gemms.at(0);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(params.w.table) % kWorkspaceAlignment, 0);

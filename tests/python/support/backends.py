@@ -10,7 +10,7 @@ from support import oracle
 from support.arrays import BF16, FP16, Guarded, name_of
 from support.card import CARD, half
 
-GEMM_STEPS = ("gemm", "up", "down")
+GEMM_STEPS = ("gemm", "wgrad", "up", "down")
 
 
 def native(call):
@@ -99,7 +99,7 @@ class Backend:
                         pytest.skip(f"{tactic.name} is refused for {kernel.step}: {tactic.refused}")
             raise
         kernels = gemm_kernels(explanation)
-        assert [kernel.step for kernel in kernels] in (["gemm"], ["up", "down"])
+        assert [kernel.step for kernel in kernels] in (["gemm"], ["wgrad"], ["up", "down"])
         for kernel in kernels:
             assert (kernel.family == "cpu") == (self.device == "cpu")
             if self.tactic:
@@ -119,7 +119,12 @@ def tactics_of(device, codes=None):
     if codes:
         w = moiety.quantize(w.cpu(), "int4" if codes == "packed" else "fp8").to(device)
     offsets = torch.empty(4, dtype=torch.int32, device=device)
-    [kernel] = gemm_kernels(moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
+    return offered_for(device, moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
+
+
+def offered_for(device, explanation):
+    """A back end for each tactic that the call's one GEMM could take, the planner's choice first."""
+    [kernel] = gemm_kernels(explanation)
     offered = sorted(
         (t for t in kernel.tactics if not t.refused), key=lambda tactic: tactic.name != kernel.tactic
     )

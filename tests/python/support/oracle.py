@@ -39,7 +39,7 @@ def plain(kind, z):
         case "identity":
             return z
         case "relu":
-            return z.clamp(min=0)
+            return z.relu()
         case "relu2":
             return z.clamp(min=0) ** 2
         case "gelu":
