@@ -10,7 +10,7 @@ endif()
 nanobind_add_module(moiety_native NOMINSIZE NB_SUPPRESS_WARNINGS binding/call.cpp binding/layer.cpp
                     binding/module.cpp binding/options.cpp binding/quantized.cpp binding/tools.cpp
                     binding/torch_table.cpp binding/tuning.cpp binding/view.cpp)
-target_sources(moiety_native PRIVATE binding/gradients.cpp)
+target_sources(moiety_native PRIVATE binding/backward.cpp binding/gradients.cpp)
 target_include_directories(moiety_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(moiety_native PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 target_link_libraries(moiety_native PRIVATE moiety)

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "moiety/backward.h"
 #include "moiety/layer.h"
 #include "moiety/moiety.h"
 #include "moiety/quantized.h"
@@ -221,6 +222,11 @@ using GroupedDgluPlan = Plan<moiety_grouped_dglu_args, moiety_grouped_dglu_plan,
 using GroupedWgradPlan = Plan<moiety_grouped_wgrad_args, moiety_grouped_wgrad_plan, moiety_grouped_wgrad_run>;
 using RoutePlan = Plan<moiety_route_args, moiety_route_plan, moiety_route_run>;
 using FusedMoePlan = Plan<moiety_fused_moe_args, moiety_fused_moe_plan, moiety_fused_moe_run>;
+using FusedMoeBackwardPlan =
+    Plan<moiety_fused_moe_backward_args, moiety_fused_moe_backward_plan, moiety_fused_moe_backward_run>;
+using RouteBackwardPlan =
+    Plan<moiety_route_backward_args, moiety_route_backward_plan, moiety_route_backward_run>;
+using GroupedSumPlan = Plan<moiety_grouped_sum_args, moiety_grouped_sum_plan, moiety_grouped_sum_run>;
 using PermutePlan = Plan<moiety_permute_args, moiety_permute_plan, moiety_permute_run>;
 using CombinePlan = Plan<moiety_combine_args, moiety_combine_plan, moiety_combine_run>;
 using LayerPlan = Plan<moiety_layer_args, moiety_layer_plan, moiety_layer_run>;

@@ -153,6 +153,11 @@ size_t Call::optional_workspace(nb::handle array) {
   return launch_.workspace_bytes;
 }
 
+int32_t Call::allocate_transposed(int32_t outputs) {
+  if (outputs != 0 && nb::cast<bool>(context_.library.attr("has_strides"))) transposed_outputs_ = outputs;
+  return transposed_outputs_;
+}
+
 nb::object Call::empty(const moiety_output& output) const {
   const nb::object shape = nb::steal(PyTuple_New(output.ndim));
   if (!shape.is_valid()) throw nb::python_error();
@@ -166,6 +171,13 @@ nb::object Call::allocate_output(const moiety_plan* plan, int32_t index, const m
   if (index == 0 && out_.is_valid()) return nb::borrow(out_);
   moiety_output output{};
   check(moiety_plan_output(plan, index, &output));
+  if (output.ndim == 0) return nb::none();
+  if ((transposed_outputs_ >> index & 1) != 0) {
+    std::swap(output.shape[output.ndim - 2], output.shape[output.ndim - 1]);
+    nb::object view = empty(output).attr("swapaxes")(-2, -1);
+    *field = keep(describe(label("the result"), view));
+    return view;
+  }
   moiety_tensor tensor{};
   nb::object result =
       torch_ != nullptr ? torch_->empty_like(first_, *first_tensor_, output, tensor) : nb::object();

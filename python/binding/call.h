@@ -46,7 +46,12 @@ class Call {
   // Returns its size; 0 for None.
   size_t optional_workspace(nb::handle array);
 
-  // `outputs` are fields of `args`, in its order. Returns the one result, or a tuple of several.
+  // Bit i asks for output i to be allocated as the transposes of dense matrices. Returns the bits, or none if
+  // the library's arrays have no strides.
+  int32_t allocate_transposed(int32_t outputs);
+
+  // `outputs` are fields of `args`, in its order. Returns the one result, or a tuple of several, with None
+  // for one that the plan does not compute.
   template <class Args>
   nb::object finish(const Args& args, moiety_status (*make_plan)(const Args*, moiety_plan**),
                     moiety_status (*run)(const moiety_plan*, const Args*, moiety_launch),
@@ -80,6 +85,7 @@ class Call {
   const moiety_tensor* first_tensor_ = nullptr;
   moiety_launch launch_{};
   bool has_workspace_ = false;
+  int32_t transposed_outputs_ = 0;
 
   // What the argument struct points at. A usual call fits in `stack_` and never reaches the heap.
   std::array<std::byte, 1024> stack_;

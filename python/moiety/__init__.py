@@ -5,11 +5,12 @@ T tokens, E experts, k top-k, H hidden width, I expert width, M rows in all.
 
 from moiety import _native, _nvrtc
 from moiety._activation import Activation
+from moiety._backward import MoeGradients, fused_moe_backward, grouped_sum, route_backward
 from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
 from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._layer import MoE, SharedExpert
-from moiety._operations import Permuted, Routing, combine, fused_moe, grouped_gemm, permute, route
+from moiety._operations import Permuted, Routing, Saved, combine, fused_moe, grouped_gemm, permute, route
 from moiety._quantized import QuantizedWeights, quantize
 from moiety._scales import Mxfp8, quantize_mxfp8, swizzle_scales, unswizzle_scales
 from moiety._shard import WidthSlice, slice_experts, slice_width
@@ -20,10 +21,12 @@ __all__ = [
     "Explanation",
     "Kernel",
     "MoE",
+    "MoeGradients",
     "Mxfp8",
     "Permuted",
     "QuantizedWeights",
     "Routing",
+    "Saved",
     "SharedExpert",
     "Tactic",
     "Tuning",
@@ -34,14 +37,17 @@ __all__ = [
     "explain",
     "forget_tuning",
     "fused_moe",
+    "fused_moe_backward",
     "grouped_dglu",
     "grouped_gemm",
+    "grouped_sum",
     "grouped_wgrad",
     "load_bundle",
     "permute",
     "quantize",
     "quantize_mxfp8",
     "route",
+    "route_backward",
     "slice_experts",
     "slice_width",
     "swizzle_scales",

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from moiety import _native
 from moiety._arrays import LIBRARIES
+from moiety._backward import fused_moe_backward, grouped_sum, route_backward
 from moiety._gradients import grouped_dglu, grouped_wgrad
 from moiety._layer import MoE
 from moiety._operations import combine, fused_moe, grouped_gemm, permute, route
@@ -23,6 +24,9 @@ _OPERATIONS = (
     grouped_wgrad,
     route,
     fused_moe,
+    fused_moe_backward,
+    route_backward,
+    grouped_sum,
     permute,
     combine,
     swizzle_scales,

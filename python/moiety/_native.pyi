@@ -98,6 +98,9 @@ grouped_dglu: Operation
 grouped_wgrad: Operation
 route: Operation
 fused_moe: Operation
+fused_moe_backward: Operation
+route_backward: Operation
+grouped_sum: Operation
 permute: Operation
 combine: Operation
 layer: Operation

@@ -32,6 +32,15 @@ class Routing(NamedTuple):
     """[T,k] float32."""
 
 
+class Saved(NamedTuple):
+    """What `fused_moe` keeps for `fused_moe_backward`."""
+
+    preactivation: Any
+    """[T*k,2I] or [T*k,I] in x's dtype: the activation's input, sorted by expert."""
+    routing: Any
+    """[E + 3*T*k] int32: how the slots were sorted."""
+
+
 def grouped_gemm(
     x: ArrayT,
     w: Weights,
@@ -148,12 +157,13 @@ def fused_moe(
     weight_on_input: bool = False,
     expert_activation: Array | None = None,
     batch_invariant: bool = False,
+    return_saved: bool = False,
     out: ArrayT | None = None,
     max_workspace_bytes: int | None = None,
     workspace: Array | None = None,
     tactic: str | tuple[str | None, str | None] | None = None,
     max_sms: int | None = None,
-) -> ArrayT:
+) -> Any:
     """The layer: `out[t] = sum_j weights[t,j] * (w2[e] @ activation(w1[e] @ x[t] + bias1[e]) + bias2[e])`.
 
     e is `ids[t,j] - first_expert`, or `expert_map[ids[t,j]]`. A slot whose e is outside [0,E) adds nothing.
@@ -175,6 +185,7 @@ def fused_moe(
         weight_on_input: A slot's weight multiplies x[t], and not the expert's output.
         expert_activation: [E,3]: each expert's alpha, beta and limit, in place of the activation's own.
         batch_invariant: A token's bits do not depend on its batch.
+        return_saved: Also return what `fused_moe_backward` needs. All tokens are then taken at once.
         out: Where to write the result. It may be x.
         max_workspace_bytes: Tokens are taken in chunks to stay within it.
         workspace: 1-D uint8 scratch memory on x's device, whose size is also a cap.
@@ -182,7 +193,8 @@ def fused_moe(
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
 
     Returns:
-        [T,H], in out's dtype, or else x's, or bfloat16 if x is quantized.
+        [T,H], in out's dtype, or else x's, or bfloat16 if x is quantized. With `return_saved`, a pair of that
+        and a `Saved`.
     """
     arguments = (
         x,
@@ -201,14 +213,15 @@ def fused_moe(
         weight_on_input,
         expert_activation,
         batch_invariant,
+        return_saved,
         out,
         max_workspace_bytes,
         workspace,
         tactic,
         max_sms,
     )
-    result: ArrayT = _native.fused_moe.call(LIBRARIES[type(x)], arguments, out)
-    return result
+    result = _native.fused_moe.call(LIBRARIES[type(x)], arguments, out)
+    return (result[0], Saved(*result[1:])) if return_saved else result
 
 
 def permute(x: Array, ids: Array, num_experts: int, *, max_sms: int | None = None) -> Permuted:

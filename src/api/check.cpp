@@ -205,7 +205,7 @@ void set_batch(ops::FusedMoe::Problem& problem, const Tensor& x, DType weights, 
   if (problem.input == DType::none) problem.input = out.type;
   problem.weights = weights;
   problem.x_storage = row_storage_of(x);
-  problem.out_storage = row_storage_of(out);
+  if (out.type != DType::none) problem.out_storage = row_storage_of(out);
 }
 
 void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor& ids, const Tensor& weights,
@@ -215,6 +215,22 @@ void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor&
   operands.ids = ids.index_matrix();
   operands.weights = weights.matrix();
   operands.out = out.matrix();
+}
+
+i32 saved_routing_words(const ops::FusedMoe::Problem& problem, const Tensor& ids) {
+  const i64 words = ops::SavedRouting::words(problem.experts, ids.shape[0] * ids.shape[1]);
+  if (words > kMaxExtent) {
+    fail(MOIETY_BAD_VALUE, has_shape(ids), "; expected at most ", (kMaxExtent - problem.experts) / 3,
+         " elements for a backward pass");
+  }
+  return static_cast<i32>(words);
+}
+
+void set_saved(Call<ops::FusedMoe>& call, const Tensor& preactivation, const Tensor& routing) {
+  call.problem.saves = true;
+  call.problem.preactivation_storage = row_storage_of(preactivation);
+  call.operands.preactivation = preactivation.matrix();
+  call.operands.routing = dense_indices(routing);
 }
 
 Call<ops::FusedMoe> check(const moiety_fused_moe_args& args, Phase phase) {
@@ -232,6 +248,14 @@ Call<ops::FusedMoe> check(const moiety_fused_moe_args& args, Phase phase) {
   call.problem.top_k = ids.shape[1];
   set_batch(call.problem, x, weights.type, out);
   set_batch(call.operands, x, ids, weights, out);
+  if (args.save == 0 && args.preactivation == nullptr && args.routing == nullptr) return call;
+
+  kFloats.check("x of a call that saves for a backward pass", args.x->dtype);
+  const i32 words = saved_routing_words(call.problem, ids);
+  const Tensor& preactivation = read.output("preactivation", args.preactivation, Types::like(x), x.type,
+                                            {{tokens * ids.shape[1], call.problem.w1_rows}, {&ids}});
+  set_saved(call, preactivation,
+            read.output("routing", args.routing, {DType::int32}, DType::int32, {{words}, {&ids}}));
   return call;
 }
 

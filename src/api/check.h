@@ -36,4 +36,8 @@ void set_batch(ops::FusedMoe::Problem& problem, const Tensor& x, DType weights, 
 void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor& ids, const Tensor& weights,
                const Tensor& out);
 
+// What the layer's two passes have in common.
+i32 saved_routing_words(const ops::FusedMoe::Problem& problem, const Tensor& ids);
+void set_saved(Call<ops::FusedMoe>& call, const Tensor& preactivation, const Tensor& routing);
+
 }  // namespace moiety::api

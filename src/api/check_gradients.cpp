@@ -52,11 +52,6 @@ void require_partners(const Input& dy, const Input& x) {
   Types::like(dy.x).check("x", public_dtype(x.type));
 }
 
-Storage transposed(Storage storage) {
-  if (storage == Storage::strided) return storage;
-  return storage == Storage::row_major ? Storage::column_major : Storage::row_major;
-}
-
 }  // namespace
 
 Call<ops::GroupedDglu> check(const moiety_grouped_dglu_args& args, Phase phase) {
@@ -92,7 +87,7 @@ Call<ops::GroupedDglu> check(const moiety_grouped_dglu_args& args, Phase phase) 
                       .output = type,
                       .alpha = alpha.kernel_type(),
                       .row_scale = row_scale.type,
-                      .w_storage = transposed(w.storage),
+                      .w_storage = ops::transposed(w.storage),
                       .out_storage = row_storage_of(out, z),
                       .codes = w.codes,
                       .form = w.form,

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "src/api/check.h"
+#include "src/api/check_backward.h"
 #include "src/api/check_formats.h"
 #include "src/api/check_gradients.h"
 #include "src/api/devices.h"
@@ -25,6 +26,10 @@ std::string text_of(const char* text) { return text == nullptr ? std::string() :
 ops::FusedMoe::Options options_of(const moiety_fused_moe_args& args) {
   return {args.max_workspace_bytes, text_of(args.up_tactic), text_of(args.down_tactic),
           read_max_sms(args.max_sms), args.batch_invariant != 0};
+}
+ops::FusedMoeBackward::Options options_of(const moiety_fused_moe_backward_args& args) {
+  return {text_of(args.dglu_tactic), text_of(args.dx_tactic), text_of(args.wgrad_tactic),
+          read_max_sms(args.max_sms)};
 }
 ops::Layer::Options options_of(const moiety_layer_args& args) { return args.layer->options(); }
 auto options_of(const auto& args) {
@@ -152,6 +157,34 @@ moiety_status moiety_fused_moe_run(const moiety_plan* plan, const moiety_fused_m
   return api::run_plan<ops::FusedMoe>(plan, args, launch);
 }
 
+moiety_status moiety_fused_moe_backward_plan(const moiety_fused_moe_backward_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::FusedMoeBackward>(args, plan);
+}
+
+moiety_status moiety_fused_moe_backward_run(const moiety_plan* plan,
+                                            const moiety_fused_moe_backward_args* args,
+                                            moiety_launch launch) {
+  return api::run_plan<ops::FusedMoeBackward>(plan, args, launch);
+}
+
+moiety_status moiety_route_backward_plan(const moiety_route_backward_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::RouteBackward>(args, plan);
+}
+
+moiety_status moiety_route_backward_run(const moiety_plan* plan, const moiety_route_backward_args* args,
+                                        moiety_launch launch) {
+  return api::run_plan<ops::RouteBackward>(plan, args, launch);
+}
+
+moiety_status moiety_grouped_sum_plan(const moiety_grouped_sum_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::GroupedSum>(args, plan);
+}
+
+moiety_status moiety_grouped_sum_run(const moiety_plan* plan, const moiety_grouped_sum_args* args,
+                                     moiety_launch launch) {
+  return api::run_plan<ops::GroupedSum>(plan, args, launch);
+}
+
 moiety_status moiety_permute_plan(const moiety_permute_args* args, moiety_plan** plan) {
   return api::make_plan<ops::Permute>(args, plan);
 }
@@ -239,7 +272,7 @@ moiety_status moiety_plan_output(const moiety_plan* plan, int32_t index, moiety_
     const auto& [type, shape] = outputs[index];
     api::required("output", output) = {api::public_dtype(type), static_cast<int32_t>(shape.size())};
     std::ranges::copy(shape, output->shape);
-    output->shape[0] = plan->tokens.value_or(shape[0]);
+    if (plan->tokens) output->shape[0] = *plan->tokens;
   });
 }
 

@@ -39,6 +39,18 @@ DequantizedGemm::DequantizedGemm(GemmProblem& gemm) {
 
 i64 DequantizedGemm::stride() const { return padded_stride(spec_.input, columns_, kVectorBytes); }
 
+const Matrix* DequantizedGemm::append_table(HostBlock& block, std::span<const Matrix> stored) const {
+  const auto* const table = reinterpret_cast<const Matrix*>(block.end());
+  for (const Matrix& matrix : stored) block.append_one(as_read(matrix));
+  return stored.empty() ? nullptr : table;
+}
+
+u32* DequantizedGemm::append_counters(HostBlock& block) const {
+  auto* const counters = reinterpret_cast<u32*>(block.end());
+  for (i32 launch = 0; launch < launches_; ++launch) block.append_one(u32{0});
+  return counters;
+}
+
 void DequantizedGemm::run(const GemmStep& gemm, const GemmParams& params, std::byte* room,
                           Stream stream) const {
   if (!needed()) return gemm.run(params, stream);

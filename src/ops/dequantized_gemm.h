@@ -3,7 +3,8 @@
 // With weights that are not quantized it is just the GEMM.
 #pragma once
 
-#include "src/ops/backend.h"
+#include "src/ops/host_block.h"
+#include "src/ops/transposed.h"
 
 namespace moiety::ops {
 
@@ -24,7 +25,14 @@ class DequantizedGemm {
   // GemmParams::tile_counter is null, or points at this many zeroed words.
   i32 launches() const { return launches_; }
 
-  // Quantized weights are in `params` as they are stored, not transposed. `room` has `bytes()`.
+  // From the weights as they are stored to those of GemmParams. Codes are dequantized as they lie.
+  Matrix as_read(const Matrix& stored) const { return needed() ? stored : transposed(stored); }
+  Experts as_read(const Experts& stored) const { return {as_read(stored.first), stored.expert_stride}; }
+  // Both return where their values will be on the device. An empty table is nowhere.
+  const Matrix* append_table(HostBlock& block, std::span<const Matrix> stored) const;
+  u32* append_counters(HostBlock& block) const;
+
+  // `room` has `bytes()`.
   void run(const GemmStep& gemm, const GemmParams& params, std::byte* room, Stream stream) const;
 
  private:

@@ -2,28 +2,28 @@
 
 #include "src/ops/chunks.h"
 #include "src/ops/combine.h"
+#include "src/ops/named_tactic.h"
 #include "src/ops/shapes.h"
 
 namespace moiety::ops {
 namespace {
 
-// A layer has two GEMMs, so a refusal must say which. A tactic that is named serves every batch as it is.
+// A tactic that is named serves every batch as it is.
 std::unique_ptr<GemmStep> make_gemm(const Backend& backend, GemmProblem problem, const char* argument,
                                     const std::string& tactic) {
-  if (tactic.empty()) return backend.gemm(problem, tactic);
-  problem.batch_invariant = false;
-  try {
-    return backend.gemm(problem, tactic);
-  } catch (const Failure& failure) {
-    if (failure.status() != MOIETY_BAD_VALUE) throw;
-    fail(MOIETY_BAD_VALUE, argument, ": ", failure.what());
-  }
+  if (!tactic.empty()) problem.batch_invariant = false;
+  return with_tactic(argument, tactic, [&](std::string_view named) { return backend.gemm(problem, named); });
 }
 
 // It takes both GEMMs or neither.
 bool takes_small_batch(const Backend& backend, const SmallBatchProblem& up, const SmallBatchProblem& down,
                        const FusedMoe::Options& options) {
   const bool named = options.up_tactic == kSmallBatchTactic || options.down_tactic == kSmallBatchTactic;
+  if (up.gemm.spec.preactivation != DType::none) {
+    if (!named) return false;
+    fail(MOIETY_BAD_VALUE, "tactic '", kSmallBatchTactic,
+         "' cannot run this problem: it saves nothing for a backward pass");
+  }
   for (const std::string* tactic : {&options.up_tactic, &options.down_tactic}) {
     if (tactic->empty() || *tactic == kSmallBatchTactic) continue;
     if (!named) return false;
@@ -47,7 +47,7 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
       intermediate(output_columns(problem.activation, problem.w1_rows)),
       hidden_stride(padded_stride(problem.input, intermediate, kCacheLineBytes)),
       y_stride(padded_stride(problem.input, problem.hidden, kCacheLineBytes)) {
-  if (tokens == 0 || problem.hidden == 0) return;
+  if (tokens == 0 || (problem.hidden == 0 && !problem.saves)) return;
   if (problem.separate_w1) table_bytes += problem.experts * sizeof(Matrix);
   if (problem.separate_w2) table_bytes += problem.experts * sizeof(Matrix);
   const size_t rows = static_cast<size_t>(tokens) * problem.top_k;
@@ -56,10 +56,12 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
   tables = layout.reserve<std::byte>(table_bytes);
   counters = layout.reserve<u32>(kSortCounters);
   histograms = layout.reserve<i32>(sort_scratch_words(static_cast<i64>(rows)));
-  offsets = layout.reserve<i32>(problem.experts);
-  row_of_slot = layout.reserve<i32>(rows);
-  token_of_row = layout.reserve<i32>(rows);
-  weight_of_row = layout.reserve<float>(problem.weight_on_input ? rows : 0);
+  if (!problem.saves) {
+    offsets = layout.reserve<i32>(problem.experts);
+    row_of_slot = layout.reserve<i32>(rows);
+    token_of_row = layout.reserve<i32>(rows);
+    weight_of_row = layout.reserve<float>(problem.weight_on_input ? rows : 0);
+  }
   hidden = layout.reserve<std::byte>(rows * hidden_stride * bytes_of(problem.input));
   fp8_hidden = layout.reserve<std::byte>(
       problem.w2_form.is_fp8() ? RecodedInput::fp8_bytes(static_cast<i64>(rows), intermediate) : 0);
@@ -68,11 +70,21 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
   bytes = layout.bytes();
 }
 
+i32 FusedMoe::chunk_tokens(const Problem& problem, size_t max_workspace_bytes) {
+  const auto bytes_for = [&](i32 tokens) { return Scratch(problem, tokens).bytes; };
+  if (!problem.saves) return fitting_tokens(problem.tokens, max_workspace_bytes, bytes_for);
+  if (max_workspace_bytes > 0 && bytes_for(problem.tokens) > max_workspace_bytes) {
+    fail(MOIETY_BAD_VALUE, "max_workspace_bytes is ", max_workspace_bytes, "; expected at least ",
+         bytes_for(problem.tokens),
+         ", since a call that saves for a backward pass takes all its tokens at once");
+  }
+  return problem.tokens;
+}
+
 FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options& options)
     : Plan(kName, backend),
       problem_(problem),
-      scratch_(problem, fitting_tokens(problem.tokens, options.max_workspace_bytes,
-                                       [&](i32 tokens) { return Scratch(problem, tokens).bytes; })),
+      scratch_(problem, chunk_tokens(problem, options.max_workspace_bytes)),
       x_{problem.input, problem.hidden} {
   if (scratch_.table_bytes > 0) upload_ = add("upload", backend.upload(scratch_.table_bytes));
   // Quantizing x aligns it as well.
@@ -89,21 +101,23 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
                        options.max_sms,
                        options.batch_invariant};
   };
-  const GemmProblem up = gemm({.input = problem.x_type(),
-                               .output = problem.input,
-                               .bias = problem.bias1,
-                               .activation = problem.activation,
-                               .layout = problem.layout,
-                               .gather = true,
-                               .x_storage = x_.copy != nullptr ? Storage::row_major : problem.x_storage,
-                               .w_storage = problem.w1_storage,
-                               .out_storage = Storage::row_major,
-                               .expert_activation = problem.expert_activation,
-                               .codes = problem.w1_codes,
-                               .form = problem.w1_form,
-                               .x_scales = problem.x_scales,
-                               .fast_accumulation = problem.fast_accumulation && problem.w1_form.is_fp8()},
-                              problem.w1_rows, problem.hidden);
+  const GemmProblem up =
+      gemm({.input = problem.x_type(),
+            .output = problem.input,
+            .bias = problem.bias1,
+            .activation = problem.activation,
+            .layout = problem.layout,
+            .gather = true,
+            .x_storage = x_.copy != nullptr ? Storage::row_major : problem.x_storage,
+            .w_storage = problem.w1_storage,
+            .out_storage = problem.saves ? problem.preactivation_storage : Storage::row_major,
+            .expert_activation = problem.expert_activation,
+            .codes = problem.w1_codes,
+            .form = problem.w1_form,
+            .x_scales = problem.x_scales,
+            .fast_accumulation = problem.fast_accumulation && problem.w1_form.is_fp8(),
+            .preactivation = problem.saves ? problem.input : DType::none},
+           problem.w1_rows, problem.hidden);
   const GemmProblem down = gemm({.input = problem.input,
                                  .output = problem.input,
                                  .bias = problem.bias2,
@@ -126,7 +140,12 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
   }
 
   const i64 chunks = problem.tokens == 0 ? 1 : ceil_div<i64>(problem.tokens, scratch_.tokens);
-  load({{problem.output, {problem.tokens, problem.hidden}}}, scratch_.bytes, static_cast<i32>(chunks));
+  std::vector<Output> outputs{{problem.output, {problem.tokens, problem.hidden}}};
+  if (problem.saves) {
+    outputs.push_back({problem.input, {up.rows, problem.w1_rows}});
+    outputs.push_back({DType::int32, {SavedRouting::words(problem.experts, up.rows)}});
+  }
+  load(std::move(outputs), scratch_.bytes, static_cast<i32>(chunks));
 }
 
 void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options& options) {
@@ -140,7 +159,7 @@ void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options&
   recoded_hidden_ = RecodedInput(
       backend(), down, p.fast_accumulation ? RecodedInput::usual_span(p.w2_form) : ScaleSpan::block);
   up.spec.requantizes =
-      recoded_hidden_.needed() && !(by_row && recoded_hidden_.spec().span == ScaleSpan::row);
+      recoded_hidden_.needed() && !p.saves && !(by_row && recoded_hidden_.spec().span == ScaleSpan::row);
   up_requantizes_ = up.spec.requantizes =
       up.spec.requantizes && backend().has_tensor_cores_for(up, options.up_tactic);
 
@@ -158,7 +177,11 @@ void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options&
 // A chunk reads its tokens of x before it writes the same tokens of out, which is why out may be x.
 void FusedMoe::run(Operands operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
-  if (operands.tokens == 0 || problem_.hidden == 0) return;
+  if (operands.tokens == 0 && problem_.saves) {  // there are still offsets to write
+    return sort_->run({.slots = slots_of(problem_, operands, 0, 0), .offsets = operands.routing},
+                      launch.stream);
+  }
+  if (operands.tokens == 0 || (problem_.hidden == 0 && !problem_.saves)) return;
   if (upload_ != nullptr) upload_tables(operands.w1, operands.w2, workspace, launch.stream);
   for (i32 first = 0; first < operands.tokens;) {
     const i32 tokens = lesser(scratch_.tokens, operands.tokens - first);
@@ -179,21 +202,28 @@ void FusedMoe::run(Operands operands, const moiety_launch& launch) const {
   block.send(*upload_, stream);
 }
 
+Slots FusedMoe::slots_of(const Problem& p, const Operands& operands, i32 first, i32 tokens) {
+  return {.ids = rows_from(first, operands.ids, operands.ids.type),
+          .weights = rows_from(first, operands.weights, p.weights),
+          .weights_type = p.weights,
+          .expert_map = operands.expert_map,
+          .map_size = operands.map_size,
+          .first_expert = operands.first_expert,
+          .tokens = tokens,
+          .top_k = p.top_k,
+          .experts = p.experts};
+}
+
 FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 tokens,
                                    std::byte* workspace) const {
   const Problem& p = problem_;
   const Matrix hidden{scratch_.hidden.in(workspace), scratch_.hidden_stride, 1};
+  const SavedRouting routing{scratch_.offsets.in(workspace), scratch_.row_of_slot.in(workspace),
+                             scratch_.token_of_row.in(workspace),
+                             p.weight_on_input ? scratch_.weight_of_row.in(workspace) : nullptr};
   InputScales x_scales = operands.x_scales;
   x_scales.values = rows_from(first, x_scales.values, x_scales.type);
-  return {.slots = {.ids = rows_from(first, operands.ids, operands.ids.type),
-                    .weights = rows_from(first, operands.weights, p.weights),
-                    .weights_type = p.weights,
-                    .expert_map = operands.expert_map,
-                    .map_size = operands.map_size,
-                    .first_expert = operands.first_expert,
-                    .tokens = tokens,
-                    .top_k = p.top_k,
-                    .experts = p.experts},
+  return {.slots = slots_of(p, operands, first, tokens),
           .up = {.x = rows_from(first, operands.x, p.x_type()),
                  .w = operands.w1.experts,
                  .out = hidden,
@@ -205,8 +235,10 @@ FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 toke
                  .n = p.w1_rows,
                  .k = p.hidden,
                  .columns = scratch_.intermediate,
+                 .zero_tail = p.saves,
                  .w_scales = operands.w1.scales,
-                 .x_scales = x_scales},
+                 .x_scales = x_scales,
+                 .preactivation = operands.preactivation},
           .down = {.x = hidden,
                    .w = operands.w2.experts,
                    .bias = operands.bias2,
@@ -220,7 +252,8 @@ FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 toke
                    .w_scales = operands.w2.scales,
                    .x_scales = operands.hidden_scale},
           .out = rows_from(first, operands.out, p.output),
-          .addend = rows_from(first, operands.addend, p.addend)};
+          .addend = rows_from(first, operands.addend, p.addend),
+          .routing = p.saves ? SavedRouting::in(operands.routing, p.experts, tokens * p.top_k) : routing};
 }
 
 void FusedMoe::run_small_batch(Chunk& chunk, Stream stream) const {
@@ -233,16 +266,16 @@ void FusedMoe::run_small_batch(Chunk& chunk, Stream stream) const {
 }
 
 void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) const {
-  auto& [slots, up, down, out, addend] = chunk;
-  const SortParams sort{
-      .slots = slots,
-      .offsets = scratch_.offsets.in(workspace),
-      .row_of_slot = scratch_.row_of_slot.in(workspace),
-      .token_of_row = scratch_.token_of_row.in(workspace),
-      .weight_of_row = problem_.weight_on_input ? scratch_.weight_of_row.in(workspace) : nullptr,
-      .counters = scratch_.counters.in(workspace),
-      .histograms = scratch_.histograms.in(workspace)};
-  up.offsets = down.offsets = {sort.offsets, 1, DType::int32};
+  auto& [slots, up, down, out, addend, routing] = chunk;
+  const SortParams sort{.slots = slots,
+                        .offsets = routing.offsets,
+                        .row_of_slot = routing.row_of_slot,
+                        .token_of_row = routing.token_of_row,
+                        .weight_of_row = routing.weight_of_row,
+                        .counters = scratch_.counters.in(workspace),
+                        .histograms = scratch_.histograms.in(workspace),
+                        .zero_tail = problem_.saves};
+  up.offsets = down.offsets = routing.offsets_view();
   up.gather = sort.token_of_row;
   up.x_scale = {sort.weight_of_row, 1};
   up.tile_counter = sort.counters;

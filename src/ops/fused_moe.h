@@ -1,6 +1,6 @@
 // The layer: sort, the up GEMM with its gather and activation, the down GEMM, and combine, for each chunk of
 // tokens in turn. A small batch takes only two steps, one for each GEMM. Quantized weights may add a pass
-// before either GEMM; see RecodedInput.
+// before either GEMM; see RecodedInput. A call that saves for the backward pass is sorted, and in one chunk.
 #pragma once
 
 #include <string>
@@ -10,6 +10,7 @@
 #include "src/ops/plan.h"
 #include "src/ops/problem.h"
 #include "src/ops/recoded_input.h"
+#include "src/ops/saved_routing.h"
 #include "src/ops/workspace.h"
 
 namespace moiety::ops {
@@ -36,6 +37,8 @@ class FusedMoe final : public Plan {
     ScaleSpan x_scales;  // of a quantized x
     bool fast_accumulation;
     bool static_hidden_scale;
+    bool saves;  // the preactivation, in the dtype `input`, and the routing
+    Storage preactivation_storage;
 
     DType x_type() const { return x_codes != DType::none ? x_codes : input; }
 
@@ -71,6 +74,8 @@ class FusedMoe final : public Plan {
       visit("weight_on_input", p.weight_on_input...);
       visit("expert_activation's dtype", p.expert_activation...);
       visit("the addend's dtype", p.addend...);
+      visit("whether the preactivation is saved", p.saves...);
+      visit("preactivation", p.preactivation_storage...);
     }
   };
 
@@ -96,12 +101,17 @@ class FusedMoe final : public Plan {
     Matrix addend;             // [T,H], added to each sum. Storage::row_major if H is a multiple of 8
     // Where 16-bit rows are quantized, for w1 and for w2, each is absent or one static value.
     InputScales x_scales, hidden_scale;
+    Matrix preactivation;
+    i32* routing;  // see SavedRouting
   };
 
   FusedMoe(const Backend& backend, const Problem& problem, const Options& options);
 
   const Problem& problem() const { return problem_; }
   void run(Operands operands, const moiety_launch& launch) const;
+
+  // Those of `tokens` tokens from `first` on.
+  static Slots slots_of(const Problem& p, const Operands& operands, i32 first, i32 tokens);
 
  private:
   // The workspace for one chunk of tokens. It is the same on every back end.
@@ -124,8 +134,10 @@ class FusedMoe final : public Plan {
     Slots slots;
     GemmParams up, down;
     Matrix out, addend;
+    SavedRouting routing;  // in the workspace, unless it is saved
   };
 
+  static i32 chunk_tokens(const Problem& problem, size_t max_workspace_bytes);
   void add_sorted_steps(GemmProblem up, GemmProblem down, const Options& options);
 
   void upload_tables(Weights& w1, Weights& w2, std::byte* workspace, Stream stream) const;

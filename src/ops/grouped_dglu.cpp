@@ -1,7 +1,5 @@
 #include "src/ops/grouped_dglu.h"
 
-#include <utility>
-
 #include "src/ops/offsets.h"
 
 namespace moiety::ops {
@@ -45,12 +43,6 @@ i32 GroupedDglu::out_columns() const {
   return is_gated(problem_.gemm.spec.gradient.activation) ? 2 * problem_.gemm.n : problem_.gemm.n;
 }
 
-// Codes are dequantized as they are stored.
-Matrix GroupedDglu::as_read(Matrix weights) const {
-  if (!w_.needed()) std::swap(weights.row_stride, weights.column_stride);
-  return weights;
-}
-
 void GroupedDglu::run(const Operands& operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   dy_.check("dy_scale", operands.dy,
@@ -62,7 +54,7 @@ void GroupedDglu::run(const Operands& operands, const moiety_launch& launch) con
 
 void GroupedDglu::multiply(const Operands& operands, std::byte* workspace, Stream stream) const {
   const GemmProblem& shape = problem_.gemm;
-  GemmParams params{.w = {as_read(operands.w.experts.first), operands.w.experts.expert_stride},
+  GemmParams params{.w = w_.as_read(operands.w.experts),
                     .offsets = operands.offsets,
                     .out = operands.d_preactivation,
                     .alpha = operands.alpha.on_device(),
@@ -90,14 +82,10 @@ void GroupedDglu::multiply(const Operands& operands, std::byte* workspace, Strea
 [[gnu::noinline]] void GroupedDglu::upload(const Operands& operands, std::byte* workspace, Stream stream,
                                            GemmParams& params) const {
   HostBlock block(workspace);
-  if (!operands.w.table.empty()) params.w.table = reinterpret_cast<const Matrix*>(block.end());
-  for (const Matrix& matrix : operands.w.table) block.append_one(as_read(matrix));
+  params.w.table = w_.append_table(block, operands.w.table);
   params.alpha = operands.alpha.append_to(block, params.groups);
   params.beta = operands.beta.append_to(block, params.groups);
-  if (gemm_->wants_tile_counter()) {
-    params.tile_counter = reinterpret_cast<u32*>(block.end());
-    for (i32 launch = 0; launch < w_.launches(); ++launch) block.append_one(u32{0});
-  }
+  if (gemm_->wants_tile_counter()) params.tile_counter = w_.append_counters(block);
   block.send(*upload_, stream);
 }
 

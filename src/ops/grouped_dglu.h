@@ -70,7 +70,6 @@ class GroupedDglu final : public Plan {
 
  private:
   i32 out_columns() const;
-  Matrix as_read(Matrix weights) const;
   Matrix row_sums_in(std::byte* workspace) const { return {row_sums_room_.in(workspace), row_sum_parts_, 1}; }
 
   void multiply(const Operands& operands, std::byte* workspace, Stream stream) const;

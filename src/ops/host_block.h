@@ -44,7 +44,8 @@ class HostBlock {
   }
 
  private:
-  static constexpr size_t kCapacity = sizeof(Matrix) * kMaxExperts * 2;  // a layer's two tables
+  // A layer's two tables, and as many tile counters.
+  static constexpr size_t kCapacity = (sizeof(Matrix) + sizeof(u32)) * kMaxExperts * 2;
 
   std::byte* destination_;
   size_t size_ = 0;

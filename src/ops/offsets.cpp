@@ -3,18 +3,16 @@
 #include <cstdlib>
 
 namespace moiety::ops {
-namespace {
 
-bool checks_requested() {
+bool checks_indices(Device device) {
+  if (device == Device::cpu) return true;
   const char* const value = std::getenv("MOIETY_CHECK");
   return value != nullptr && std::string_view(value) == "1";
 }
 
-}  // namespace
-
 std::vector<i64> check_offsets(const Backend& backend, Device device, const IndexVector& offsets, i32 groups,
                                i32 rows, Stream stream) {
-  if (device != Device::cpu && !checks_requested()) return {};
+  if (!checks_indices(device)) return {};
   std::vector<i64> ends = backend.read(offsets, groups, stream);
   for (size_t group = 0; group < ends.size(); ++group) {
     if (ends[group] < 0 || ends[group] > rows) {

@@ -1,6 +1,7 @@
 // What every operation's plan has: loaded steps, outputs, a workspace size, and an account of itself.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -37,6 +38,14 @@ class Plan {
     const Kind* const added = step.get();
     steps_.push_back({name, added});
     owned_.push_back(std::move(step));
+    return added;
+  }
+
+  // For a step that is launched before the others, but depends on what they chose.
+  template <class Kind>
+  const Kind* add_first(const char* name, std::unique_ptr<Kind> step) {
+    const Kind* const added = add(name, std::move(step));
+    std::rotate(steps_.begin(), steps_.end() - 1, steps_.end());
     return added;
   }
 

@@ -10,6 +10,8 @@ from moiety._arrays.numpy import numpy_dtype
 
 
 class CuPy(Library):
+    has_strides = True
+
     def stream(self, first: Any) -> int:
         with first.device:
             return int(cupy.cuda.get_current_stream().ptr)

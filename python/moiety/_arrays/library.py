@@ -33,6 +33,7 @@ class Library:
 
     torch_table: _native.TorchTable | None = None
     immutable = False
+    has_strides = False  # `swapaxes` of what `empty` gives is a view
 
     @property
     def name(self) -> str:

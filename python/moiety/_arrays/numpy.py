@@ -19,6 +19,8 @@ def numpy_dtype(name: str) -> Any:
 
 
 class NumPy(Library):
+    has_strides = True
+
     def empty(self, first: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return np.empty(shape, numpy_dtype(dtype))
 

@@ -32,6 +32,7 @@ def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
 
 class Torch(Library):
     torch_table: _native.TorchTable = _native.TorchTable(torch)
+    has_strides = True
 
     def call(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]

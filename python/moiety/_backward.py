@@ -1,0 +1,129 @@
+"""The backward passes of the layer and the router. Their checks and their work are the C library's."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from moiety import _native
+from moiety._activation import Activation
+from moiety._arrays import LIBRARIES
+from moiety._arrays.library import Array, ArrayT
+from moiety._operations import Saved, Weights
+
+
+class MoeGradients(NamedTuple):
+    """The result of `fused_moe_backward`. Each has its operand's shape and dtype, or is None."""
+
+    x: Any
+    w1: Any
+    """One array even if w1 is a list, in w1's major order."""
+    w2: Any
+    """Likewise."""
+    weights: Any
+    """0 for a slot that has no expert here."""
+    bias1: Any
+    bias2: Any
+
+
+def fused_moe_backward(
+    dout: Array,
+    x: Array,
+    w1: Weights,
+    w2: Weights,
+    ids: Array,
+    weights: Array,
+    saved: Saved,
+    *,
+    activation: str | Activation = "swiglu",
+    bias1: Array | None = None,
+    bias2: Array | None = None,
+    first_expert: int = 0,
+    expert_map: Array | None = None,
+    weight_on_input: bool = False,
+    expert_activation: Array | None = None,
+    needs: Collection[str] = MoeGradients._fields,
+    workspace: Array | None = None,
+    tactic: str | tuple[str | None, str | None, str | None] | None = None,
+    max_sms: int | None = None,
+) -> MoeGradients:
+    """The gradients of `sum(dout * fused_moe(x, w1, w2, ids, weights, ...))`.
+
+    Args:
+        dout: [T,H] bfloat16, float16 or float32, with any strides.
+        x: As in the forward call.
+        w1: As in the forward call. If it is quantized it has no gradient, but the others flow through it.
+        w2: Likewise.
+        ids: As in the forward call.
+        weights: As in the forward call.
+        saved: What that call returned with `return_saved=True`.
+        activation: As in the forward call.
+        bias1: As in the forward call.
+        bias2: As in the forward call.
+        first_expert: As in the forward call.
+        expert_map: As in the forward call.
+        weight_on_input: As in the forward call.
+        expert_activation: As in the forward call.
+        needs: The gradients to compute, by name. The rest, and those that do not exist, are None.
+        workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
+        tactic: A name from `explain` for the steps dglu and dx, or a triple (dglu, dx, both wgrads).
+        max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
+    """
+    arguments = (
+        dout,
+        x,
+        w1,
+        w2,
+        ids,
+        weights,
+        saved,
+        activation,
+        bias1,
+        bias2,
+        first_expert,
+        expert_map,
+        weight_on_input,
+        expert_activation,
+        needs,
+        workspace,
+        tactic,
+        max_sms,
+    )
+    return MoeGradients(*_native.fused_moe_backward.call(LIBRARIES[type(dout)], arguments, None))
+
+
+def route_backward(
+    d_weights: ArrayT,
+    logits: Array,
+    ids: Array,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    workspace: Array | None = None,
+    max_sms: int | None = None,
+) -> ArrayT:
+    """The gradient in the logits of `sum(d_weights * route(logits, ...).weights)`, with the ids held fixed.
+
+    Args:
+        d_weights: [T,k] bfloat16, float16 or float32.
+        logits: [T,E], as in the forward call.
+        ids: [T,k], as that call returned them. A slot whose id is outside [0,E) takes no part.
+        score: As in the forward call.
+        renormalize: Likewise.
+        scale: Likewise.
+        workspace: It needs none.
+        max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
+
+    Returns:
+        [T,E] in logits' dtype.
+    """
+    arguments = (d_weights, logits, ids, score, renormalize, scale, workspace, max_sms)
+    result: ArrayT = _native.route_backward.call(LIBRARIES[type(d_weights)], arguments, None)
+    return result
+
+
+def grouped_sum(
+    y: ArrayT, offsets: Array, *, workspace: Array | None = None, max_sms: int | None = None
+) -> ArrayT:
+    """The column sums of each group of y's rows, as float32 [E,N]: the gradient of a grouped GEMM's bias."""
+    result: ArrayT = _native.grouped_sum.call(LIBRARIES[type(y)], (y, offsets, workspace, max_sms), None)
+    return result

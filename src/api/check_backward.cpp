@@ -1,0 +1,148 @@
+#include "src/api/check_backward.h"
+
+#include "src/api/router.h"
+
+namespace moiety::api {
+namespace {
+
+// What the two passes have in common, but for the batch.
+moiety_fused_moe_args forward_args(const moiety_fused_moe_backward_args& args) {
+  return {.w1 = args.w1,
+          .w2 = args.w2,
+          .bias1 = args.bias1,
+          .bias2 = args.bias2,
+          .expert_map = args.expert_map,
+          .first_expert = args.first_expert,
+          .activation = args.activation,
+          .expert_activation = args.expert_activation,
+          .weight_on_input = args.weight_on_input};
+}
+
+void require_bits(const char* name, i32 given, i32 allowed, const char* expected) {
+  if ((given & ~allowed) != 0) fail(MOIETY_BAD_VALUE, name, " is ", given, "; expected ", expected);
+}
+
+// If it was left null while planning, it is dense in the order that `column_major` says.
+Storage weight_gradient_storage(const Tensor& gradient, bool column_major) {
+  const auto [experts, n, k] = gradient.shape;
+  if (gradient.type == DType::none) return {};
+  if (!column_major || gradient.data != nullptr || gradient.empty() || n == 1 || k == 1)
+    return storage_of(gradient);
+  const Tensor stored = dense_tensor(gradient.name, gradient.device, gradient.type, {{experts, k, n}});
+  return storage_of(stored) == Storage::row_major ? Storage::column_major : Storage::strided;
+}
+
+}  // namespace
+
+Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Phase phase) {
+  require_bits("needs", args.needs, MOIETY_D_ALL, "moiety_gradient bits");
+  require_bits("column_major", args.column_major, MOIETY_D_W1 | MOIETY_D_W2,
+               "MOIETY_D_W1, MOIETY_D_W2 or both");
+
+  Arguments read(phase);
+  const Tensor& x = read.input("x", args.x, kFloats, {{"T", "H"}});
+  const i32 tokens = x.shape[0];
+  const i32 hidden = x.shape[1];
+  const Input input{x, x.type, tokens, hidden};
+  Call<ops::FusedMoe> layer = check_experts(forward_args(args), read, &x, &input);
+  ops::FusedMoe::Problem& p = layer.problem;
+  const Tensor& ids = read.input("ids", args.ids, kIndices, {{tokens, "k"}, {&x}});
+  require_slots(ids);
+  p.top_k = ids.shape[1];
+  const Tensor& weights = read.input("weights", args.weights, kFloats, {{tokens, p.top_k}, {&ids}});
+  const Tensor& dout = read.input("dout", args.dout, kFloats, {{tokens, hidden}, {&x}});
+  set_batch(p, x, weights.type, Arguments::kAbsent);
+  set_batch(layer.operands, x, ids, weights, Arguments::kAbsent);
+  const i32 words = saved_routing_words(p, ids);
+  const Tensor& preactivation = read.input("preactivation", args.preactivation, Types::like(x),
+                                           {{tokens * p.top_k, p.w1_rows}, {&ids}});
+  set_saved(layer, preactivation, read.input("routing", args.routing, {DType::int32}, {{words}, {&ids}}));
+
+  // `usual` is `none` if there is no such gradient.
+  const auto gradient = [&](const char* name, const moiety_tensor* given, i32 bit, DType usual,
+                            const Shape& shape) -> const Tensor& {
+    if (usual == DType::none && given != nullptr) {
+      fail(MOIETY_BAD_VALUE, name, " is given, but ", name + 2, " is ",
+           bit == MOIETY_D_W1 || bit == MOIETY_D_W2 ? "quantized" : "absent", "; expected none");
+    }
+    const bool wanted = given != nullptr || (usual != DType::none && (args.needs & bit) != 0);
+    return wanted ? read.output(name, given, kFloats, usual, shape) : Arguments::kAbsent;
+  };
+  const auto unless_quantized = [&](DType codes) { return codes == DType::none ? x.type : DType::none; };
+  const i32 intermediate = ops::output_columns(p.activation, p.w1_rows);
+  const Tensor& d_x = gradient("d_x", args.d_x, MOIETY_D_X, x.type, {{tokens, hidden}, {&x}});
+  const Tensor& d_w1 = gradient("d_w1", args.d_w1, MOIETY_D_W1, unless_quantized(p.w1_codes),
+                                {{p.experts, p.w1_rows, hidden}});
+  const Tensor& d_w2 = gradient("d_w2", args.d_w2, MOIETY_D_W2, unless_quantized(p.w2_codes),
+                                {{p.experts, hidden, intermediate}});
+  const Tensor& d_weights =
+      gradient("d_weights", args.d_weights, MOIETY_D_WEIGHTS, weights.type, {{tokens, p.top_k}, {&ids}});
+  const Tensor& d_bias1 =
+      gradient("d_bias1", args.d_bias1, MOIETY_D_BIAS1, p.bias1, {{p.experts, p.w1_rows}});
+  const Tensor& d_bias2 = gradient("d_bias2", args.d_bias2, MOIETY_D_BIAS2, p.bias2, {{p.experts, hidden}});
+
+  const auto rows_of = [](const Tensor& tensor) {
+    return tensor.type != DType::none ? row_storage_of(tensor) : Storage{};
+  };
+  const Tensor bias2 =
+      args.bias2 != nullptr ? read_tensor("bias2", args.bias2, kFloats, {{"E", "H"}}) : Arguments::kAbsent;
+  return {{.device = x.device,
+           .layer = p,
+           .dout = dout.type,
+           .dout_storage = row_storage_of(dout),
+           .bias2_storage = rows_of(bias2),
+           .gradients = {d_x.type, d_w1.type, d_w2.type, d_weights.type, d_bias1.type, d_bias2.type},
+           .d_x_storage = rows_of(d_x),
+           .d_w1_storage = weight_gradient_storage(d_w1, (args.column_major & MOIETY_D_W1) != 0),
+           .d_w2_storage = weight_gradient_storage(d_w2, (args.column_major & MOIETY_D_W2) != 0)},
+          {layer.operands, dout.matrix(), d_x.matrix(), d_w1.experts(), d_w2.experts(), d_weights.matrix(),
+           d_bias1.matrix(), d_bias2.matrix()}};
+}
+
+Call<ops::RouteBackward> check(const moiety_route_backward_args& args, Phase phase) {
+  Arguments read(phase);
+  const Tensor& logits = read.input("logits", args.logits, kFloats, {{"T", "E"}});
+  const i32 tokens = logits.shape[0];
+  const i32 experts = logits.shape[1];
+  const Tensor& ids = read.input("ids", args.ids, kIndices, {{tokens, "k"}, {&logits}});
+  const i32 top_k = ids.shape[1];
+  if (top_k < 1 || top_k > lesser(kMaxTopK, experts)) {
+    fail(MOIETY_BAD_VALUE, has_shape(ids), ", and ", has_shape(logits),
+         "; expected a top-k from 1 to the number of experts, and at most ", kMaxTopK);
+  }
+  const Router router = read_router({.top_k = top_k,
+                                     .score = args.router.score,
+                                     .unnormalized = args.router.unnormalized,
+                                     .scale = args.router.scale},
+                                    experts);
+  const Tensor& d_weights = read.input("d_weights", args.d_weights, kFloats, {{tokens, top_k}, {&ids}});
+  const Tensor& d_logits = read.output("d_logits", args.d_logits, Types::like(logits), logits.type,
+                                       {{tokens, experts}, {&logits}});
+
+  return {{logits.device, tokens, experts, logits.type},
+          {d_weights.matrix(), logits.matrix(), ids.index_matrix(), d_logits.matrix(), d_weights.type,
+           logits.type, tokens, router}};
+}
+
+Call<ops::GroupedSum> check(const moiety_grouped_sum_args& args, Phase phase) {
+  Arguments read(phase);
+  const Tensor& y = read.input("y", args.y, kFloats, {{"M", "N"}});
+  const i32 rows = y.shape[0];
+  const i32 columns = y.shape[1];
+  const Tensor& offsets = read.input("offsets", args.offsets, kIndices, {{"E"}});
+  const i32 groups = offsets.shape[0];
+  if (groups > kMaxExperts)
+    fail(MOIETY_BAD_VALUE, has_shape(offsets), "; expected at most ", kMaxExperts, " groups");
+  const Tensor& out = read.output("out", args.out, kFloats, DType::fp32, {{groups, columns}, {&y, &offsets}});
+
+  return {{y.device, rows, groups, columns, y.type, out.type, row_storage_of(y)},
+          {.y = y.matrix(),
+           .offsets = offsets.index_vector(),
+           .out = out.matrix(),
+           .output = out.type,
+           .rows = rows,
+           .groups = groups,
+           .columns = columns}};
+}
+
+}  // namespace moiety::api

@@ -1,0 +1,16 @@
+// The checks of moiety/backward.h.
+#pragma once
+
+#include "moiety/backward.h"
+#include "src/api/check.h"
+#include "src/ops/fused_moe_backward.h"
+#include "src/ops/grouped_sum.h"
+#include "src/ops/route_backward.h"
+
+namespace moiety::api {
+
+Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Phase phase);
+Call<ops::RouteBackward> check(const moiety_route_backward_args& args, Phase phase);
+Call<ops::GroupedSum> check(const moiety_grouped_sum_args& args, Phase phase);
+
+}  // namespace moiety::api
