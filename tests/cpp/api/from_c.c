@@ -1,4 +1,5 @@
 /* Compiled as strict C99. */
+#include "moiety/backward.h"
 #include "moiety/layer.h"
 #include "moiety/moiety.h"
 #include "moiety/quantized.h"

@@ -1,0 +1,93 @@
+"""The layer's two passes, poisoned and guarded, and the oracle's gradients by autograd."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+import moiety
+from support import oracle
+from support.arrays import Guarded
+from support.backends import native
+
+NAMES = ("x", "w1", "w2", "weights", "bias1", "bias2")
+# The steps that each entry of `tactic` is for.
+TACTIC_STEPS = (("dglu", "activate"), ("dx",), ("d_w1", "d_w2"))
+
+
+@contextmanager
+def poisoned_results():
+    """torch then fills what it allocates with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def run_guarded(operation, device, **call):
+    """With poisoned results, and a poisoned and misaligned workspace that is no larger than asked."""
+    workspace = Guarded((1, moiety.explain(operation, **call).workspace_bytes), torch.uint8, device, "odd")
+    with poisoned_results():
+        result = operation(**call, workspace=workspace.array[0])
+    workspace.assert_intact("the workspace")
+    return result
+
+
+def tactic_in_family(backend, explanation, steps):
+    """The back end's own tactic if those steps all offer it, and else another of its family."""
+    kernels = [kernel for kernel in explanation.kernels if kernel.step in steps]
+    if backend.family is None or not kernels:
+        return None
+    offered = set.intersection(
+        *(
+            {t.name for t in kernel.tactics if t.family == backend.family and not t.refused}
+            for kernel in kernels
+        )
+    )
+    if not offered:
+        pytest.skip(f"{backend.family} has no tactic for {kernels[0].step}")
+    return next(name for name in (backend.tactic, kernels[0].tactic, *sorted(offered)) if name in offered)
+
+
+def forward(backend, call):
+    call = native(call) | {"return_saved": True}
+    explanation = moiety.explain(moiety.fused_moe, **call)
+    tactic = tuple(tactic_in_family(backend, explanation, [step]) for step in ("up", "down"))
+    return run_guarded(moiety.fused_moe, backend.device, **call, tactic=tactic)
+
+
+def backward(backend, call, dout, **options):
+    """Both passes, in the back end's family."""
+    call = native(call) | options | {"dout": dout, "saved": forward(backend, call)[1]}
+    explanation = moiety.explain(moiety.fused_moe_backward, **call)
+    assert all((kernel.family == "cpu") == (backend.device == "cpu") for kernel in explanation.kernels)
+    tactic = tuple(tactic_in_family(backend, explanation, steps) for steps in TACTIC_STEPS)
+    return run_guarded(moiety.fused_moe_backward, backend.device, **call, tactic=tactic)
+
+
+def expected_gradients(call, dout):
+    """By name, in float64. Weights may be lists."""
+
+    def leaf(value):
+        return (torch.stack(value) if isinstance(value, list) else value).double().detach().requires_grad_()
+
+    leaves = {name: leaf(call[name]) for name in NAMES if name in call}
+    loss = (oracle.fused_moe(**call | leaves) * dout).sum()
+    if loss.requires_grad:
+        loss.backward()
+    return {
+        name: torch.zeros_like(value) if value.grad is None else value.grad for name, value in leaves.items()
+    }
+
+
+def assert_gradient_close(actual, expected, name="", limit=1e-2):
+    """In relative L2, for the whole and for each expert's matrix. Rows that should be 0 must be exactly 0."""
+    assert actual.shape == expected.shape, name
+    error = actual.double() - expected
+    pieces = zip(error, expected, strict=True) if expected.ndim == 3 else [(error, expected)]
+    for index, (wrong, right) in enumerate(pieces):
+        assert wrong.norm() <= limit * right.norm(), (
+            f"{name}, matrix {index}: {wrong.norm() / right.norm():.3g}"
+        )
+    assert not actual[expected.eq(0).all(-1)].any(), name
