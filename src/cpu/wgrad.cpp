@@ -82,7 +82,7 @@ struct Group {
   i32 index = -1;
   i32 begin = 0, end = 0;
   i32 tile_rows = 0, tile_columns = 0;
-  i64 bands = 0, tiles = 0;
+  i64 bands = 1, tiles = 0;
 };
 
 class Wgrad {

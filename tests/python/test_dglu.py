@@ -201,10 +201,11 @@ def test_an_incoming_gradient_with_any_strides_takes_the_same_kernels(backend, o
     check(backend, call)
 
 
+@pytest.mark.parametrize("order", ["row", "column"])
 @every_device
-def test_a_column_major_preactivation_of_another_dtype(backend):
+def test_a_preactivation_of_another_dtype(backend, order):
     call = integer_dglu(backend.device)
-    check(backend, call, preactivation=place(call["preactivation"], FP32, backend.device, "column"))
+    check(backend, call, preactivation=place(call["preactivation"], FP32, backend.device, order))
 
 
 @every_family
