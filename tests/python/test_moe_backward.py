@@ -151,7 +151,7 @@ def test_separate_weights_get_one_stacked_gradient(backend):
     assert gradients.w2.mT.is_contiguous()
 
 
-@pytest.mark.parametrize("orders", itertools.product(["row", "column", "odd"], repeat=2), ids="-".join)
+@pytest.mark.parametrize("orders", list(itertools.product(["row", "column", "odd"], repeat=2)), ids="-".join)
 def test_a_weight_gradient_has_its_operands_major_order(orders):
     call = integer_layer("cpu")
     call |= {
