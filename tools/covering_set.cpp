@@ -117,6 +117,53 @@ void add_small_batch(std::vector<Job>& jobs, const DeviceProfile& device, size_t
       {"small_batch, down", device.target(), cuda::small_batch_source(kDown[turn % kDown.size()])});
 }
 
+constexpr GemmSpec keeping(GemmSpec spec) {
+  spec.preactivation = spec.output;
+  return spec;
+}
+
+constexpr GemmSpec gradient(DType type, Activation activation, GateLayout layout, bool gather) {
+  return {.input = type,
+          .output = type,
+          .alpha = gather ? none : fp32,
+          .row_scale = fp32,
+          .gather = gather,
+          .preactivation = type,
+          .gradient = {true, activation, layout, gather ? none : fp32, gather, true}};
+}
+
+void add_training(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
+  const DType type = device.has_bf16_mma() ? bf16 : fp16;
+  const auto variants = std::to_array<Variant>({
+      {"gradient of swiglu",
+       aligned(gradient(type, Activation::swiglu, GateLayout::gate_up, true), Storage::column_major)},
+      {"up, keeping",
+       aligned(keeping(up(type, Activation::swiglu, GateLayout::gate_up, type)), Storage::row_major)},
+      {"gradient of geglu",
+       aligned(gradient(fp16, Activation::geglu_tanh, GateLayout::interleaved, false), Storage::row_major)},
+  });
+  for (size_t index = 0; index < tactics_of(variants[0].spec, device).size(); ++index) {
+    const auto& [name, spec] = variants[(turn + index + 1) % variants.size()];
+    if (const Tactic tactic = tactics_of(spec, device)[index]; !tactic.refused())
+      jobs.push_back({concat(tactic.report.name, ", ", name), device.target(),
+                      cuda::gemm_source(spec, tactic), required_registers(tactic)});
+  }
+
+  const auto specs = std::to_array<WgradSpec>(
+      {{type, type, Gathered::x}, {fp16, fp32, Gathered::neither, true}, {type, type, Gathered::dy}});
+  for (size_t index = 0; index < (device.has_wgmma() ? specs.size() : 1); ++index) {
+    const WgradSpec& spec = specs[(turn + index) % specs.size()];
+    for (const WgradTactic& tactic : list_wgrad_tactics({spec, 4096, 8, 2048, 1024}, device)) {
+      const int registers = tactic.report.family == "wgmma" ? 65536 / tactic.threads / 8 * 8 : 0;
+      if (tactic.report.refused.empty())
+        jobs.push_back(
+            {"wgrad, " + tactic.report.name, device.target(), cuda::wgrad_source(spec, tactic), registers});
+    }
+  }
+  jobs.push_back({"wgrad, segments", device.target(), cuda::wgrad_segments_source()});
+  jobs.push_back({"wgrad, sum", device.target(), cuda::wgrad_sum_source(specs[turn % specs.size()])});
+}
+
 void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn) {
   constexpr std::array kTypes = {bf16, fp16, fp32};
   const DType type = kTypes[turn % kTypes.size()];
@@ -240,6 +287,7 @@ std::vector<Job> covering_set() {
   for (size_t turn = 0; turn < kCards.size(); ++turn) {
     add_gemms(jobs, kCards[turn], turn_of_family);
     add_small_batch(jobs, named_profile(kCards[turn].profile), turn);
+    add_training(jobs, named_profile(kCards[turn].profile), turn);
     add_quantized(jobs, named_profile(kCards[turn].profile), turn);
     add_small_kernels(jobs, named_profile(kCards[turn].profile).target(), turn);
   }

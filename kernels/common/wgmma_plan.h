@@ -1,6 +1,7 @@
 // The wgmma family's tactics, shared memory and arguments. The kernel and the planner both read them here.
 #pragma once
 
+#include "kernels/common/channel_sizes.h"
 #include "kernels/common/operand_tile.h"
 #include "kernels/common/tensor_map.h"
 
@@ -8,9 +9,6 @@ namespace moiety::wgmma {
 
 using namespace operand_tile;
 
-constexpr int kWarpgroupThreads = 128;
-constexpr int kQueueDepth = 16;
-constexpr int kBarrierBytes = 8;
 // A slice of raw sums. Its padding spreads the four rows that a warp writes at once over all banks.
 constexpr int kRawSliceRows = 16;
 constexpr int kRawSlicePitch = kPanelRows + 4;
@@ -81,11 +79,6 @@ MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tacti
   plan.bytes = plan.empty + tactic.stages * kBarrierBytes;
   return plan;
 }
-
-// One tensor map serves all experts, through its two outer dimensions. Stacked weights use the first.
-// Separate ones use both as the digits of their distance from the lowest: no map is ever built on the device.
-constexpr i64 kLowDigitBytes = kVectorBytes;
-constexpr i64 kHighDigitBytes = i64{1} << 32;
 
 struct Arguments {
   TensorMap weights;  // [high digit, expert or low digit, outer, inner]; packed, [expert, unit, strip, word]

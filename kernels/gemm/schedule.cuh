@@ -14,6 +14,8 @@ class Schedule {
  public:
   MOIETY_DEVICE Schedule(const GemmParams& params, TileShape shape)
       : params_(params), shape_(shape), column_tiles_(ceil_div(params.columns, shape.columns)) {
+    if (params.continues)
+      rows_end_ = static_cast<i32>(lesser<i64>(greater<i64>(params.offsets[-1], 0), params.rows));
     fetch_next_window();
   }
 

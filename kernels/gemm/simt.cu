@@ -4,6 +4,7 @@
 // registers, multiplies the previous step out of shared memory meanwhile, and swaps stages at one barrier.
 #include "configuration.h"  // generated: kSpec and kTactic
 #include "kernels/common/simt_plan.h"
+#include "kernels/gemm/row_sums.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/gemm/zero_tail.cuh"
 #include "kernels/ptx/grid.cuh"
@@ -145,20 +146,26 @@ MOIETY_DEVICE void multiply_tile(Sums& sums, const GemmParams& p, const Tile& ti
 }
 
 MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile& tile) {
+  const i32 first_row = tile.first_row + first_own_token();
+  float row_sums[kOwnTokens] = {};
 #pragma unroll
   for (int i = 0; i < (kGated ? 1 : 2) * kOwnColumns; ++i) {
     const int block = i / kOwnColumns;
     const int own = i % kOwnColumns;
     const i32 column = tile.first_column + block * kBlockRows + first_own_column() + own;
-    if (column >= p.columns) return;
+    if (column >= p.columns) break;
     const EpilogueColumn terms = load_column(kSpec, p, tile.group, column);
 #pragma unroll
     for (int token = 0; token < kOwnTokens; ++token) {
       if (first_own_token() + token >= tile.rows) break;
-      const i32 row = tile.first_row + first_own_token() + token;
-      store_output(kSpec, p, row, column,
-                   finish(kSpec, p, terms, row, sums[token][block][own], sums[token][1][own]));
+      row_sums[token] +=
+          store_all(kSpec, p, terms, first_row + token, column, sums[token][block][own], sums[token][1][own]);
     }
+  }
+#pragma unroll
+  for (int token = 0; token < kOwnTokens; ++token) {
+    store_row_sum<kSide>(kSpec, p, first_own_token() + token < tile.rows, first_row + token,
+                         tile.first_column / kWeightRows, row_sums[token]);
   }
 }
 

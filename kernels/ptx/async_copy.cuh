@@ -28,6 +28,14 @@ MOIETY_DEVICE void copy_partial_vector(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same into registers, for SM75. `length` counts 16-bit elements.
+MOIETY_DEVICE uint4 read_partial_vector(const void* from, int length) {
+  if (length >= kVectorBytes / 2) return *static_cast<const uint4*>(from);
+  const auto element = [&](int i) -> u32 { return i < length ? static_cast<const u16*>(from)[i] : 0; };
+  const auto word = [&](int i) { return element(2 * i) | element(2 * i + 1) << 16; };
+  return {word(0), word(1), word(2), word(3)};
+}
+
 // Copies 4 bytes through L1, or does nothing. There is no branch.
 MOIETY_DEVICE void copy_word(u32 to, const void* from, bool wanted) {
   asm volatile(

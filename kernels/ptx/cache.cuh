@@ -29,6 +29,10 @@ MOIETY_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
 #endif
 }
 
+MOIETY_DEVICE void prefetch_line(const void* within) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(within));
+}
+
 // Forgets a whole cache line that will be written before it is read again, so that it is never written back.
 MOIETY_DEVICE void discard_line(const void* line) {
 #if __CUDA_ARCH__ >= 800

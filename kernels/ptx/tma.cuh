@@ -1,6 +1,7 @@
 // Copies of whole boxes between global and shared memory, by the tensor memory accelerator (SM90).
 #pragma once
 
+#include "kernels/common/operands.h"
 #include "kernels/common/tensor_map.h"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cache.cuh"
@@ -9,6 +10,14 @@ namespace moiety::ptx {
 
 MOIETY_DEVICE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// The two outer coordinates of an expert, in a map of all of them.
+MOIETY_DEVICE int2 expert_digits(const Experts& w, i32 expert) {
+  if (w.table == nullptr) return {expert, 0};
+  const u64 distance = static_cast<char*>(w.table[expert].data) - static_cast<char*>(w.first.data);
+  return make_int2(static_cast<i32>(distance % kHighDigitBytes / kLowDigitBytes),
+                   static_cast<i32>(distance / kHighDigitBytes));
 }
 
 // A load counts its whole box towards `barrier`, and fills what lies outside the tensor with zeros.
@@ -44,6 +53,13 @@ MOIETY_DEVICE void store_box(const TensorMap& map, int3 at, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(from)
                : "memory");
+}
+
+MOIETY_DEVICE void store_box(const TensorMap& map, int4 at, u32 from) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
+      : "memory");
 }
 
 MOIETY_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }

@@ -84,6 +84,10 @@ struct Wgmma;
 #define MOIETY_SUMS_160(F) MOIETY_SUMS_144(F) F(72) F(73) F(74) F(75) F(76) F(77) F(78) F(79)
 #define MOIETY_SUMS_176(F) MOIETY_SUMS_160(F) F(80) F(81) F(82) F(83) F(84) F(85) F(86) F(87)
 #define MOIETY_SUMS_192(F) MOIETY_SUMS_176(F) F(88) F(89) F(90) F(91) F(92) F(93) F(94) F(95)
+#define MOIETY_SUMS_208(F) MOIETY_SUMS_192(F) F(96) F(97) F(98) F(99) F(100) F(101) F(102) F(103)
+#define MOIETY_SUMS_224(F) MOIETY_SUMS_208(F) F(104) F(105) F(106) F(107) F(108) F(109) F(110) F(111)
+#define MOIETY_SUMS_240(F) MOIETY_SUMS_224(F) F(112) F(113) F(114) F(115) F(116) F(117) F(118) F(119)
+#define MOIETY_SUMS_256(F) MOIETY_SUMS_240(F) F(120) F(121) F(122) F(123) F(124) F(125) F(126) F(127)
 
 #define MOIETY_SUM_NAME(i) ", %" #i
 #define MOIETY_SUM_OPERAND(i) , "+f"(sums[i])
@@ -145,6 +149,22 @@ MOIETY_WGMMA(144, 72, 73, 74, 75, 76, 77)
 MOIETY_WGMMA(160, 80, 81, 82, 83, 84, 85)
 MOIETY_WGMMA(176, 88, 89, 90, 91, 92, 93)
 MOIETY_WGMMA(192, 96, 97, 98, 99, 100, 101)
+
+#define MOIETY_ACROSS(N, TYPE, A, B, ADD)                                                                  \
+  asm volatile("{.reg .pred add; setp.ne.u32 add, %" #ADD ", 0;"                                           \
+               MOIETY_INSTRUCTION(N, "k16.f32." TYPE "." TYPE) "%" #A ", %" #B ", add, 1, 1, 1, 1;}"       \
+               : "+f"(sums[0]) MOIETY_SUMS_##N(MOIETY_SUM_OPERAND)                                         \
+               : "l"(a.bits()), "l"(b.bits()), "r"(u32{add}))
 // clang-format on
+
+// One instruction, whose operands both lie across its depth: sums[64, kN] = a[16, 64]^T * b[16, kN].
+template <DType kType, int kN>
+MOIETY_DEVICE void wgmma_across(float* sums, MatrixDescriptor a, MatrixDescriptor b, bool add) {
+  static_assert(kN == 128 || kN == 256);
+  if constexpr (kType == DType::bf16 && kN == 128) MOIETY_ACROSS(128, "bf16", 64, 65, 66);
+  if constexpr (kType == DType::bf16 && kN == 256) MOIETY_ACROSS(256, "bf16", 128, 129, 130);
+  if constexpr (kType == DType::fp16 && kN == 128) MOIETY_ACROSS(128, "f16", 64, 65, 66);
+  if constexpr (kType == DType::fp16 && kN == 256) MOIETY_ACROSS(256, "f16", 128, 129, 130);
+}
 
 }  // namespace moiety::ptx

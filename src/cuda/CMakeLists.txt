@@ -18,5 +18,5 @@ add_dependencies(moiety_core moiety_embedded_kernels)
 
 target_sources(moiety_core PRIVATE backend.cpp bundle.cpp bundles.cpp compiler.cpp device.cpp disk_cache.cpp
                doctor.cpp driver.cpp formats.cpp gemm_step.cpp kernel_source.cpp
-               kernel_store.cpp moe_steps.cpp backward_steps.cpp nvrtc.cpp tensor_maps.cpp warm.cpp ${embedded})
+               kernel_store.cpp moe_steps.cpp backward_steps.cpp nvrtc.cpp tensor_maps.cpp warm.cpp wgrad_step.cpp ${embedded})
 target_link_libraries(moiety_core PUBLIC ${CMAKE_DL_LIBS})

@@ -22,6 +22,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const override {
     return make_gemm(device_, problem, tactic);
   }
+  std::unique_ptr<WgradStep> wgrad(const WgradProblem& problem, std::string_view tactic) const override {
+    return make_wgrad(device_, problem, tactic);
+  }
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override {
     return make_route(device_, problem);
   }

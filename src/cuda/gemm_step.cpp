@@ -19,6 +19,7 @@ class Gemm final : public GemmStep {
 
   void load() override { kernel_.load(); }
   bool wants_tile_counter() const override { return choice_.wants_tile_counter; }
+  i32 row_sum_parts() const override { return choice_.tactic.row_sum_parts; }
 
   StepReport report() const override {
     StepReport report = report_of(choice_, problem_);

@@ -12,6 +12,7 @@ std::string literal(DType value) { return "DType{" + literal(static_cast<int>(va
 std::string literal(Activation value) { return "Activation{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(GateLayout value) { return "GateLayout{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(Storage value) { return "Storage{" + literal(static_cast<int>(value)) + "}"; }
+std::string literal(Gathered value) { return "Gathered{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(ScaleSpan value) { return "ScaleSpan{" + literal(static_cast<int>(value)) + "}"; }
 
 std::string literal(const WeightForm& form) {
@@ -70,10 +71,44 @@ KernelSource source_of(GemmSpec spec, const simt::Tactic& tactic) {
                         constant(spec) + constant("simt::Tactic kTactic", max_tokens, blocks_per_sm))};
 }
 
+// The kernels take their operands' storage as given, so one serves them all.
+std::string constant(const WgradSpec& spec) {
+  const auto& [input, output, gathered, accumulate, dy, x, out] = spec;
+  return constant("WgradSpec kSpec", input, output, gathered, accumulate, Storage::strided, Storage::strided,
+                  out);
+}
+
+KernelSource source_of(const WgradSpec& spec, const wgrad::WgmmaTactic& tactic) {
+  const auto& [stages, cluster, slices] = tactic;
+  return {"kernels/wgrad/wgmma.cu", "moiety_wgrad_wgmma",
+          configuration("wgrad_plan.h",
+                        constant(spec) + constant("wgrad::WgmmaTactic kTactic", stages, cluster, slices))};
+}
+
+KernelSource source_of(const WgradSpec& spec, const wgrad::MmaTactic& tactic) {
+  const auto& [stages] = tactic;
+  return {"kernels/wgrad/mma.cu", "moiety_wgrad_mma",
+          configuration("wgrad_plan.h", constant(spec) + constant("wgrad::MmaTactic kTactic", stages))};
+}
+
+KernelSource source_of(const WgradSpec& spec, const wgrad::SimtTactic& /*tactic*/) {
+  return {"kernels/wgrad/simt.cu", "moiety_wgrad_simt", configuration("wgrad_plan.h", constant(spec))};
+}
+
 }  // namespace
 
 KernelSource gemm_source(const GemmSpec& spec, const Tactic& tactic) {
   return std::visit([&](const auto& kernel) { return source_of(spec, kernel); }, tactic.kernel);
+}
+
+KernelSource wgrad_source(const WgradSpec& spec, const WgradTactic& tactic) {
+  return std::visit([&](const auto& kernel) { return source_of(spec, kernel); }, tactic.kernel);
+}
+
+KernelSource wgrad_segments_source() { return {"kernels/wgrad/segments.cu", "moiety_wgrad_segments", ""}; }
+
+KernelSource wgrad_sum_source(const WgradSpec& spec) {
+  return {"kernels/wgrad/sum.cu", "moiety_wgrad_sum", configuration("wgrad_plan.h", constant(spec))};
 }
 
 KernelSource route_source(int experts) {

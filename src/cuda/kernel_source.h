@@ -9,6 +9,7 @@
 #include "kernels/common/sums.h"
 #include "kernels/common/swizzle.h"
 #include "src/plan/tactic.h"
+#include "src/plan/wgrad.h"
 
 namespace moiety::cuda {
 
@@ -19,6 +20,9 @@ struct KernelSource {
 };
 
 KernelSource gemm_source(const GemmSpec& spec, const Tactic& tactic);
+KernelSource wgrad_source(const WgradSpec& spec, const WgradTactic& tactic);
+KernelSource wgrad_segments_source();
+KernelSource wgrad_sum_source(const WgradSpec& spec);
 KernelSource route_source(int experts);
 KernelSource small_batch_source(GemmSpec spec);
 KernelSource sort_source();

@@ -11,6 +11,8 @@ namespace moiety::cuda {
 // With an empty `tactic` the tuner is asked first, and may measure.
 std::unique_ptr<GemmStep> make_gemm(const Device& device, const GemmProblem& problem,
                                     std::string_view tactic);
+std::unique_ptr<WgradStep> make_wgrad(const Device& device, const WgradProblem& problem,
+                                      std::string_view tactic);
 std::unique_ptr<Step<RouteParams>> make_route(const Device& device, const RouteProblem& problem);
 std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem);

@@ -62,6 +62,17 @@ CUtensorMapL2promotion fetch_width(bool wide, const void* base, i64 pitch_bytes)
   return wide && aligned ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 }
 
+// See ptx::expert_digits.
+std::pair<Dimension, Dimension> expert_dimensions(const Experts& experts, i32 groups, int element_bytes) {
+  constexpr i64 kAddressSpace = i64{1} << 57;
+  if (experts.table != nullptr)
+    return {{kHighDigitBytes / kLowDigitBytes, kLowDigitBytes, 1},
+            {kAddressSpace / kHighDigitBytes, kHighDigitBytes, 1}};
+  const i64 expert_bytes =
+      groups > 1 ? experts.expert_stride * element_bytes : kLowDigitBytes;  // a lone one's may be 0
+  return {{std::max(groups, 1), expert_bytes, 1}, {1, kHighDigitBytes, 1}};
+}
+
 void encode_units(TensorMap& map, const GemmSpec& spec, const GemmParams& p) {
   const Matrix& units = p.w.first;
   const int elements = spec.unit().bytes() / kUnitElementBytes;
@@ -80,13 +91,7 @@ void encode_weights(TensorMap& map, const GemmSpec& spec, const GemmParams& p, b
   const Dimension rows{p.n, w.row_stride * bytes, weight_box_rows(spec)};
   const Dimension depth{p.k, w.column_stride * bytes, kRowBytes / bytes};
   const bool row_major = spec.w_storage == Storage::row_major;
-  constexpr i64 kAddressSpace = i64{1} << 57;
-  const bool separate = p.w.table != nullptr;
-  const i64 expert_bytes =
-      p.groups > 1 ? p.w.expert_stride * bytes : kLowDigitBytes;  // a lone one's may be 0
-  const Dimension low = separate ? Dimension{kHighDigitBytes / kLowDigitBytes, kLowDigitBytes, 1}
-                                 : Dimension{std::max(p.groups, 1), expert_bytes, 1};
-  const Dimension high{separate ? kAddressSpace / kHighDigitBytes : 1, kHighDigitBytes, 1};
+  const auto [low, high] = expert_dimensions(p.w, p.groups, bytes);
   const Dimension& outer = row_major ? rows : depth;
   encode(map, w.data, bytes, {row_major ? depth : rows, outer, low, high},
          fetch_width(streams, w.data, outer.stride_bytes));
@@ -112,6 +117,27 @@ Arguments wgmma_arguments(const GemmSpec& spec, const wgmma::Tactic& tactic, con
            CU_TENSOR_MAP_L2_PROMOTION_NONE);
   }
   return args;
+}
+
+void add_tensor_maps(wgrad::Arguments& args, const WgradSpec& spec, const wgrad::WgmmaTactic& tactic) {
+  constexpr int kBox = wgrad::kBoxColumns, kRows = wgrad::WgmmaTactic::kDepth;
+  const i64 row_bytes = args.b.row_stride * kElementBytes;
+  encode(args.b_map, args.b.data, kElementBytes,
+         {{args.n, 0, kBox},
+          {kRows, row_bytes, kRows},
+          {std::max(args.rows, 1), row_bytes, 1},
+          {1, kLowDigitBytes, 1}},
+         fetch_width(true, args.b.data, row_bytes));
+  if (tactic.slices == 0) return;
+
+  const Matrix& out = args.out.first;
+  const i64 line_bytes =
+      (spec.out_storage == Storage::row_major ? out.row_stride : out.column_stride) * kElementBytes;
+  const auto [inner, outer] =
+      wgrad::runs_along_m(spec) ? std::pair(args.m, args.n) : std::pair(args.n, args.m);
+  const auto [low, high] = expert_dimensions(args.out, args.groups, kElementBytes);
+  encode(args.out_map, out.data, kElementBytes, {{inner, 0, kBox}, {outer, line_bytes, kBox}, low, high},
+         CU_TENSOR_MAP_L2_PROMOTION_NONE);
 }
 
 }  // namespace moiety::cuda

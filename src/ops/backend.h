@@ -76,10 +76,7 @@ class Backend {
 
   // An empty `tactic` leaves the choice to the back end. An unknown or refused one is MOIETY_BAD_VALUE.
   virtual std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const = 0;
-  virtual std::unique_ptr<WgradStep> wgrad(const WgradProblem& /*problem*/,
-                                           std::string_view /*tactic*/) const {
-    return nullptr;
-  }
+  virtual std::unique_ptr<WgradStep> wgrad(const WgradProblem& problem, std::string_view tactic) const = 0;
   virtual std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const = 0;
   virtual std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const = 0;
   virtual std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const = 0;

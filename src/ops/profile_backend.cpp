@@ -23,12 +23,27 @@ class Described : public Base {
 class DescribedGemm final : public Described<GemmParams, GemmStep> {
  public:
   DescribedGemm(const ProfileBackend& backend, const GemmProblem& problem, const GemmChoice& choice)
-      : Described(backend, report_of(choice, problem)), wants_tile_counter_(choice.wants_tile_counter) {}
+      : Described(backend, report_of(choice, problem)),
+        wants_tile_counter_(choice.wants_tile_counter),
+        row_sum_parts_(choice.tactic.row_sum_parts) {}
 
   bool wants_tile_counter() const override { return wants_tile_counter_; }
+  i32 row_sum_parts() const override { return row_sum_parts_; }
 
  private:
   bool wants_tile_counter_;
+  i32 row_sum_parts_;
+};
+
+class DescribedWgrad final : public Described<WgradParams, WgradStep> {
+ public:
+  DescribedWgrad(const ProfileBackend& backend, const WgradPlan& plan)
+      : Described(backend, report_of(plan)), scratch_bytes_(plan.scratch().bytes) {}
+
+  size_t scratch_bytes() const override { return scratch_bytes_; }
+
+ private:
+  size_t scratch_bytes_;
 };
 
 }  // namespace
@@ -40,6 +55,10 @@ void ProfileBackend::refuse_to_run() const {
 
 std::unique_ptr<GemmStep> ProfileBackend::gemm(const GemmProblem& problem, std::string_view tactic) const {
   return std::make_unique<DescribedGemm>(*this, problem, choose_tactic(problem, profile_, tactic));
+}
+
+std::unique_ptr<WgradStep> ProfileBackend::wgrad(const WgradProblem& problem, std::string_view tactic) const {
+  return std::make_unique<DescribedWgrad>(*this, WgradPlan(problem, profile_, tactic));
 }
 
 std::unique_ptr<Step<RouteParams>> ProfileBackend::route(const RouteProblem& problem) const {

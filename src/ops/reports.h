@@ -5,6 +5,7 @@
 #include "src/plan/launch.h"
 #include "src/plan/planner.h"
 #include "src/plan/small_batch.h"
+#include "src/plan/wgrad.h"
 
 namespace moiety {
 
@@ -20,6 +21,15 @@ inline StepReport report_of(const GemmChoice& choice, const GemmProblem& problem
           .shared_bytes = chosen.shared_bytes,
           .tactics = choice.alternatives,
           .blocks = grid_blocks(choice.tactic, problem.rows, problem.groups, problem.columns())};
+}
+
+inline StepReport report_of(const WgradPlan& plan) {
+  const TacticReport& chosen = plan.tactic().report;
+  return {.family = chosen.family,
+          .tactic = chosen.name,
+          .shared_bytes = chosen.shared_bytes,
+          .tactics = plan.alternatives(),
+          .blocks = plan.main_shape().blocks};
 }
 
 // The alternatives are those of the sorted layer.

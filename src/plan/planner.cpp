@@ -4,21 +4,11 @@
 #include <utility>
 
 #include "src/plan/cost.h"
+#include "src/plan/named.h"
 #include "src/support/error.h"
 
 namespace moiety {
 namespace {
-
-const Tactic& named(const std::vector<Tactic>& tactics, std::string_view name) {
-  const auto found =
-      std::ranges::find_if(tactics, [&](const Tactic& tactic) { return tactic.report.name == name; });
-  if (found == tactics.end()) {
-    std::string names;
-    for (const Tactic& tactic : tactics) names += (names.empty() ? "" : ", ") + tactic.report.name;
-    fail(MOIETY_BAD_VALUE, "unknown tactic '", name, "'; expected one of ", names);
-  }
-  return *found;
-}
 
 const Tactic& fastest(const std::vector<Tactic>& tactics) {
   return *std::ranges::min_element(tactics, {}, [](const Tactic& tactic) {
@@ -37,7 +27,7 @@ bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& devic
 
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
   const std::vector<Tactic> tactics = list_tactics(problem, device);
-  const Tactic& tactic = name.empty() ? fastest(tactics) : named(tactics, name);
+  const Tactic& tactic = name.empty() ? fastest(tactics) : named_tactic(tactics, name);
   if (tactic.refused()) {
     fail(MOIETY_BAD_VALUE, "tactic '", tactic.report.name, "' cannot run this problem: it ",
          tactic.report.refused);

@@ -35,6 +35,7 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
   if (!device.has_async_copy())
     return concat("needs compute capability 8.0 or later; ", device.name, " is older");
   if (gemm.batch_invariant) return "is not batch-invariant";
+  if (gemm.spec.preactivation != DType::none) return "keeps no preactivation";
   if (problem.tokens > kMaxTokens) return concat("takes at most ", kMaxTokens, " tokens");
   if (gemm.spec.codes != DType::none && gemm.spec.form.arrangement == Arrangement::plain)
     return "needs finite scales for runs of 16 columns or a multiple, with no act-order";
@@ -70,12 +71,15 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
   const double experts = gemm.groups * (1 - std::pow(1 - chance, problem.tokens));
   const double stages = experts * gemm.n * gemm.k / (kRows * kDepth);
   const double reading = stages * weight_bytes(gemm.spec) / device.memory_bytes_per_second;
-  if (gemm.spec.codes == DType::none) return kFixedSeconds - reading * (kSlowdown + kSlowdownPerToken * problem.tokens);
+  if (gemm.spec.codes == DType::none)
+    return kFixedSeconds - reading * (kSlowdown + kSlowdownPerToken * problem.tokens);
 
-  const double decoding = stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
+  const double decoding =
+      stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
   GemmProblem sorted = gemm;
   if (gemm.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
-  return choose_tactic(sorted, device, {}).tactic.report.estimated_seconds - std::max(reading, decoding) - kFixedSeconds;
+  return choose_tactic(sorted, device, {}).tactic.report.estimated_seconds - std::max(reading, decoding) -
+         kFixedSeconds;
 }
 
 }  // namespace

@@ -127,6 +127,8 @@ std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& proble
   if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
+  if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)
+    return "has too few registers for a preactivation";
   if (kernel.max_tokens > 128) {  // the sums then leave few registers
     if (operand_tile::promotes(problem.spec)) return "needs fast accumulation";
     if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
@@ -157,8 +159,8 @@ std::string why_not_mma(const mma::Tactic& kernel, const GemmProblem& problem, c
 
 bool can_store_by_tma(const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
-  return spec.output != DType::fp32 && !spec.accumulate && spec.out_storage == Storage::row_major &&
-         problem.columns() % kVectorLength == 0;
+  return spec.output != DType::fp32 && !spec.accumulate && spec.preactivation == DType::none &&
+         spec.out_storage == Storage::row_major && problem.columns() % kVectorLength == 0;
 }
 
 // The more of a tile the slices hold, the less of its store the consumers wait for. Tall slices take fewer
@@ -202,7 +204,8 @@ Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = wgmma::tile_shape(problem.spec, kernel),
           .threads = kernel.threads(),
-          .cluster = kernel.cluster};
+          .cluster = kernel.cluster,
+          .row_sum_parts = ceil_div(problem.n, operand_tile::kPanelRows)};
 }
 
 // A second block on the SM works while the first drains its ring and stores, so it comes before a deep ring.
@@ -226,7 +229,8 @@ Tactic fit(mma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& 
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = mma::tile_shape(problem.spec, kernel),
           .threads = kernel.threads(),
-          .cluster = 1};
+          .cluster = 1,
+          .row_sum_parts = ceil_div(problem.n, kernel.weight_rows()) * kernel.row_warps};
 }
 
 Tactic fit(const simt::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& /*device*/) {
@@ -238,7 +242,8 @@ Tactic fit(const simt::Tactic& kernel, const GemmProblem& problem, const DeviceP
                      .blocks_per_sm = kernel.blocks_per_sm},
           .tile = simt::tile_shape(problem.spec, kernel),
           .threads = simt::kThreads,
-          .cluster = 1};
+          .cluster = 1,
+          .row_sum_parts = ceil_div(problem.n, simt::kWeightRows)};
 }
 
 // The checks that every family faces, and then its price.

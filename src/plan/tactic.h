@@ -19,6 +19,7 @@ struct Tactic {
   TileShape tile;  // of one cluster
   int threads, cluster;
   int resident_blocks;  // on the whole device, or within the problem's SM cap
+  i32 row_sum_parts;    // see GemmParams::row_sums
 
   bool refused() const { return !report.refused.empty(); }
 };

@@ -30,22 +30,30 @@ std::string word_if_present(const char* name, DType type) {
   return type == DType::none ? "" : concat(" ", name, "=", describe(type));
 }
 
+std::string words_for(const GradientSpec& spec) {
+  const auto& [present, activation, layout, beta, keeps_activation, sums_rows] = spec;
+  if (!present) return "";
+  return concat(" gradient=", describe(activation), " gradient_layout=", describe(layout),
+                word_if_present("beta", beta), " keeps_activation=", describe(keeps_activation),
+                " sums_rows=", describe(sums_rows));
+}
+
 // The structured bindings here and below stop compiling when their struct gains a field.
 std::string words_for(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
                preactivation, gradient] = spec;
-  return concat("input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
-                " bias=", describe(bias), " row_bias=", describe(row_bias),
-                " row_scale=", describe(row_scale), " activation=", describe(activation),
-                " layout=", describe(layout), " gather=", describe(gather),
-                " accumulate=", describe(accumulate), " x=", word_for(x), " w=", word_for(w),
-                " out=", word_for(out), word_if_present("x_scale", x_scale),
-                word_if_present("expert_activation", expert_activation), word_if_present("codes", codes),
-                codes == DType::none ? ""
-                                     : concat(" form=", describe(form), " x_scales=", describe(x_scales),
-                                              " fast_accumulation=", describe(fast_accumulation),
-                                              " requantizes=", describe(requantizes)));
+  return concat(
+      "input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
+      " bias=", describe(bias), " row_bias=", describe(row_bias), " row_scale=", describe(row_scale),
+      " activation=", describe(activation), " layout=", describe(layout), " gather=", describe(gather),
+      " accumulate=", describe(accumulate), " x=", word_for(x), " w=", word_for(w), " out=", word_for(out),
+      word_if_present("x_scale", x_scale), word_if_present("expert_activation", expert_activation),
+      word_if_present("preactivation", preactivation), words_for(gradient), word_if_present("codes", codes),
+      codes == DType::none ? ""
+                           : concat(" form=", describe(form), " x_scales=", describe(x_scales),
+                                    " fast_accumulation=", describe(fast_accumulation),
+                                    " requantizes=", describe(requantizes)));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <deque>
 #include <numeric>
 
+#include "kernels/common/operand_tile.h"
 #include "kernels/common/packing.h"
 #include "src/ops/shapes.h"
 
@@ -63,7 +64,8 @@ Workload::Workload(const GemmProblem& problem) : problem_(problem) {
   } else {
     add_quantized_weights(w_deviation);
   }
-  out_ = reserve(requantizes ? DType::e4m3 : output, out, rows, problem.columns());
+  out_ = reserve(requantizes ? DType::e4m3 : output, out, rows,
+                 is_gated(gradient.activation) ? 2 * n : problem.columns());
   if (requantizes)
     out_scales_ = reserve(DType::fp32, Storage::row_major, rows, blocks_in(problem.columns(), kFp8Block));
 
@@ -78,6 +80,13 @@ Workload::Workload(const GemmProblem& problem) : problem_(problem) {
   row_scale_ = term(row_scale, 1, rows);
   x_scale_ = term(x_scale, 1, rows);
   expert_activation_ = term(expert_activation, groups, 3);
+  preactivation_ = term(preactivation, rows, is_gated(gradient.activation) ? 2 * n : n);
+  beta_ = term(gradient.beta, 1, groups);
+  if (gradient.keeps_activation) kept_activation_ = reserve(output, Storage::row_major, rows, n);
+  // No tactic has more than four parts for a panel of weights.
+  if (gradient.sums_rows)
+    row_sums_ =
+        reserve(DType::fp32, Storage::row_major, rows, i64{4} * blocks_in(n, operand_tile::kPanelRows));
   offsets_ = add_indices(draw_offsets());
   if (gather) gather_ = add_indices(draw_gather());
 }
@@ -237,6 +246,10 @@ GemmParams Workload::params(std::byte* base, int draw) const {
           .columns = problem_.columns(),
           .w_scales = w_scales,
           .x_scales = {.values = x_scales_.in(base), .block_columns = x_block_, .type = x_scales_.type},
+          .preactivation = preactivation_.in(base),
+          .beta = {beta_.in(base).data, 1},
+          .kept_activation = kept_activation_.in(base),
+          .row_sums = row_sums_.in(base),
           .out_scales = out_scales_.in(base)};
 }
 

@@ -72,6 +72,7 @@ class Workload {
   Array x_scales_{}, w_scales_{}, out_scales_{};
   i32 x_block_ = 0;
   WeightScales grids_{.unit = 1};
+  Array preactivation_{}, beta_{}, kept_activation_{}, row_sums_{};
   size_t offsets_ = 0, gather_ = 0;
 };
 

@@ -148,12 +148,8 @@ class Loader {
   }
 
   static MOIETY_DEVICE uint4 read_vector(const char* source, int length) {
-    if (length >= (kTactic.ragged ? kVectorLength : 1)) return *reinterpret_cast<const uint4*>(source);
-    const auto element = [&](int i) -> u32 {
-      return kTactic.ragged && i < length ? reinterpret_cast<const u16*>(source)[i] : 0;
-    };
-    const auto word = [&](int i) { return element(2 * i) | element(2 * i + 1) << 16; };
-    return {word(0), word(1), word(2), word(3)};
+    if constexpr (kTactic.ragged) return ptx::read_partial_vector(source, length);
+    return length > 0 ? *reinterpret_cast<const uint4*>(source) : uint4{};
   }
 
   int thread_ = ptx::fresh_thread_index();

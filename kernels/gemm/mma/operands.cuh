@@ -17,10 +17,10 @@ using Sums = float[kWarpSteps][2][kRowFragments][4];
 
 // A warp's part of every tile.
 struct Share {
-  int first_position, first_token;
+  int row_warp, first_position, first_token;
 
-  explicit MOIETY_DEVICE Share(int warp) {
-    const int row = warp % kTactic.row_warps * kWarpRows;
+  explicit MOIETY_DEVICE Share(int warp) : row_warp(warp % kTactic.row_warps) {
+    const int row = row_warp * kWarpRows;
     first_position = row / kBlockRows * kPanelRows + row % kBlockRows;
     first_token = kTactic.token_warps == 1 ? 0 : warp / kTactic.row_warps * kTokenStep;
   }

@@ -2,8 +2,9 @@
 // slice of shared memory, one step of tokens at a time. A lane then finishes and stores 8 adjacent columns.
 #pragma once
 
-#include "kernels/device/elements.cuh"
 #include "kernels/gemm/mma/multiply.cuh"
+#include "kernels/gemm/row_sums.cuh"
+#include "kernels/gemm/vector_store.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety::mma {
@@ -30,38 +31,14 @@ MOIETY_DEVICE void write_slice(Slice& slice, const Sums& sums, int wanted_step) 
   }
 }
 
-MOIETY_DEVICE void store_columns(const GemmParams& p, i32 row, i32 column, float (&values)[kVectorLength]) {
-  if (kSpec.out_storage == Storage::row_major && column + kVectorLength <= p.columns) {
-    using Output = Elements<kSpec.output, kVectorLength>;
-    if constexpr (kSpec.accumulate) {
-      Output old;
-      old.load(p.out, row, column);
-#pragma unroll
-      for (int i = 0; i < kVectorLength; ++i) values[i] += old[i];
-    }
-    Output::store(p.out, row, column, values);
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kVectorLength; ++i) {
-    if (column + i < p.columns) store_output(kSpec, p, row, column + i, values[i]);
-  }
-}
-
 MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile& tile, const Share& share,
                               Slice& slice) {
   constexpr int kLanesPerRow = output_blocks(kSpec) * kWarpRows / kVectorLength;
-  // Where among the warp's weight rows a lane's gates and ups lie.
-  constexpr int kGateStride = gates_alternate(kSpec) ? 2 : 1;
-  constexpr int kUpDistance = gates_alternate(kSpec) ? 1 : is_gated(kSpec.activation) ? kWarpRows : 0;
+  using Columns = VectorStore<kWarpRows, true>;
   const int lane = ptx::fresh_thread_index() % kWarpSize;
-  const int first_gate = lane % kLanesPerRow * kVectorLength * kGateStride;
-  const i32 column = tile.first_column + column_of(kSpec, share.position(first_gate));
-
-  EpilogueColumn terms[kVectorLength];
-#pragma unroll
-  for (int i = 0; i < kVectorLength; ++i)
-    terms[i] = load_column(kSpec, p, tile.group, lesser(column + i, p.columns - 1));
+  const int first_gate = lane % kLanesPerRow * kVectorLength * Columns::kGateStride;  // among the warp's rows
+  const Columns columns(p, tile.group, tile.first_column + column_of(kSpec, share.position(first_gate)));
+  const i32 part = tile.first_column / kTactic.weight_rows() * kTactic.row_warps + share.row_warp;
 
 #pragma unroll 1
   for (int step = 0; step < share.steps(tile); ++step) {
@@ -70,17 +47,16 @@ MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile&
     __syncwarp();
     const int tokens = lesser(tile.rows - share.token(step), int{kTokenStep});
 #pragma unroll 1
-    for (int token = lane / kLanesPerRow; token < tokens; token += kWarpSize / kLanesPerRow) {
+    for (int first = 0; first < tokens; first += kWarpSize / kLanesPerRow) {
+      const int token = first + lane / kLanesPerRow;
       const i32 row = tile.first_row + share.token(step) + token;
-      const float* gates =
-          static_cast<const float*>(__builtin_assume_aligned(slice.sums[token] + first_gate, kVectorBytes));
-      float values[kVectorLength];
-#pragma unroll
-      for (int i = 0; i < kVectorLength; ++i) {
-        values[i] =
-            finish(kSpec, p, terms[i], row, gates[i * kGateStride], gates[i * kGateStride + kUpDistance]);
+      float row_sum = 0;
+      if (token < tokens) {
+        Columns::Preactivation z;
+        columns.fetch(z, row);
+        row_sum = columns.store(row, slice.sums[token] + first_gate, z);
       }
-      store_columns(p, row, column, values);
+      store_row_sum<kLanesPerRow>(kSpec, p, token < tokens, row, part, row_sum);
     }
   }
 }

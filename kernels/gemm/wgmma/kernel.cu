@@ -6,10 +6,7 @@
 //                    and the scales of an FP8 product, by cp.async
 //   warpgroups 1, 2  each multiply 128 weight rows by all of a tile's tokens, and store the result
 //
-// Every role pops every tile from the queue, and walks the same ring of stages:
-//
-//   full[s]    the weights' bytes and the tokens' have landed; consumers wait on it
-//   empty[s]   every consumer warp of the cluster has finished reading; loaders wait on it
+// Every role pops every tile from the queue, and walks the same ring of stages; see device/channels.cuh.
 //
 // In a cluster of two, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
 // into both.
@@ -80,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
     if (kTactic.slices > 0 && !kSpec.requantizes) ptx::prefetch(args.out);
   }
   ptx::fence_async_proxy();
-  sync_all_blocks_of_cluster();
+  sync_all_blocks<kTactic.cluster>();
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {

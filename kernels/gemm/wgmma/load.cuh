@@ -9,14 +9,6 @@
 
 namespace moiety::wgmma {
 
-// The weight map's two outer coordinates for an expert.
-MOIETY_DEVICE int2 expert_digits(const Experts& w, i32 expert) {
-  if (w.table == nullptr) return {expert, 0};
-  const u64 distance = static_cast<char*>(w.table[expert].data) - static_cast<char*>(w.first.data);
-  return make_int2(static_cast<i32>(distance % kHighDigitBytes / kLowDigitBytes),
-                   static_cast<i32>(distance / kHighDigitBytes));
-}
-
 MOIETY_DEVICE int4 box_at(u32 row, u32 k, int2 expert) {
   if constexpr (kSpec.form.is_packed())
     return make_int4(0, row / packed::kRows, k / packed::kDepth, expert.x);
@@ -29,7 +21,7 @@ MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Sta
   constexpr int kBoxRows = weight_box_rows(kSpec);
   constexpr int kBoxes = kTactic.weight_rows() / kBoxRows / kTactic.cluster;
   const GemmParams& p = args.params;
-  const int2 expert = expert_digits(p.w, tile.group);
+  const int2 expert = ptx::expert_digits(p.w, tile.group);
   const int first_position = static_cast<int>(cluster_rank()) * kBoxes * kBoxRows;
   const bool streams = args.streams_weights && tile.sole_reader;
   const auto policy = streams ? ptx::CachePolicy::evict_first() : ptx::CachePolicy::normal();

@@ -1,7 +1,9 @@
-// The general epilogue of the wgmma kernel: any output type and strides, and accumulation. The sums pass
-// through shared memory unfinished, so that a thread can take one column and a warp store adjacent ones.
+// The general epilogue of the wgmma kernel: any output type and strides, accumulation, and training. The
+// sums pass through shared memory unfinished, a slice at a time, so that a thread can take adjacent columns.
 #pragma once
 
+#include "kernels/gemm/row_sums.cuh"
+#include "kernels/gemm/vector_store.cuh"
 #include "kernels/gemm/wgmma/multiply.cuh"
 
 namespace moiety::wgmma {
@@ -10,7 +12,7 @@ using RawSlice = float[kRawSliceRows][kRawSlicePitch];
 
 // Registers cannot be indexed at run time, so this has a case for every slice.
 MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_token, int thread) {
-  float* corner = &slice[thread % 4 * 2][thread / kWarpSize * 16 + lane_index() / 4];
+  float* corner = &slice[thread % 4 * 2][thread / kWarpSize * 16 + thread % kWarpSize / 4];
 #pragma unroll
   for (int first = 0; first < kTactic.max_tokens; first += kRawSliceRows) {
     if (first != first_token) continue;
@@ -25,40 +27,57 @@ MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_
   }
 }
 
-// `tile` is the consumer's own part, and is not empty.
-MOIETY_DEVICE void store_by_threads(const GemmParams& p, const Tile& tile, const Sums& sums, int consumer) {
-  constexpr int kRowsAtOnce = kWarpgroupThreads / kConsumerColumns;
-  auto& slice =
-      *reinterpret_cast<RawSlice*>(shared_memory + kShared.staging + consumer * kShared.slice_bytes);
-  const int thread = static_cast<int>(threadIdx.x) % kWarpgroupThreads;
-  const int place = thread % kConsumerColumns;
-  const int gate = gates_alternate(kSpec) ? 2 * place : place;
-  const int up = gates_alternate(kSpec) ? gate + 1 : (gate + kBlockRows) % kPanelRows;
-  const i32 column = tile.first_column + place;
-  const EpilogueColumn terms = load_column(kSpec, p, tile.group, lesser(column, p.columns - 1));
+class ThreadStore {
+ public:
+  explicit MOIETY_DEVICE ThreadStore(int consumer) : consumer_(consumer) {}
+
+  // `tile` is the consumer's own part, and is not empty.
+  MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) const {
+    const GemmParams& p = args.params;
+    auto& slice =
+        *reinterpret_cast<RawSlice*>(shared_memory + kShared.staging + consumer_ * kShared.slice_bytes);
+    const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
+    const int own_row = thread / kRowLanes;
+    const int place = thread % kRowLanes * kVectorLength;
+    const Columns columns(p, tile.group, tile.first_column + place);
+
+    // A gradient reads each row of the preactivation a slice ahead, and asks L2 for it a few slices before.
+    const auto row_at = [&](int row) { return tile.first_row + lesser(row + own_row, tile.rows - 1); };
+    Columns::Preactivation z[kPasses];
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) columns.fetch(z[pass], row_at(pass * kPassRows));
+#pragma unroll
+    for (int row = kRawSliceRows; row < kPrefetchRows; row += kPassRows) columns.prefetch(row_at(row));
 
 #pragma unroll 1
-  for (int first = 0; first < tile.rows; first += kRawSliceRows) {
-    sync_consumer(consumer);
-    write_raw_slice(slice, sums, first, thread);
-    sync_consumer(consumer);
-    const int rows = column < p.columns ? lesser(tile.rows - first, int{kRawSliceRows}) : 0;
-#pragma unroll 2
-    for (int i = thread / kConsumerColumns; i < rows; i += kRowsAtOnce) {
-      const i32 row = tile.first_row + first + i;
-      store_output(kSpec, p, row, column, finish(kSpec, p, terms, row, slice[i][gate], slice[i][up]));
+    for (int first = 0; first < tile.rows; first += kRawSliceRows) {
+      sync_consumer(consumer_);
+      write_raw_slice(slice, sums, first, thread);
+      sync_consumer(consumer_);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const int row = first + pass * kPassRows;
+        const bool inside = row + own_row < tile.rows;
+        const float* const own = slice[pass * kPassRows + own_row] + place * Columns::kGateStride;
+        const float row_sum = inside ? columns.store(row_at(row), own, z[pass]) : 0;
+        columns.fetch(z[pass], row_at(row + kRawSliceRows));
+        columns.prefetch(row_at(row + kPrefetchRows));
+        store_row_sum<kRowLanes>(kSpec, p, inside, row_at(row), tile.first_column / kConsumerColumns,
+                                 row_sum);
+      }
     }
   }
-}
 
-struct ThreadStore {
-  int consumer;
-
-  explicit MOIETY_DEVICE ThreadStore(int index) : consumer(index) {}
-  MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) const {
-    store_by_threads(args.params, tile, sums, consumer);
-  }
   static MOIETY_DEVICE void drain() {}
+
+ private:
+  using Columns = VectorStore<kBlockRows, false>;
+  static constexpr int kRowLanes = kConsumerColumns / kVectorLength;
+  static constexpr int kPassRows = kWarpgroupThreads / kRowLanes;
+  static constexpr int kPasses = kRawSliceRows / kPassRows;
+  static constexpr int kPrefetchRows = 3 * kRawSliceRows;
+
+  int consumer_;
 };
 
 }  // namespace moiety::wgmma

@@ -1,0 +1,79 @@
+#include <optional>
+
+#include "src/cuda/steps.h"
+#include "src/cuda/tensor_maps.h"
+#include "src/ops/reports.h"
+
+namespace moiety::cuda {
+namespace {
+
+class Wgrad final : public WgradStep {
+ public:
+  Wgrad(const Device& device, const WgradProblem& problem, std::string_view tactic)
+      : device_(device),
+        plan_(problem, device.profile(), tactic),
+        scratch_(plan_.scratch()),
+        segments_(device, wgrad_segments_source()),
+        main_(device, wgrad_source(problem.spec, plan_.tactic()), {plan_.tactic().report.shared_bytes}) {
+    if (plan_.may_split(problem.rows)) sum_.emplace(device, wgrad_sum_source(problem.spec));
+  }
+
+  void load() override {
+    segments_.load();
+    main_.load();
+    if (sum_) sum_->load();
+  }
+  StepReport report() const override { return report_of(plan_); }
+  size_t scratch_bytes() const override { return scratch_.bytes; }
+
+  void run(const WgradParams& params, Stream stream) const override {
+    if (params.groups == 0 || params.n == 0 || params.k == 0) return;
+    const Device::Scope scope(device_);
+    wgrad::Arguments arguments = arguments_of(params);
+    if (const auto* kernel = std::get_if<wgrad::WgmmaTactic>(&plan_.tactic().kernel))
+      add_tensor_maps(arguments, plan_.problem().spec, *kernel);
+    segments_.launch(plan_.segments_shape(), &arguments, stream);
+    main_.launch(plan_.main_shape(), &arguments, stream);
+    if (sum_ && plan_.may_split(params.rows)) sum_->launch(plan_.sum_shape(), &arguments, stream);
+  }
+
+ private:
+  wgrad::Arguments arguments_of(const WgradParams& p) const {
+    const WgradSpec& spec = plan_.problem().spec;
+    const bool swaps = wgrad::swaps(spec);
+    auto* const scratch = static_cast<std::byte*>(p.scratch);
+    // With no rows nothing is read, but a tensor map still wants an address.
+    const Matrix b = p.rows == 0 ? Matrix{scratch, kVectorBytes, 1} : swaps ? p.dy : p.x;
+    return {.a = swaps ? p.x : p.dy,
+            .b = b,
+            .gather = p.gather,
+            .offsets = p.offsets,
+            .out = p.out,
+            .rows = p.rows,
+            .groups = p.groups,
+            .m = swaps ? p.k : p.n,
+            .n = swaps ? p.n : p.k,
+            .longest = plan_.longest_segment(p.rows),
+            .accumulates = spec.accumulate,
+            .counts = reinterpret_cast<wgrad::Counts*>(scratch),
+            .unordered = reinterpret_cast<wgrad::Segment*>(scratch + scratch_.unordered),
+            .segments = reinterpret_cast<wgrad::Segment*>(scratch + scratch_.segments),
+            .splits = reinterpret_cast<wgrad::Split*>(scratch + scratch_.splits),
+            .partials = reinterpret_cast<float*>(scratch + scratch_.partials)};
+  }
+
+  const Device& device_;
+  WgradPlan plan_;
+  WgradScratch scratch_;
+  Kernel segments_, main_;
+  std::optional<Kernel> sum_;
+};
+
+}  // namespace
+
+std::unique_ptr<WgradStep> make_wgrad(const Device& device, const WgradProblem& problem,
+                                      std::string_view tactic) {
+  return std::make_unique<Wgrad>(device, problem, tactic);
+}
+
+}  // namespace moiety::cuda
