@@ -189,7 +189,7 @@ void set_batch(ops::FusedMoe::Problem& problem, const Tensor& x, DType weights, 
   problem.tokens = x.shape[0];
   problem.output = out.type;
   if (is_narrow(x.type)) problem.x_codes = x.type;
-  if (problem.input == DType::none) problem.input = out.type;
+  if (problem.input == DType::none) problem.input = out.type == DType::fp32 ? DType::bf16 : out.type;
   problem.weights = weights;
   problem.x_storage = row_storage_of(x);
   problem.out_storage = row_storage_of(out);

@@ -23,7 +23,10 @@ std::pair<DType, ScaleSpan> wanted(const GemmSpec& spec, ScaleSpan span) {
 
 RecodedInput::RecodedInput(const Backend& backend, GemmProblem& gemm, ScaleSpan span) : columns_(gemm.k) {
   const GemmSpec given = gemm.spec;
-  if (given.codes == DType::none || backend.has_tensor_cores_for(gemm, {})) return;
+  // A scale on the host is applied at another point than one in memory, which is what unaligned rows would
+  // get.
+  const bool insists = gemm.batch_invariant && given.form.is_fp8() && given.x_scales == ScaleSpan::none;
+  if (given.codes == DType::none || (!insists && backend.has_tensor_cores_for(gemm, {}))) return;
   GemmProblem recoded = gemm;
   std::tie(recoded.spec.input, recoded.spec.x_scales) = wanted(given, span);
   recoded.spec.x_storage = Storage::row_major;

@@ -33,7 +33,8 @@ inline StepReport report_of(const SmallBatchProblem& problem, const DeviceProfil
                             .family = report.family,
                             .shared_bytes = shape.shared_bytes,
                             .blocks_per_sm = 1});
-  for (const Tactic& tactic : list_tactics(problem.gemm, device)) report.tactics.push_back(tactic.report);
+  for (const Tactic& tactic : list_tactics(sorted_problem(problem), device))
+    report.tactics.push_back(tactic.report);
   return report;
 }
 

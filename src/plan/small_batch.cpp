@@ -70,15 +70,22 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
   const double experts = gemm.groups * (1 - std::pow(1 - chance, problem.tokens));
   const double stages = experts * gemm.n * gemm.k / (kRows * kDepth);
   const double reading = stages * weight_bytes(gemm.spec) / device.memory_bytes_per_second;
-  if (gemm.spec.codes == DType::none) return kFixedSeconds - reading * (kSlowdown + kSlowdownPerToken * problem.tokens);
+  if (gemm.spec.codes == DType::none)
+    return kFixedSeconds - reading * (kSlowdown + kSlowdownPerToken * problem.tokens);
 
-  const double decoding = stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
-  GemmProblem sorted = gemm;
-  if (gemm.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
-  return choose_tactic(sorted, device, {}).tactic.report.estimated_seconds - std::max(reading, decoding) - kFixedSeconds;
+  const double decoding =
+      stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
+  return choose_tactic(sorted_problem(problem), device, {}).tactic.report.estimated_seconds -
+         std::max(reading, decoding) - kFixedSeconds;
 }
 
 }  // namespace
+
+GemmProblem sorted_problem(const SmallBatchProblem& problem) {
+  GemmProblem sorted = problem.gemm;
+  if (sorted.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
+  return sorted;
+}
 
 SmallBatchVerdict judge(const SmallBatchProblem& problem, const DeviceProfile& device) {
   if (std::string refused = why_not(problem, device); !refused.empty()) return {std::move(refused)};

@@ -12,7 +12,7 @@ namespace {
 
 using operand_tile::kVectorLength;
 
-constexpr const char* kCannotRequantize = "cannot quantize its output";
+constexpr const char* kCannotRequantize = "cannot quantize its output; naming it adds a pass that does";
 
 // Staging is left out: it gets the shared memory that the stages leave.
 constexpr std::array kWgmmaTactics = {
@@ -132,7 +132,8 @@ std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& proble
     if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
   }
   if (problem.spec.requantizes &&
-      (kernel.consumers != 2 || !is_gated(problem.spec.activation) || problem.columns() % kVectorBytes != 0))
+      (kernel.consumers != 2 || !problem.spec.form.is_fp8() || !is_gated(problem.spec.activation) ||
+       problem.columns() % kVectorBytes != 0))
     return kCannotRequantize;
   return {};
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import oracle
 from support.arrays import BF16, FP16, FP32, integers, name_of, offsets_of, place, powers_of_two
-from support.backends import Backend, first_of_each_family, on, tactics_of
+from support.backends import Backend, families, first_of_each_family, on, tactics_of
 from support.calls import random_ids, random_layer
 from support.card import CARD
 from support.compare import assert_close, assert_exact
@@ -184,3 +184,29 @@ def test_nan_reaches_no_other_token_and_a_token_does_not_depend_on_its_batch():
     assert out[[3, 9]].isnan().all()
     out[[3, 9]] = clean[[3, 9]]
     assert_exact(out, clean)
+
+
+@pytest.mark.parametrize("w1_format", [None, "int4"])
+def test_only_w2_may_be_fp8(w1_format):
+    call, plain = fp8_layer("fp8_block", 300)
+    call["w1"] = plain["w1"] = plain["w1"].to(call["x"].dtype)
+    if w1_format:
+        call["w1"] = moiety.quantize(call["w1"], w1_format)
+        plain["w1"] = call["w1"].dequantize()
+    assert relative_error(GPU.fused_moe(**call), oracle.fused_moe(**plain)) < 0.03
+
+
+def test_batch_invariance_holds_for_unaligned_fp8_rows():
+    call, _ = fp8_layer("fp8_channel", 40)
+    x = call.pop("x").to(E4M3)
+    outs = [
+        moiety.fused_moe(rows, **call, x_scale=0.37, batch_invariant=True)
+        for rows in (x, place(x, E4M3, "cuda", "odd"))
+    ]
+    assert_exact(*outs)
+
+
+def test_fp8_rows_and_a_float32_result_stay_on_the_tensor_cores():
+    call, _ = fp8_layer("fp8_block", 40)
+    call |= {"x": call["x"].to(E4M3), "out": torch.empty(40, 400, device="cuda")}
+    assert "simt" not in families(moiety.fused_moe, **call)
