@@ -76,13 +76,17 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
 
   const double decoding =
       stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
-  GemmProblem sorted = gemm;
-  if (gemm.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
-  return choose_tactic(sorted, device, {}).tactic.report.estimated_seconds - std::max(reading, decoding) -
-         kFixedSeconds;
+  return choose_tactic(sorted_problem(problem), device, {}).tactic.report.estimated_seconds -
+         std::max(reading, decoding) - kFixedSeconds;
 }
 
 }  // namespace
+
+GemmProblem sorted_problem(const SmallBatchProblem& problem) {
+  GemmProblem sorted = problem.gemm;
+  if (sorted.spec.form.is_fp8()) sorted.spec.input = DType::e4m3;
+  return sorted;
+}
 
 SmallBatchVerdict judge(const SmallBatchProblem& problem, const DeviceProfile& device) {
   if (std::string refused = why_not(problem, device); !refused.empty()) return {std::move(refused)};
