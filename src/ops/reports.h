@@ -5,6 +5,7 @@
 #include "src/plan/launch.h"
 #include "src/plan/planner.h"
 #include "src/plan/small_batch.h"
+#include "src/plan/wgrad.h"
 
 namespace moiety {
 
@@ -22,6 +23,15 @@ inline StepReport report_of(const GemmChoice& choice, const GemmProblem& problem
           .blocks = grid_blocks(choice.tactic, problem.rows, problem.groups, problem.columns())};
 }
 
+inline StepReport report_of(const WgradPlan& plan) {
+  const TacticReport& chosen = plan.tactic().report;
+  return {.family = chosen.family,
+          .tactic = chosen.name,
+          .shared_bytes = chosen.shared_bytes,
+          .tactics = plan.alternatives(),
+          .blocks = plan.main_shape().blocks};
+}
+
 // The alternatives are those of the sorted layer.
 inline StepReport report_of(const SmallBatchProblem& problem, const DeviceProfile& device) {
   const LaunchShape shape = launch_shape(problem, device);
@@ -33,7 +43,8 @@ inline StepReport report_of(const SmallBatchProblem& problem, const DeviceProfil
                             .family = report.family,
                             .shared_bytes = shape.shared_bytes,
                             .blocks_per_sm = 1});
-  for (const Tactic& tactic : list_tactics(problem.gemm, device)) report.tactics.push_back(tactic.report);
+  for (const Tactic& tactic : list_tactics(sorted_problem(problem), device))
+    report.tactics.push_back(tactic.report);
   return report;
 }
 
