@@ -18,6 +18,8 @@ struct Params {
   Experts out;       // stacked
   DType output;
   i32 experts, n, k;  // any may be 0
+
+  MOIETY_INLINE packed::Unit unit() const { return {codes_type, form}; }
 };
 
 struct Run {
@@ -30,25 +32,43 @@ MOIETY_INLINE bool has_words(const Params& p, const Matrix& codes) {
   return p.form.is_packed() || (p.form.is_fp8() && codes.column_stride == 1 && aligned);
 }
 
-// For codes that `has_words`. The run starts at a multiple of kRun, and lies inside the matrix.
-template <DType kCodes>
-MOIETY_INLINE Run decode_words(const Params& p, const Matrix& codes, i32 expert, i32 row, i32 column) {
-  const packed::Unit unit{kCodes, p.form};
-  const Affine affine = RowScales(p.scales, expert, row).at(unit, codes, row, column);
-  Run run;
-  if (is_fp8(kCodes) && !p.form.is_packed()) {
-    const auto* const words = reinterpret_cast<const u32*>(codes.address(kCodes, row, column));
+// A run of codes that `has_words`. It starts at a multiple of kRun, and lies inside the matrix.
+class Words {
+ public:
+  MOIETY_INLINE void load(const Params& p, const Matrix& codes, i32 row, i32 column) {
+    if (!p.form.is_packed()) {
+      const auto* const words = reinterpret_cast<const u32*>(codes.address(DType::uint8, row, column));
+      MOIETY_UNROLL
+      for (int i = 0; i < kPairs; ++i) pairs_[i] = words[i / 2] >> i % 2 * 16;
+      return;
+    }
+    const packed::Unit unit{p.codes_type};
+    const auto pair = static_cast<int>(static_cast<u32>(column) % packed::kDepth / kRun);
+    const int word = is_paired(unit.codes) ? pair / 4 : pair / 2;
+    const auto lane = static_cast<int>(static_cast<u32>(row) % packed::kRows * packed::kRowLanes);
+    const char* const first = packed::unit_at(codes, row, column) + packed::Unit::word_at(lane, word);
+    const int shift = unit.bit_at(pair - word * unit.word_pairs(), 0);
     MOIETY_UNROLL
-    for (int i = 0; i < kRun; ++i) run.values[i] = affine(decode(kCodes, words[i / 4] >> i % 4 * 8 & 255));
+    for (int i = 0; i < kPairs; ++i)
+      pairs_[i] = *reinterpret_cast<const u32*>(first + packed::Unit::word_at(i, 0)) >> shift;
+  }
+
+  template <DType kCodes>
+  MOIETY_INLINE Run decoded(Affine affine) const {
+    constexpr packed::Unit kUnit{kCodes};
+    Run run;
+    MOIETY_UNROLL
+    for (int i = 0; i < kRun; ++i)
+      run.values[i] =
+          affine(decode(kCodes, pairs_[i / 2] >> kUnit.bit_at(0, i % 2) & ((1U << kUnit.bits()) - 1)));
     return run;
   }
-  const char* const start = packed::unit_at(codes, row, column);
-  const auto first = static_cast<int>(static_cast<u32>(column) % packed::kDepth / kRun);
-  MOIETY_UNROLL
-  for (int i = 0; i < kRun; ++i)
-    run.values[i] = affine(decode(kCodes, unit.code_at(start, row % packed::kRows, first * kRun + i)));
-  return run;
-}
+
+ private:
+  static constexpr int kPairs = kRun / 2;
+
+  u32 pairs_[kPairs];  // each where a packed word has its first pair
+};
 
 // Any codes, from `column` up to `end`.
 MOIETY_INLINE void by_elements(const Params& p, const Matrix& codes, i32 expert, i32 row, i32 column,
@@ -56,7 +76,7 @@ MOIETY_INLINE void by_elements(const Params& p, const Matrix& codes, i32 expert,
   const Matrix out = p.out.matrix(p.output, expert - p.first_expert);
   const RowScales scales(p.scales, expert, row);
   for (; column < end; ++column)
-    out.store(p.output, row, column, scales.weight({p.codes_type, p.form}, codes, row, column));
+    out.store(p.output, row, column, scales.weight(p.unit(), codes, row, column));
 }
 
 }  // namespace moiety::dequantize

@@ -33,15 +33,18 @@ void dequantize_row(const dequantize::Params& p, i32 expert, i32 row) {
   using namespace dequantize;
   const Matrix codes = p.codes.matrix(kCodes, expert);
   const Matrix out = p.out.matrix(kOutput, expert - p.first_expert);
+  const RowScales scales(p.scales, expert, row);
   if (!has_words(p, codes)) {
-    return RowScales(p.scales, expert, row).for_each_run(0, p.k, [&](i32 from, i32 to, Affine affine) {
+    return scales.for_each_run(0, p.k, [&](i32 from, i32 to, Affine affine) {
       for (i32 column = from; column < to; ++column)
         out.store(kOutput, row, column, affine(load_code(kCodes, codes, row, column)));
     });
   }
   i32 column = 0;
   for (; column + kRun <= p.k; column += kRun) {
-    const Run run = decode_words<kCodes>(p, codes, expert, row, column);
+    Words words;
+    words.load(p, codes, row, column);
+    const Run run = words.decoded<kCodes>(scales.at(p.unit(), codes, row, column));
     for (i32 i = 0; i < kRun; ++i) out.store(kOutput, row, column + i, run.values[i]);
   }
   by_elements(p, codes, expert, row, column, p.k);
