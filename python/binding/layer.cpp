@@ -92,7 +92,7 @@ class Layer {
   std::unique_ptr<moiety_layer, decltype(&moiety_layer_destroy)> layer_{nullptr, moiety_layer_destroy};
 };
 
-// `trained` is among the arguments only so that a result can be tied to the weights that require grad.
+// `trained` is among the arguments only for torch: the moiety.MoE, then its arrays that require grad.
 nb::object run_layer(Context context, handle x, handle logits, handle ids, handle weights, handle x_scale,
                      handle out, handle workspace, handle layer, handle /*trained*/) {
   Call call(context, {kName, "x"}, x);

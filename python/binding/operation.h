@@ -24,7 +24,7 @@ class Operation {
   static nb::object call(nb::pointer_and_handle<Operation> self, nb::handle library,
                          const nb::tuple& arguments, nb::handle out) {
     const TorchTable* torch = torch_table_of(library);
-    if (torch != nullptr && out.is_none() && !torch->records_grad(arguments) && !torch->is_tracing()) {
+    if (torch != nullptr && out.is_none() && !torch->records_grad(arguments) && !torch->is_intercepted()) {
       return self.p->function_({library, torch, false}, arguments);
     }
     return library.attr("call")(self.h, arguments, out);

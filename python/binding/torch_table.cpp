@@ -1,5 +1,7 @@
 #include "python/binding/torch_table.h"
 
+#include <algorithm>
+
 #include "python/binding/dtypes.h"
 #include "python/binding/options.h"
 
@@ -27,7 +29,8 @@ TorchTable::TorchTable(const nb::module_& torch)
       is_neg_(tensor_type_.attr("is_neg")),
       plain_dispatch_(tensor_type_.attr("__torch_dispatch__")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
-      is_tracing_(internal(torch, "_is_tracing")),
+      interceptors_{internal(torch, "_is_tracing"), internal(torch, "_is_any_autocast_enabled"),
+                    internal(torch, "_len_torch_dispatch_stack")},
       current_gpu_(internal(torch, "_cuda_getDevice")),
       raw_alloc_(internal(torch, "_cuda_cudaCachingAllocator_raw_alloc")),
       raw_delete_(internal(torch, "_cuda_cudaCachingAllocator_raw_delete")),
@@ -51,6 +54,12 @@ bool TorchTable::records_grad(const nb::tuple& arguments) const {
     }
   }
   return false;
+}
+
+bool TorchTable::is_intercepted() const {
+  return std::ranges::any_of(interceptors_, [](const nb::object& is_active) {
+    return !is_active.is_none() && PyObject_IsTrue(is_active().ptr()) == 1;
+  });
 }
 
 // The table describes memory. That is not the value of a lazily negated view, nor of a subclass that

@@ -2,6 +2,7 @@
 // declines: the general way, in Python, then does the work or explains what is wrong.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 
@@ -23,8 +24,8 @@ class TorchTable {
 
   // Whether autograd would record a call with these arguments, which may hold lists and tuples of tensors.
   bool records_grad(const nb::tuple& arguments) const;
-  // Whether torch.jit.trace is recording.
-  bool is_tracing() const { return !is_tracing_.is_none() && is_tracing_().is(Py_True); }
+  // Whether torch.jit.trace, autocast or a dispatch mode is active.
+  bool is_intercepted() const;
   // The description is valid while `array` lives.
   bool describe(nb::handle array, moiety_tensor& tensor) const;
   // A result shaped like `array`, whose description is `like`, by the quickest of torch's ways. Null unless
@@ -42,7 +43,8 @@ class TorchTable {
 
   // Looked up once: by name, each use would cost more than the call that it leads to.
   nb::object tensor_type_, empty_like_, is_neg_, plain_dispatch_, is_grad_enabled_;
-  nb::object is_tracing_, current_gpu_, raw_alloc_, raw_delete_;  // None if this torch lacks them
+  std::array<nb::object, 3> interceptors_;           // None if this torch lacks them
+  nb::object current_gpu_, raw_alloc_, raw_delete_;  // likewise
   nb::object requires_grad_name_ = interned("requires_grad"), dispatch_name_ = interned("__torch_dispatch__");
   const dlpack::Table* table_ = nullptr;  // null if this torch has none that we can read
 };

@@ -3,6 +3,9 @@
 T tokens, E experts, k top-k, H hidden width, I expert width, M rows in all.
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from moiety import _native, _nvrtc
 from moiety._activation import Activation
 from moiety._backward import MoeGradients, fused_moe_backward, grouped_sum, route_backward
@@ -57,3 +60,11 @@ __all__ = [
 __version__: str = _native.version()
 
 _nvrtc.announce_wheels()
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        """`moiety.nn` imports torch, so it is loaded on first use."""
+        if name == "nn":
+            return import_module("moiety.nn")
+        raise AttributeError(f"module 'moiety' has no attribute {name!r}")

@@ -1,9 +1,11 @@
 """An activation function and its settings."""
 
 from dataclasses import KW_ONLY, asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, ClassVar
 
 from moiety import _native
+from moiety._dispatch import compiling
 
 
 @dataclass(frozen=True)
@@ -27,10 +29,18 @@ class Activation:
     beta: float | None = None
     limit: float | None = None
     layout: str = "gate_up"
+    if TYPE_CHECKING:
+        _text: ClassVar[str]  # as torch operators take it
 
     def __post_init__(self) -> None:
-        parsed = _native.parse_activation(self.kind, self.alpha, self.beta, self.limit, self.layout)
-        object.__setattr__(self, "_parsed", parsed)
+        if not compiling():  # there, the operator checks it
+            _ = self._parsed
+        numbers = [None if value is None else float(value) for value in (self.alpha, self.beta, self.limit)]
+        object.__setattr__(self, "_text", f"{self.kind},{self.layout},{numbers[0]},{numbers[1]},{numbers[2]}")
+
+    @cached_property
+    def _parsed(self) -> _native.ParsedActivation:
+        return _native.parse_activation(self.kind, self.alpha, self.beta, self.limit, self.layout)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Copies and pickles are built from the fields, since the parsed form is a C struct.

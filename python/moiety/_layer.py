@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 from moiety import _native
 from moiety._activation import Activation
 from moiety._arrays.library import LIBRARIES, Array, ArrayT, Keeper, type_name
+from moiety._dispatch import compiling
 from moiety._operations import Weights
 from moiety._quantized import CUT, QuantizedWeights
 from moiety._shard import Rank, slice_experts, slice_width
@@ -143,15 +144,24 @@ class MoE:
             out: Where to write the result. It may be x.
             workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         """
-        arguments = (x, logits, ids, weights, x_scale, out, workspace, *self._bound)
-        result: ArrayT = _native.layer.call(LIBRARIES[type(x)], arguments, out)
+        arguments = (x, logits, ids, weights, x_scale, out, workspace)
+        result: ArrayT
+        if compiling():
+            from moiety._torch import traced
+
+            result = traced.call_layer(self, arguments, out)
+        else:
+            result = self._call(arguments, out)
         return result
+
+    def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
+        return _native.layer.call(LIBRARIES[type(arguments[0])], arguments + self._bound, out)
 
     @property
     def _bound(self) -> tuple[object, ...]:
         """What the binding takes after the caller's arguments."""
         self._keeper.require_unmoved()
-        return self._layer, self._keeper.trained
+        return self._layer, (self, *self._keeper.trained)
 
     def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:
         """Compile and load what any call with a dense x of up to `max_tokens` tokens needs.

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from moiety import _native
+from moiety import _dispatch
 from moiety._activation import Activation
-from moiety._arrays import LIBRARIES
 from moiety._arrays.library import Array, ArrayT
 from moiety._quantized import QuantizedWeights
 
@@ -107,7 +106,7 @@ def grouped_gemm(
         tactic,
         max_sms,
     )
-    return _native.grouped_gemm.call(LIBRARIES[type(x)], arguments, out)
+    return _dispatch.call("grouped_gemm", arguments, out)
 
 
 def route(
@@ -136,7 +135,7 @@ def route(
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
     """
     arguments = (logits, top_k, score, renormalize, bias, groups, top_groups, scale, max_sms)
-    return Routing(*_native.route.call(LIBRARIES[type(logits)], arguments, None))
+    return Routing(*_dispatch.call("route", arguments))
 
 
 def fused_moe(
@@ -220,18 +219,18 @@ def fused_moe(
         tactic,
         max_sms,
     )
-    result = _native.fused_moe.call(LIBRARIES[type(x)], arguments, out)
+    result = _dispatch.call("fused_moe", arguments, out)
     return (result[0], Saved(*result[1:])) if return_saved else result
 
 
 def permute(x: Array, ids: Array, num_experts: int, *, max_sms: int | None = None) -> Permuted:
     """One copy of `x[t]` for each slot (t,j) of `ids` [T,k], sorted by expert, then by t and j."""
-    return Permuted(*_native.permute.call(LIBRARIES[type(x)], (x, ids, num_experts, max_sms), None))
+    return Permuted(*_dispatch.call("permute", (x, ids, num_experts, max_sms)))
 
 
 def combine(
     y: ArrayT, rows: Array, weights: Array, *, out: ArrayT | None = None, max_sms: int | None = None
 ) -> ArrayT:
     """`out[t] = sum_j weights[t,j] * y[rows[t,j]]`, in order of j. A row outside y adds nothing."""
-    result: ArrayT = _native.combine.call(LIBRARIES[type(y)], (y, rows, weights, out, max_sms), out)
+    result: ArrayT = _dispatch.call("combine", (y, rows, weights, out, max_sms), out)
     return result

@@ -3,8 +3,10 @@
 import operator
 import os
 import pathlib
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 from moiety import _native
@@ -34,6 +36,17 @@ class QuantizedWeights:
         """Use `quantize`, `load` or an importer."""
         self._quantized, self._library = quantized, library
         self.format, self.device, self.shape, self.block, self.nbytes = quantized.describe()
+        if sys.modules.get("torch"):
+            _ = self._ticket  # torch.compile can read one, but not make one
+
+    @cached_property
+    def _ticket(self) -> tuple[Any, Any]:
+        """What stands for these weights among a torch operator's arguments."""
+        from moiety._torch import tickets
+
+        twin = object.__new__(QuantizedWeights)
+        vars(twin).update(vars(self))
+        return tickets.issue(twin)
 
     @staticmethod
     def from_fp8(

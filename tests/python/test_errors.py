@@ -263,12 +263,3 @@ def test_a_gemms_workspace_must_be_large_enough(backend):
     size = moiety.explain(moiety.grouped_gemm, **call).workspace_bytes
     with pytest.raises(ValueError, match=in_order("workspace", "8", str(size))):
         moiety.grouped_gemm(**call, workspace=torch.empty(8, dtype=torch.uint8, device=backend.device))
-
-
-@every_device
-def test_parameters_run_forward_and_backward_says_it_is_missing(backend):
-    call = integer_layer(backend.device)
-    out = moiety.fused_moe(**call | {"w1": torch.nn.Parameter(call["w1"])})
-    assert_exact(out.detach(), oracle.fused_moe(**call))
-    with pytest.raises(NotImplementedError, match=in_order("fused_moe", "backward")):
-        out.sum().backward()

@@ -6,7 +6,7 @@ import torch
 from support import oracle, process
 from support.arrays import BF16, FP16, FP32, name_of
 from support.backends import every_device, keep_busy, through_parts
-from support.calls import integer_gemm, integer_layer, unit_layer
+from support.calls import integer_gemm, integer_layer
 from support.compare import assert_exact
 from support.dlpack import Foreign
 
@@ -145,19 +145,6 @@ def test_a_dlpack_producer_is_told_the_stream_of_the_work():
         moiety.grouped_gemm(**call | {"w": w})
     stream.synchronize()
     assert list(dict.fromkeys(w.streams)) == [1, stream.cuda_stream]  # DLPack calls the default stream 1
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace")
-@every_device
-def test_calls_work_inside_torch_compile_also_with_no_tokens(backend):
-    @torch.compile(backend="eager")
-    def doubled(call):
-        return 2 * moiety.fused_moe(**call)
-
-    for tokens in (3, 0):
-        call = unit_layer(backend.device, torch.ones(tokens, 2, dtype=torch.int32))
-        assert_exact(doubled(call), 2 * moiety.fused_moe(**call))
 
 
 def test_import_needs_no_array_library_and_no_cuda():

@@ -312,13 +312,3 @@ def test_other_array_libraries(library):
     outs = [shard(convert(x)) for shard in all_shards(make(settings).shard(place=convert), 2, 2)]
     assert type(outs[0]) is type(convert(x))
     assert_layer_close(torch.from_numpy(np.array(sum(outs))), oracle.moe(x, **settings))
-
-
-def test_weights_that_need_a_gradient_refuse_to_give_one():
-    settings = random_moe("cpu")
-    layer = make(settings | {"router_weight": torch.nn.Parameter(settings["router_weight"])})
-    x = tokens_for(settings, FEW)
-    with pytest.raises(NotImplementedError, match=r"moiety\.MoE"):
-        layer(x).sum().backward()
-    with torch.no_grad():
-        assert not layer(x).requires_grad

@@ -156,12 +156,6 @@ def test_a_tokens_bits_depend_on_neither_its_batch_nor_the_cap(backend):
     assert (kernel.step, kernel.blocks) == ("route", 5 if backend.device == "cuda" else None)
 
 
-def test_weights_that_need_a_gradient_refuse_to_give_one():
-    routing = moiety.route(torch.randn(3, 8, requires_grad=True), 2)
-    with pytest.raises(NotImplementedError, match=r"moiety\.route"):
-        routing.weights.sum().backward()
-
-
 @pytest.mark.parametrize(
     ("change", "error", "words"),
     [

@@ -1,33 +1,20 @@
 """torch tensors. The binding reads the usual ones by itself, through `torch_table`."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from moiety import _native
 from moiety._arrays.library import Library, T, type_name
+from moiety._arrays.torch_autocast import autocast
 
 
-class _NoBackward(torch.autograd.Function):
-    """Ties a finished result to the inputs, so that asking for their gradients fails loudly."""
-
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, operation: str, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.operation = operation
-        ctx.mark_dirty(result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"moiety.{ctx.operation} has no backward pass: use torch.no_grad(), or detach its inputs"
-        )
-
-
-def _tensors(arguments: tuple[Any, ...]) -> list[torch.Tensor]:
-    groups = (argument if isinstance(argument, list | tuple) else (argument,) for argument in arguments)
-    return [item for group in groups for item in group if isinstance(item, torch.Tensor)]
+def _has_dispatch_mode() -> bool:
+    """Whether a mode, such as that of fake tensors or of torch.export, waits to see operators."""
+    return torch._C._len_torch_dispatch_stack() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(
+        torch._C.DispatchKey.Python
+    )
 
 
 class Torch(Library):
@@ -37,27 +24,20 @@ class Torch(Library):
     def call(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(f"{operation.name}: torch.jit.trace cannot record this call; use a CUDA graph")
-        if self.torch_table.records_grad(arguments):
-            return self._call_with_grad(operation, arguments, out)
-        result = operation.run(self, arguments)
-        if isinstance(out, torch.Tensor):
-            torch.autograd.graph.increment_version(out)
-        return result
+        arguments = autocast(operation.name, arguments)
+        grad, has_mode = self.torch_table.records_grad(arguments), _has_dispatch_mode()
+        if grad or has_mode:
+            from moiety._torch import recorded
 
-    def _call_with_grad(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
-        name = operation.name
-        if out is not None:
-            if not isinstance(out, torch.Tensor):
-                raise TypeError(
-                    f"{name}: out must be a tensor when an input requires grad, got {type_name(out)}"
-                )
-            base = out if out._base is None else out._base
-            if base.is_leaf and base.requires_grad:
-                raise ValueError(f"{name}: out must not be a leaf that requires grad, or a view of one")
+            return recorded.call(self, operation, arguments, out, grad=grad, has_mode=has_mode)
+        return self.run(operation, arguments, out)
+
+    def run(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
+        """Unseen by torch, which only hears that `out` has changed."""
         result = operation.run(self, arguments)
-        results = result if isinstance(result, tuple) else (result,)
-        [values] = filter(torch.is_floating_point, results)  # the rest are indices
-        _NoBackward.apply(values, name, *(tensor for tensor in _tensors(arguments) if tensor is not values))
+        for written in out if isinstance(out, list | tuple) else (out,):
+            if isinstance(written, torch.Tensor):
+                torch.autograd.graph.increment_version(written)
         return result
 
     def stream(self, first: Any) -> int:

@@ -1,0 +1,201 @@
+"""A Mixture-of-Experts layer as a torch module."""
+
+import math
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from moiety._activation import Activation
+from moiety._layer import SharedExpert
+from moiety._operations import fused_moe, route
+from moiety._torch.arguments import pack_activation, rows_per_column
+from moiety._torch.layer import linear, shared_expert
+
+__all__ = ["MoE", "load_balancing_loss"]
+
+
+def load_balancing_loss(logits: Tensor, ids: Tensor, *, score: str = "softmax") -> Tensor:
+    """`E * sum_e f[e] * p[e]`, in float32: 1 if the experts are used evenly, and 0 with no tokens.
+
+    f[e] is expert e's share of the slots, and p[e] the mean over the tokens of its share of their scores.
+
+    Args:
+        logits: [T,E].
+        ids: [T,k], as `route` chose them.
+        score: As in `route`.
+    """
+    if logits.ndim != 2 or ids.ndim != 2 or ids.shape[0] != logits.shape[0]:
+        shapes = f"{list(logits.shape)} and {list(ids.shape)}"
+        raise ValueError(
+            f"load_balancing_loss: logits and ids have shapes {shapes}; expected [T,E] and [T,k]"
+        )
+    (tokens, experts), logits = logits.shape, logits.float()
+    if score == "sigmoid":
+        logits = torch.nn.functional.logsigmoid(logits)
+    elif score == "sqrt_softplus":  # below -20, softplus is exp to within float32
+        logits = torch.nn.functional.softplus(logits.clamp(min=-20)).log().where(logits >= -20, logits) / 2
+    elif score != "softmax":
+        raise ValueError(
+            f"load_balancing_loss: score is {score!r}; expected softmax, sigmoid or sqrt_softplus"
+        )
+    slots = ids.flatten().long()
+    live = (slots >= 0) & (slots < experts)
+    counts = slots.new_zeros(experts).scatter_add(0, slots.where(live, 0), live.long())
+    shares = counts / counts.sum().clamp(min=1)
+    means: Tensor = logits.softmax(1).sum(0) / torch.sym_max(tokens, 1)
+    return experts * (shares * means).sum()
+
+
+class MoE(torch.nn.Module):
+    """A router, E experts of which each token takes `top_k`, and optionally a shared expert.
+
+    The parameters have the names and shapes that `moiety.MoE` takes: `router_weight`, `w1`, `w2`, `bias1`,
+    `bias2`, and the shared expert's with the prefix `shared_`. Each starts as a `torch.nn.Linear`'s does.
+
+    Args:
+        hidden: H.
+        intermediate: I.
+        num_experts: E.
+        top_k, score, renormalize, groups, top_groups, scale: As in `route`.
+        activation, weight_on_input: As in `fused_moe`.
+        bias: Give every expert both biases.
+        shared_intermediate: The width of a shared expert, or 0 for none.
+        shared_gate: The shared expert's output is multiplied by `sigmoid(x @ shared_gate)`.
+        selection_bias: Keep a buffer of that name, [E] zeros, as the `bias` of `route`.
+    """
+
+    router_weight: Tensor
+    w1: Tensor
+    w2: Tensor
+    bias1: Tensor | None
+    bias2: Tensor | None
+    shared_w1: Tensor | None
+    shared_w2: Tensor | None
+    shared_bias1: Tensor | None
+    shared_bias2: Tensor | None
+    shared_gate: Tensor | None
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
+        weight_on_input: bool = False,
+        shared_intermediate: int = 0,
+        shared_gate: bool = False,
+        score: str = "softmax",
+        renormalize: bool = True,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
+        selection_bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        for name, size in (("hidden", hidden), ("intermediate", intermediate), ("num_experts", num_experts)):
+            if size < 1:
+                raise ValueError(f"nn.MoE: {name} must be positive, got {size}")
+        if shared_intermediate < int(shared_gate):
+            expected = "positive with shared_gate" if shared_gate else "positive or 0"
+            raise ValueError(f"nn.MoE: shared_intermediate must be {expected}, got {shared_intermediate}")
+        self.hidden, self.intermediate, self.num_experts, self.top_k = (
+            hidden,
+            intermediate,
+            num_experts,
+            top_k,
+        )
+        self.activation, self.weight_on_input = activation, weight_on_input
+        self.shared_intermediate = shared_intermediate
+        self.score, self.renormalize, self.scale = score, renormalize, scale
+        self.groups, self.top_groups = groups, top_groups
+        on_host = torch.zeros(num_experts, device="cpu") if selection_bias else None
+        self._route(torch.empty(0, num_experts, device="cpu"), on_host)  # checks the router's settings
+
+        gates, shared = rows_per_column(pack_activation(activation)), shared_intermediate > 0
+        for name, shape, present in (
+            ("router_weight", (num_experts, hidden), True),
+            ("w1", (num_experts, gates * intermediate, hidden), True),
+            ("w2", (num_experts, hidden, intermediate), True),
+            ("bias1", (num_experts, gates * intermediate), bias),
+            ("bias2", (num_experts, hidden), bias),
+            ("shared_w1", (gates * shared_intermediate, hidden), shared),
+            ("shared_w2", (hidden, shared_intermediate), shared),
+            ("shared_bias1", (gates * shared_intermediate,), shared and bias),
+            ("shared_bias2", (hidden,), shared and bias),
+            ("shared_gate", (hidden,), shared_gate),
+        ):
+            values = torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype)) if present else None
+            self.register_parameter(name, values)
+        buffer = torch.empty(num_experts, device=device, dtype=torch.float32) if selection_bias else None
+        self.register_buffer("selection_bias", buffer)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Uniform within 1 / sqrt(the width of the product's input)."""
+        for name, parameter in self.named_parameters(recurse=False):
+            width = self.shared_intermediate if name.startswith("shared_") else self.intermediate
+            bound = 1 / math.sqrt(width if name.endswith("2") else self.hidden)
+            torch.nn.init.uniform_(parameter, -bound, bound)
+        if self.selection_bias is not None:
+            self.selection_bias.zero_()
+
+    def _route(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+        return route(
+            logits,
+            self.top_k,
+            score=self.score,
+            renormalize=self.renormalize,
+            bias=bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+        )
+
+    @overload
+    def forward(self, x: Tensor, return_loss: Literal[False] = False) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, return_loss: Literal[True]) -> tuple[Tensor, Tensor]: ...
+    def forward(self, x: Tensor, return_loss: bool = False) -> Any:
+        """From [...,H] to the same shape. With `return_loss`, also these tokens' `load_balancing_loss`."""
+        if x.shape[-1:] != (self.hidden,):
+            raise ValueError(f"nn.MoE: x has shape {list(x.shape)}; expected [..., {self.hidden}]")
+        tokens = x.reshape(-1, self.hidden)
+        if torch.is_autocast_enabled(x.device.type):  # once, and not in each of the products
+            tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
+        logits = linear(tokens, self.router_weight)
+        ids, weights = self._route(logits, self.selection_bias)
+        out: Tensor = fused_moe(
+            tokens,
+            self.w1,
+            self.w2,
+            ids,
+            weights,
+            activation=self.activation,
+            bias1=self.bias1,
+            bias2=self.bias2,
+            weight_on_input=self.weight_on_input,
+        )
+        if self.shared_w1 is not None:
+            shared = self.shared_w1, self.shared_w2, self.shared_bias1, self.shared_bias2, self.shared_gate
+            out = out + shared_expert(tokens, SharedExpert(*shared), activation=self.activation)
+        out = out.reshape(x.shape)
+        return (out, load_balancing_loss(logits, ids, score=self.score)) if return_loss else out
+
+    def extra_repr(self) -> str:
+        names = (
+            "hidden",
+            "intermediate",
+            "num_experts",
+            "top_k",
+            "activation",
+            "shared_intermediate",
+            "score",
+        )
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
