@@ -50,6 +50,9 @@ struct ColumnSumArguments {
   ColumnSumPass pass;
 };
 
+// Fewer than other row kernels have under an SM cap, since the rows in flight take more registers.
+constexpr int kCappedColumnSumWarps = 16;
+
 // The columns that a warp takes.
 MOIETY_INLINE constexpr int column_sum_strip(const ColumnSumSpec& spec, ColumnSumPass pass) {
   return kWarpSize * (spec.vectorized && pass == ColumnSumPass::pieces ? kSumVector : 1);

@@ -1,7 +1,7 @@
 // Each group's column sums, in two launches. In the first a warp sums a strip of one piece's columns, so a
 // popular expert is spread over the whole GPU. In the second it adds up a strip of one group's pieces.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/sums.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/group_end.cuh"
 #include "kernels/device/tasks.cuh"
@@ -84,7 +84,7 @@ MOIETY_DEVICE void sum_group(const ColumnSumParams& p, i32 group, i32 column) {
   p.out.store(p.output, group, column, sum);
 }
 
-extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads, 1)
+extern "C" __global__ void __launch_bounds__(kCappedColumnSumWarps* kWarpSize, 1)
     moiety_column_sums(const __grid_constant__ ColumnSumArguments arguments) {
   const ColumnSumParams& p = arguments.params;
   const bool by_piece = arguments.pass == ColumnSumPass::pieces;

@@ -8,9 +8,10 @@
 namespace moiety {
 namespace {
 
-LaunchShape share_among_warps(i64 tasks, int max_sms, const DeviceProfile& device) {
+LaunchShape share_among_warps(i64 tasks, int max_sms, const DeviceProfile& device,
+                              int capped_warps = kCappedRowKernelWarps) {
   if (!is_capped(max_sms, device)) return {ceil_div<i64>(tasks, kRowKernelWarps), kRowKernelThreads};
-  return {std::min<i64>(ceil_div<i64>(tasks, kCappedRowKernelWarps), max_sms), kCappedRowKernelThreads};
+  return {std::min<i64>(ceil_div<i64>(tasks, capped_warps), max_sms), capped_warps * kWarpSize};
 }
 
 }  // namespace
@@ -51,7 +52,8 @@ LaunchShape launch_shape(const ColumnSumProblem& problem, const DeviceProfile& d
   const auto [spec, rows, groups, columns, max_sms] = problem;
   const i32 pieces = rows > 0 && groups > 0 ? first_piece(groups, rows) : 0;
   const i64 strips = ceil_div(columns, column_sum_strip(spec, pass));
-  return share_among_warps(strips * (pass == ColumnSumPass::pieces ? pieces : groups), max_sms, device);
+  return share_among_warps(strips * (pass == ColumnSumPass::pieces ? pieces : groups), max_sms, device,
+                           kCappedColumnSumWarps);
 }
 
 LaunchShape launch_shape(const RowSumProblem& problem, const DeviceProfile& device) {

@@ -54,6 +54,9 @@ class NotingBackend final : public Backend {
     notes_.problems.push_back(problem);
     return std::make_unique<NotingGemm>(notes_, "gemm");
   }
+  std::unique_ptr<WgradStep> wgrad(const WgradProblem&, std::string_view) const override {
+    return std::make_unique<NotingStep<WgradParams, WgradStep>>(notes_, "wgrad");
+  }
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem&) const override {
     return step<RouteParams>("route");
   }

@@ -1,0 +1,74 @@
+// The layer's two passes for Qwen3-30B-A3B at 16,384 tokens, on cards that are not there.
+#include <gtest/gtest.h>
+
+#include "src/ops/fused_moe_backward.h"
+#include "src/ops/profile_backend.h"
+#include "src/plan/profiles.h"
+
+namespace moiety::ops {
+namespace {
+
+using enum DType;
+
+constexpr size_t kMiB = size_t{1} << 20;
+
+constexpr FusedMoe::Problem kLayer{.device = Device::first_gpu,
+                                   .tokens = 16384,
+                                   .top_k = 8,
+                                   .experts = 128,
+                                   .hidden = 2048,
+                                   .w1_rows = 1536,
+                                   .input = fp16,
+                                   .output = fp16,
+                                   .weights = fp32,
+                                   .activation = Activation::swiglu,
+                                   .saves = true};
+
+constexpr FusedMoeBackward::Problem kBackward{
+    .device = Device::first_gpu, .layer = kLayer, .dout = fp16, .gradients = {fp16, fp16, fp16, fp32}};
+
+std::string family_of(const Plan& plan, const std::string& step) {
+  const std::string& json = plan.explanation();
+  const size_t named = json.find('"' + step + '"');
+  if (named == std::string::npos) return "absent";
+  const size_t first = json.find('"', json.find(':', named)) + 1;
+  return json.substr(first, json.find('"', first) - first);
+}
+
+TEST(BackwardPlan, SavesAtMost386MiB) {
+  const ProfileBackend backend(named_profile("H100"));
+  const FusedMoe forward(backend, kLayer, {});
+  size_t bytes = 0;
+  for (const auto& [type, shape] : forward.outputs().subspan(1))
+    bytes += shape[0] * (shape.size() == 2 ? shape[1] : 1) * bytes_of(type);
+  EXPECT_LE(bytes, 386 * kMiB);
+}
+
+TEST(BackwardPlan, TakesTheTensorCoresOfEveryCard) {
+  for (const auto& [card, family] :
+       {std::pair("T4", "mma"), {"A100", "mma"}, {"L40S", "mma"}, {"H100", "wgmma"}}) {
+    const ProfileBackend backend(named_profile(card));
+    EXPECT_EQ(family_of(FusedMoe(backend, kLayer, {}), "up"), family) << card;
+    const FusedMoeBackward backward(backend, kBackward, {});
+    for (const char* step : {"dglu", "d_w2", "d_w1", "dx"})
+      EXPECT_EQ(family_of(backward, step), family) << card << step;
+  }
+}
+
+// dz takes 384 MiB and the rows of d_x 512 MiB. The rest shares the latter's room, but for the steps'
+// scratch.
+TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
+  const ProfileBackend backend(named_profile("H100"));
+  FusedMoeBackward::Problem problem = kBackward;
+  problem.dout_storage = problem.layer.x_storage = Storage::strided;
+  EXPECT_LE(FusedMoeBackward(backend, problem, {}).workspace_bytes(), (384 + 512 + 128) * kMiB);
+
+  problem.gradients.w1 = problem.gradients.w2 = none;
+  problem.layer.w1_codes = problem.layer.w2_codes = int4x2;
+  const FusedMoeBackward frozen(backend, problem, {});
+  EXPECT_LE(frozen.workspace_bytes(), (384 + 512 + 64) * kMiB + 1024);
+  EXPECT_EQ(family_of(frozen, "dglu"), "wgmma");
+}
+
+}  // namespace
+}  // namespace moiety::ops
