@@ -21,7 +21,7 @@ class Store {
   MOIETY_DEVICE void store(const Arguments& args, const Task& task, const Sums& sums) {
     if (kTactic.slices > 0 && task.segment.partial < 0) return store_by_tma(args, task, sums);
     const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
-    constexpr int kBatch = kTactic.slices > 0 ? 8 : 32;
+    constexpr int kBatch = kTactic.slices > 0 ? 8 : 16;
 #pragma unroll
     for (int first = 0; first < WgmmaTactic::kTileN / 2; first += kBatch) {
       store_sums<kBatch>(args, task, sums + first, [&](int i) {
