@@ -13,7 +13,8 @@ class Wgrad final : public WgradStep {
       : device_(device),
         plan_(problem, device.profile(), tactic),
         scratch_(plan_.scratch()),
-        segments_(device, wgrad_segments_source()),
+        // Plans share a loaded kernel, so it is allowed what any of them needs.
+        segments_(device, wgrad_segments_source(), {device.profile().shared_limit(1)}),
         main_(device, wgrad_source(problem.spec, plan_.tactic()), {plan_.tactic().report.shared_bytes}) {
     if (plan_.may_split(problem.rows)) sum_.emplace(device, wgrad_sum_source(problem.spec));
   }
