@@ -268,14 +268,15 @@ void FusedMoeBackward::run_down(Run& run) const {
     convert_dout_->run({.out = dout, .tokens = slots.tokens, .columns = p.hidden, .addend = operands.dout},
                        stream);
   }
+  const i32 parts = dglu_.gemm != nullptr ? dglu_.gemm->row_sum_parts() : 0;
   if (dglu_.gemm != nullptr) {
     dglu.x = dout;
-    dglu.row_sums = {row_sums_.in(workspace), dglu_.gemm->row_sum_parts(), 1};
+    dglu.row_sums = {row_sums_.in(workspace), parts, 1};
     dglu_.weights.run(*dglu_.gemm, dglu, scratch, stream);
   }
   if (d_weights_ != nullptr && !p.weight_on_input) {
     d_weights_->run({.parts = dglu.row_sums,
-                     .part_count = dglu_.gemm->row_sum_parts(),
+                     .part_count = parts,
                      .slots = slots,
                      .row_of_slot = routing.row_of_slot,
                      .out = operands.d_weights,
