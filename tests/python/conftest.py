@@ -11,6 +11,7 @@ So the set is chosen in two parts:
 With MOIETY_EMULATE=T4, A100 or L40S, `-m "gpu and per_card"` runs the part whose code differs between cards.
 """
 
+import gc
 import os
 
 import pytest
@@ -61,3 +62,10 @@ def pytest_runtest_setup(item):
 def seeded():
     """Data is drawn on the CPU, so every back end sees the same values."""
     torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture
+def collects_graphs():
+    """Graphed callables lie in cycles. Freed during a later test's capture, they would spoil it."""
+    yield
+    gc.collect()

@@ -424,6 +424,7 @@ def test_activation_checkpointing_gives_the_same_gradients(backend, options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("composed", [False, True])
+@pytest.mark.usefixtures("collects_graphs")
 def test_both_passes_replay_as_cuda_graphs(composed):
     def parts(x, router, w1, w2):
         ids, weights = moiety.route(x @ router.T, 3)

@@ -65,6 +65,7 @@ def test_no_tokens_give_every_parameter_a_gradient_of_zeros(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("collects_graphs")
 def test_the_module_replays_as_cuda_graphs():
     module = moiety.nn.MoE(*SIZES, **FULL, device="cuda", dtype=half("cuda"))
     eager, x = copy.deepcopy(module), torch.randn(2, 90, 40).to(module.w1)

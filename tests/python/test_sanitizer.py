@@ -10,8 +10,8 @@ that the rest of the suite compiles.
 import pytest
 import torch
 from support import oracle
-from support.arrays import BF16, FP32, integers, place
-from support.backends import Backend, every_device, every_tactic, on, tactics_of
+from support.arrays import BF16, FP32, integers, offsets_of, place, sparse_integers
+from support.backends import Backend, every_device, every_family, every_tactic, on, tactics_of
 from support.calls import (
     ids_with_counts,
     integer_gemm,
@@ -21,7 +21,9 @@ from support.calls import (
     random_moe,
     separated,
 )
+from support.card import half
 from support.compare import assert_exact, assert_layer_close
+from support.gradients import backward, expected_gradients
 
 import moiety
 
@@ -58,6 +60,23 @@ def test_a_gemm_whose_blocks_take_a_second_tile(backend):
         oracle.grouped_gemm(**on_host(call)),
         call["offsets"].cpu(),
     )
+
+
+@every_family
+def test_the_backward_pass_of_a_layer(backend):
+    call = integer_layer(backend.device, ids_with_counts(COUNTS, 3), len(COUNTS), hidden=264, width=24)
+    dout = place(sparse_integers(*call["x"].shape), call["x"].dtype, backend.device)
+    gradients = backward(backend, call, dout)
+    for name, expected in expected_gradients(on_host(call), dout.cpu()).items():
+        assert_exact(getattr(gradients, name).cpu().flatten(), expected.flatten())
+
+
+@every_device
+def test_a_wgrad_whose_long_group_is_cut(backend):
+    dy, x = (integers(2100, 8).to(half(backend.device)) for _ in range(2))
+    offsets = offsets_of([5, 2095], backend.device)
+    out = moiety.grouped_wgrad(dy.to(backend.device), x.to(backend.device), offsets, out_dtype=FP32)
+    assert_exact(out[1].cpu(), dy[5:].double().T @ x[5:].double())
 
 
 def check_quantized_layer(backend, format, counts):
