@@ -21,7 +21,8 @@ MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const 
   PackedRows<Row> rows[] = {rows_of(0), rows_of(1)};
 #pragma unroll
   for (int k = 0; k < packed::kDepth; k += kInstructionDepth) {
-    if (k == kDepth && depth_left <= k) break;  // it also keeps the compiler from reading too far ahead
+    if (k > 0 && k % 32 == 0 && depth_left <= k)
+      break;  // it also keeps the compiler from reading too far ahead
     Operands<kSteps> operands;
 #pragma unroll
     for (int i = 0; i < kRowFragments; ++i) operands.weights[i] = rows[i].next(k / kInstructionDepth);
