@@ -102,6 +102,20 @@ MOIETY_INLINE void store_output(const GemmSpec& spec, const GemmParams& p, i32 r
               spec.accumulate ? value + p.out.load(spec.output, row, column) : value);
 }
 
+// The preactivation as it is to be kept in `type`. A clamp's gradient jumps at its bound, so a value that
+// rounding would move across it, or onto it from outside, is moved to the nearest one on its own side.
+MOIETY_INLINE GateAndUp for_keeping(Activation kind, const ActivationParams& parameters, DType type, GateAndUp z) {
+  if (type == DType::fp32 || (kind != Activation::swiglu && kind != Activation::swiglu_step)) return z;
+  const u32 step = type == DType::bf16 ? 1U << 16 : 1U << 13;  // between neighbours, in a float's bits
+  const auto on_its_side = [step](float value, float bound) {
+    const u32 magnitude = bits_of(value) & ~kFloatSign, inner = bits_of(bound) & -step;
+    const u32 kept = magnitude > bits_of(bound) ? greater(magnitude, inner + step) : lesser(magnitude, inner);
+    return float_of(kept | (bits_of(value) & kFloatSign));
+  };
+  const float gate_bound = kind == Activation::swiglu ? parameters.limit : silu_inverse(parameters.limit);
+  return {on_its_side(z.gate, gate_bound), on_its_side(z.up, parameters.limit)};
+}
+
 // See GradientSpec.
 struct Gradient {
   GateAndUp input;  // for out
@@ -130,9 +144,10 @@ MOIETY_INLINE float store_all(const GemmSpec& spec, const GemmParams& p, const E
   if (!spec.gradient.present) {
     const GateAndUp z = preactivate(spec, p, terms, row, gate, up);
     if (spec.preactivation != DType::none) {
-      p.preactivation.store(spec.preactivation, row, terms.weight_rows.gate, z.gate);
+      const GateAndUp kept = for_keeping(spec.activation, parameters_of(spec, p, terms), spec.preactivation, z);
+      p.preactivation.store(spec.preactivation, row, terms.weight_rows.gate, kept.gate);
       if (is_gated(spec.activation))
-        p.preactivation.store(spec.preactivation, row, terms.weight_rows.up, z.up);
+        p.preactivation.store(spec.preactivation, row, terms.weight_rows.up, kept.up);
     }
     store_output(spec, p, row, column, finish(spec, p, terms, row, z));
     return 0;

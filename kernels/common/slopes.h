@@ -51,6 +51,14 @@ MOIETY_INLINE Curve clamped(float x, float limit, float added = 0) {
   return {clamp_magnitude(x, limit) + added, fabsf(x) > limit ? 0.0F : 1.0F};
 }
 
+// The x at which silu is `value`, which is positive. Each round leaves under 0.28 of the error.
+MOIETY_INLINE float silu_inverse(float value) {
+  float x = value;
+  MOIETY_UNROLL
+  for (int round = 0; round < 8; ++round) x = value / sigmoid(x);
+  return x;
+}
+
 // Like `activate`.
 MOIETY_INLINE Slopes slopes_of(Activation kind, const ActivationParams& p, float gate, float up) {
   switch (kind) {

@@ -125,6 +125,7 @@ class VectorStore {
       const EpilogueColumn column = terms(i);
       z[i] = preactivate(kSpec, p_, column, row, sums[i * kGateStride], sums[i * kGateStride + kUp]);
       values[i] = finish(kSpec, p_, column, row, z[i]);
+      z[i] = for_keeping(kSpec.activation, parameters_of(kSpec, p_, column), kSpec.preactivation, z[i]);
       if constexpr (kSpec.accumulate) values[i] += old[i];
     }
     if constexpr (kSpec.preactivation != DType::none)

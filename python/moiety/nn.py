@@ -1,6 +1,8 @@
 """A Mixture-of-Experts layer as a torch module."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 from typing import Any, Literal, overload
 
 import torch
@@ -145,6 +147,14 @@ class MoE(torch.nn.Module):
             torch.nn.init.uniform_(parameter, -bound, bound)
         if self.selection_bias is not None:
             self.selection_bias.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """The selection bias stays in float32, which its small updates need."""
+        bias = self.selection_bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if bias is not None and self.selection_bias is not None and self.selection_bias.dtype != bias.dtype:
+            self.selection_bias = bias.to(self.selection_bias.device)
+        return self
 
     def _route(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
         return route(

@@ -44,7 +44,8 @@ inline void preactivate_row(const Block& block, const float* __restrict gates, c
   const float scale = stage.alpha * stage.x_scale;
   for (i32 i = 0, columns = block.columns; i < columns; ++i) {
     const GateAndUp z = preactivate(kSpec, staged, stage.column(i, scale), 0, gates[i], ups[i]);
-    stage.preactivation.set(i, z.gate, z.up);
+    const GateAndUp kept = for_keeping(block.spec.activation, stage.activation, block.spec.preactivation, z);
+    stage.preactivation.set(i, kept.gate, kept.up);
   }
 }
 

@@ -64,23 +64,6 @@ class Collector final : public ops::ProfileBackend {
     want(combine_source(problem.spec));
     return ProfileBackend::combine(problem);
   }
-  std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override {
-    want(column_sums_source(problem.spec));
-    return ProfileBackend::column_sums(problem);
-  }
-  std::unique_ptr<Step<RowSumParams>> row_sums(const RowSumProblem& problem) const override {
-    want(row_sums_source(problem.spec));
-    return ProfileBackend::row_sums(problem);
-  }
-  std::unique_ptr<Step<RouteGradientParams>> route_gradient(
-      const RouteGradientProblem& problem) const override {
-    want(route_gradient_source());
-    return ProfileBackend::route_gradient(problem);
-  }
-  std::unique_ptr<Step<dequantize::Params>> dequantize(const DequantizeStepProblem& problem) const override {
-    want(dequantize_source());
-    return ProfileBackend::dequantize(problem);
-  }
 
  private:
   void want(const KernelSource& source) const {

@@ -501,3 +501,43 @@ def test_what_is_returned_for_a_backward_pass_by_hand_is_detached():
     out, saved = moiety.fused_moe(**native(leaves_of(random_layer("cpu"))[0]), return_saved=True)
     assert out.requires_grad
     assert not saved.preactivation.requires_grad
+
+
+@pytest.mark.parametrize(("kind", "limit"), [("swiglu", 7.0), ("swiglu", 3.3), ("swiglu_step", 2.0)])
+@every_device
+def test_rounding_moves_no_preactivation_across_a_clamp(backend, kind, limit):
+    """Many values lie near the bound. Those on its wrong side would put the error at 3e-2."""
+    call = random_layer(backend.device, activation=oracle.Activation(kind, limit=limit))
+    call["x"] = call["x"] * 0.6 * limit
+    assert_layer_matches(call)
+
+
+def test_a_layer_object_follows_weights_that_are_unfrozen_later():
+    settings = random_moe("cpu")
+    layer = make(settings)
+    settings["w1"].requires_grad_()
+    layer(tokens_for(settings, 9)).sum().backward()
+    assert settings["w1"].grad.any()
+
+
+def test_a_recorded_layer_call_refuses_a_tensor_with_other_memory():
+    settings = random_moe("cpu")
+    layer = make(settings)
+    settings["w2"].requires_grad_().data = settings["w2"].data * 2
+    with raises(ValueError, "w2 has other memory|build it again"):
+        layer(tokens_for(settings, 9))
+
+
+def test_a_wide_bias_gets_a_gradient_beyond_the_range_of_x():
+    x, w, bias = torch.ones(3, 8, dtype=FP16), torch.ones(1, 4, 8, dtype=FP16), torch.zeros(1, 4)
+    out = moiety.grouped_gemm(x, w, offsets_of([3], "cpu"), bias=bias.requires_grad_(), out_dtype=FP32)
+    out.backward(torch.full_like(out, 1e5))
+    assert bias.grad.tolist() == [[3e5] * 4]
+
+
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_with_no_experts_a_row_bias_has_a_gradient_of_zero(activation):
+    row_bias, offsets = torch.ones(3, 4, requires_grad=True), torch.zeros(0, dtype=torch.int32)
+    out = moiety.grouped_gemm(torch.ones(3, 8), torch.ones(0, 4, 8), offsets, row_bias=row_bias, activation=activation)
+    out.sum().backward()
+    assert not row_bias.grad.any()

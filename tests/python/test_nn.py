@@ -141,3 +141,11 @@ def test_the_example_learns_as_eager_pytorch_does(backend, tmp_path):
     assert losses["Moiety"] == pytest.approx(losses["PyTorch"], rel=1e-3 if backend.device == "cpu" else 2e-2)
     assert losses["Moiety"][-1] < 0.8 * losses["Moiety"][0]
     assert plot.stat().st_size > 0
+
+
+def test_the_selection_bias_stays_in_float32():
+    module = moiety.nn.MoE(*SIZES, selection_bias=True)
+    module.selection_bias += 0.501
+    module.to(torch.bfloat16)
+    assert module.w1.dtype == torch.bfloat16
+    assert module.selection_bias.tolist() == [pytest.approx(0.501)] * len(module.selection_bias)

@@ -117,7 +117,8 @@ class Keeper(Library):
 
     def __init__(self) -> None:
         self._views: list[_native.View] = []
-        self.trained: list[Any] = []  # those that require grad
+        self.trained: list[Any] = []  # those that require grad, or could come to
+        self._tensors: list[tuple[str, Any, int]] = []
         self._addresses: list[tuple[str, Callable[[], int], int]] = []
 
     def require_unmoved(self) -> None:
@@ -125,12 +126,19 @@ class Keeper(Library):
             if address() != kept:
                 raise ValueError(f"{label} has been moved or freed since the layer was built: build it again")
 
+    def require_same_memory(self) -> None:
+        """A call that autograd records reads the tensors, and any other call the views."""
+        for label, tensor, kept in self._tensors:
+            if tensor.data_ptr() != kept:
+                raise ValueError(f"{label} has other memory than when the layer was built: build it again")
+
     def view(self, label: str, array: Any, stream: int, written: bool) -> _native.View:
         self._views.append(LIBRARIES[type(array)].keep(label, array))
         if address := LIBRARIES[type(array)].address(array):
             self._addresses.append((label, address, address()))
-        if getattr(array, "requires_grad", False):
+        if hasattr(array, "requires_grad"):
             self.trained.append(array)
+            self._tensors.append((label, array, array.data_ptr()))
         return self._views[-1]
 
 

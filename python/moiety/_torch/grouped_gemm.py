@@ -97,14 +97,16 @@ def grouped_gemm_backward(
     """The gradients in `needs`. Those of bias, row_scale and alpha are float32, and alpha's is [E]."""
     weights, factor = arguments.unpack_weights(w), arguments.join_scale(alpha, alpha_number)
     dz = dy.to(x.dtype).contiguous()
+    summed = dy  # for the bias, which may be wider than x
     found: dict[str, Tensor] = {}
     if not _is_linear(activation, row_scale):
         dz, found["row_scale"] = activation_gradient(
             dz, preactivation, offsets, arguments.unpack_activation(activation), row_scale, max_sms
         )
-        found["row_bias"] = dz
+        found["row_bias"] = summed = dz
     elif "row_bias" in needs:
-        found["row_bias"] = dz.masked_fill(torch.arange(len(dz), device=dz.device)[:, None] >= offsets[-1], 0)
+        unused = torch.arange(len(dz), device=dz.device)[:, None] >= offsets[-1:].sum()
+        found["row_bias"] = dz.masked_fill(unused, 0)
 
     def through_weights(alpha: Tensor | float | None) -> moiety.DgluGradients:
         """`alpha * dz @ w` for weights of any kind, and each row's dot product with x."""
@@ -121,7 +123,7 @@ def grouped_gemm_backward(
     if "w" in needs:
         found["w"] = _weight_gradient(dz, x, w, offsets, factor, max_sms)
     if "bias" in needs:
-        found["bias"] = moiety.grouped_sum(dz, offsets, max_sms=max_sms)
+        found["bias"] = moiety.grouped_sum(summed, offsets, max_sms=max_sms)
     if "alpha" in needs:
         by_row = through_weights(None).d_row_scale
         found["alpha"] = moiety.grouped_sum(by_row[:, None], offsets, max_sms=max_sms).flatten()

@@ -50,6 +50,8 @@ def _is_first(rank: tuple[int, int] | None) -> bool:
 def call(given: dict[str, Any], grad: bool) -> Tensor:
     """A call of a `moiety.MoE`, from its arguments by name. The layer has its own dtype, so no autocast."""
     layer, x, logits, ids, weights = [given[name] for name in ("layer", "x", "logits", "ids", "weights")]
+    if not torch.compiler.is_compiling():
+        layer._keeper.require_same_memory()
     with torch.autocast(x.device.type, enabled=False):
         if ids is None:
             if logits is None:
