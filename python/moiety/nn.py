@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 from typing import Any, Literal, overload
 
 import torch

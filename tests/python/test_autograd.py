@@ -538,6 +538,8 @@ def test_a_wide_bias_gets_a_gradient_beyond_the_range_of_x():
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_with_no_experts_a_row_bias_has_a_gradient_of_zero(activation):
     row_bias, offsets = torch.ones(3, 4, requires_grad=True), torch.zeros(0, dtype=torch.int32)
-    out = moiety.grouped_gemm(torch.ones(3, 8), torch.ones(0, 4, 8), offsets, row_bias=row_bias, activation=activation)
+    out = moiety.grouped_gemm(
+        torch.ones(3, 8), torch.ones(0, 4, 8), offsets, row_bias=row_bias, activation=activation
+    )
     out.sum().backward()
     assert not row_bias.grad.any()

@@ -25,7 +25,13 @@ def activation_gradient(
     def of_strip(dy: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
         identity = torch.eye(dy.shape[1], dtype=dy.dtype, device=dy.device)[None]
         gradients = grouped_dglu(
-            dy, identity, offsets[-1:].sum(0, keepdim=True), z, activation=activation, row_scale=row_scale, max_sms=max_sms
+            dy,
+            identity,
+            offsets[-1:].sum(0, keepdim=True),
+            z,
+            activation=activation,
+            row_scale=row_scale,
+            max_sms=max_sms,
         )
         return gradients.d_preactivation, gradients.d_row_scale
 
