@@ -1,0 +1,161 @@
+"""Several processes give what one gives. support/ranks.py is what each of them runs."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import oracle
+from support.compare import FP32_ERROR, assert_close, raises
+from support.process import PATIENCE
+from support.ranks import CASES, Case, whole
+
+import moiety
+import moiety.distributed
+
+HERE = Path(__file__).parent
+GPUS = torch.cuda.device_count()
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+pytestmark = pytest.mark.slow
+
+
+def python(*arguments, **environment):
+    """What the program printed. If it hangs, its children end with it."""
+    paths = [str(HERE), str(Path(moiety.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(":")]
+    paths = ":".join(os.path.abspath(path) for path in paths if path)
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | LOOPBACK | {"PYTHONPATH": paths} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            printed, errors = process.communicate(timeout=PATIENCE)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == 0, errors
+    return printed
+
+
+def launch(folder, backend, device, *sizes):
+    """For each size, what each rank found."""
+    python("-m", "support.ranks", folder, backend, device, *sizes)
+    return [[torch.load(folder / f"{rank}-of-{ranks}.pt") for rank in range(ranks)] for ranks in sizes]
+
+
+def one_process(function, case, values):
+    call = {name: v.clone().requires_grad_(name in case.trained) for name, v in values.items()}
+    dout = call.pop("dout")
+    out = function(**call)
+    if out.requires_grad:
+        out.backward(dout.to(out.dtype))
+    gradients = {name: call[name].grad for name in case.trained}
+    return {"out": out.detach()} | {
+        k: torch.zeros_like(call[k]) if v is None else v for k, v in gradients.items()
+    }
+
+
+def assert_like_one_process(case, by_rank):
+    values = whole(case, len(by_rank))
+    doubles = {name: v.double() if v.is_floating_point() else v for name, v in values.items()}
+    exact, alone = one_process(oracle.fused_moe, case, doubles), one_process(moiety.fused_moe, case, values)
+    for name, expected in exact.items():
+        actual = torch.cat([found[name] for found in by_rank])
+        assert (actual.shape, actual.dtype) == (alone[name].shape, alone[name].dtype), name
+        limit = FP32_ERROR if case.dtype == torch.float32 else 5e-3 if name == "out" else 1e-2
+        for other in (expected, alone[name].double()):
+            assert (actual.double() - other).norm() <= limit * other.norm(), name
+        if name in ("out", "x") and len(actual):
+            assert_close(actual, expected, roundings=3)  # each token, not only the whole
+
+
+def assert_each_token_arrives_once(case, by_rank):
+    values = whole(case, len(by_rank))
+    for rank, found in enumerate(by_rank):
+        own = moiety.slice_experts(case.experts, (rank, len(by_rank)))
+        wanted = ((values["ids"] >= own.start) & (values["ids"] < own.stop)).any(1)
+        assert torch.equal(found["received"], values["x"][wanted])
+
+
+def assert_every_case(results):
+    for name, case in CASES.items():
+        first, second = zip(*(found[name] for found in results), strict=True)
+        try:
+            assert_like_one_process(case, first)
+            assert_each_token_arrives_once(case, first)
+            torch.testing.assert_close(first, second, rtol=0, atol=0)
+        except AssertionError as error:
+            error.add_note(f"in the case {name}, on {len(results)} ranks")
+            raise
+
+
+def assert_refusals(results):
+    expected = {
+        "width": r"the ranks differ in the width of x: \[(64, )+32\]",
+        "dtype": "the ranks differ in x's dtype",
+        "grad": r"the ranks differ in whether x requires grad: \[(1, )+0\]",
+        "frozen": "the ranks differ in whether the result requires grad",
+        "experts": r"w1 has \d experts; expected this rank's \d of 16",
+        "shapes": r"expected \[T,H\], \[T,k\] and \[T,k\]",
+        "ids": "ids is torch.float32; expected int32 or int64",
+        "option": "takes no first_expert",
+    }
+    for found in results:
+        for name, words in expected.items():
+            assert re.search(words, found["refusals"][name])
+
+
+def test_2_and_4_gloo_processes_equal_one(tmp_path):
+    for results in launch(tmp_path, "gloo", "cpu", 2, 4):
+        assert_every_case(results)
+        assert_refusals(results)
+        for found in results:
+            assert len(found["manual"]) == 4
+            for actual, expected in found["manual"]:
+                assert_close(actual, expected.double())
+        assert len(results[-1]["a_rank_receives_none"][0]["received"]) == 0
+    for members in (results[0::2], results[1::2]):
+        assert_like_one_process(Case(), [found["pair"] for found in members])
+
+
+@pytest.mark.gpu
+def test_nccl_on_every_gpu(tmp_path):
+    [results] = launch(tmp_path, "nccl", "cuda", GPUS)
+    assert_every_case(results)
+
+
+@pytest.mark.gpu
+def test_two_ranks_on_gpus_through_gloo(tmp_path):
+    """Unlike NCCL, gloo lets ranks share a card."""
+    [results] = launch(tmp_path, "gloo", "cuda", 2)
+    assert_every_case(results)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_example_learns_under_torchrun(device):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    ranks = GPUS if device == "cuda" else 2
+    printed = python(
+        *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"),
+        *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1"),
+        *(HERE.parents[1] / "examples/expert_parallel.py", "--steps=40", "--tokens=256"),
+        **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
+    )
+    losses = [float(loss) for loss in re.findall(rf"on {ranks} x {device}: loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_a_process_group_is_needed():
+    with raises(RuntimeError, "init_process_group"):
+        moiety.distributed.dispatch(torch.ones(1, 8), torch.zeros(1, 1).int(), torch.ones(1, 1), 4)
