@@ -22,8 +22,6 @@ HERE = Path(__file__).parent
 GPUS = torch.cuda.device_count()
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
-pytestmark = pytest.mark.slow
-
 
 def python(*arguments, **environment):
     """What the program printed. If it hangs, its children end with it."""
@@ -114,6 +112,7 @@ def assert_refusals(results):
             assert re.search(words, found["refusals"][name])
 
 
+@pytest.mark.slow
 def test_2_and_4_gloo_processes_equal_one(tmp_path):
     for results in launch(tmp_path, "gloo", "cpu", 2, 4):
         assert_every_case(results)
@@ -127,12 +126,14 @@ def test_2_and_4_gloo_processes_equal_one(tmp_path):
         assert_like_one_process(Case(), [found["pair"] for found in members])
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_nccl_on_every_gpu(tmp_path):
     [results] = launch(tmp_path, "nccl", "cuda", GPUS)
     assert_every_case(results)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_two_ranks_on_gpus_through_gloo(tmp_path):
     """Unlike NCCL, gloo lets ranks share a card."""
@@ -140,6 +141,7 @@ def test_two_ranks_on_gpus_through_gloo(tmp_path):
     assert_every_case(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_example_learns_under_torchrun(device):
     with socket.socket() as probe:
@@ -154,6 +156,23 @@ def test_the_example_learns_under_torchrun(device):
     )
     losses = [float(loss) for loss in re.findall(rf"on {ranks} x {device}: loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 2
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_torch_compile_keeps_the_gradients(one_rank):
+    def layer(**call):
+        return moiety.distributed.fused_moe(**call, num_experts=Case().experts)
+
+    values = whole(Case(), 1)
+    actual = one_process(torch.compile(layer, backend="aot_eager"), Case(), values)
+    torch.testing.assert_close(actual, one_process(moiety.fused_moe, Case(), values), rtol=0, atol=0)
 
 
 def test_a_process_group_is_needed():

@@ -237,3 +237,15 @@ def test_other_modes_and_bad_arguments():
     ]:
         with raises(error, words):
             cutlass_fused_moe(**plain | change)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_under_torch_compile(imports, quantized):
+    call = per_tensor()[0] if quantized else (*layer(), BF16, None)
+    [expected] = cutlass_fused_moe(*call)
+    compiled = torch.compile(
+        lambda: cutlass_fused_moe(*call)[0], fullgraph=not quantized, backend="aot_eager"
+    )
+    for _ in range(2):
+        assert torch.equal(compiled(), expected)
+    assert len(imports) == 2 * quantized

@@ -1,8 +1,8 @@
 """Dispatch, combine, and the layer between them."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,13 @@ from moiety.distributed._plan import Group, Plan, make_plan
 
 _MAX_TOP_K = 64
 _LOCAL_ONLY = ("first_expert", "expert_map", "out", "return_saved")
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _outside_the_graph(function: _F) -> _F:
+    """Traced by torch.compile, the exchanges give gradients of 0. They need sizes from the device anyway."""
+    return cast(_F, torch.compiler.disable(function))
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +82,7 @@ def _is_trained(*values: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(item, Tensor) and item.requires_grad for item in items)
 
 
+@_outside_the_graph
 def _dispatch(
     x: Tensor, ids: Tensor, weights: Tensor, num_experts: int, group: Group, trains_experts: bool
 ) -> Dispatched:
@@ -110,6 +118,7 @@ def dispatch(x: Tensor, ids: Tensor, weights: Tensor, num_experts: int, *, group
     return _dispatch(x, ids, weights, num_experts, group, False)
 
 
+@_outside_the_graph
 def combine(y: Tensor, dispatched: Dispatched) -> Tensor:
     """Return each row of y to its token's rank, and sum each token's rows there. Every rank must call it.
 
