@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from moiety import _native, _nvrtc
 from moiety._activation import Activation
 from moiety._backward import MoeGradients, fused_moe_backward, grouped_sum, route_backward
+from moiety._checkpoint.load import load_layer
 from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
 from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
@@ -46,6 +47,7 @@ __all__ = [
     "grouped_sum",
     "grouped_wgrad",
     "load_bundle",
+    "load_layer",
     "permute",
     "quantize",
     "quantize_mxfp8",

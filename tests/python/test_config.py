@@ -156,9 +156,9 @@ def test_a_wrong_key_is_named(tmp_path, change, message):
 def test_a_hub_id_goes_through_huggingface_hub(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(QWEN))
     files = {("owner/model-1.5", "config.json"): str(tmp_path / "config.json")}
-    monkeypatch.setitem(
-        sys.modules, "huggingface_hub", SimpleNamespace(hf_hub_download=lambda *key: files[key])
-    )
+    errors = SimpleNamespace(EntryNotFoundError=KeyError)
+    hub = SimpleNamespace(hf_hub_download=lambda *key, revision: files[key], errors=errors)
+    monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
     assert read_model(config="owner/model-1.5").experts == 128
     with pytest.raises(OSError, match="owner/other is no file or folder"):
         read_model(config="owner/other")

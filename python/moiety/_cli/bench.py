@@ -11,11 +11,14 @@ import numpy as np
 import typer
 
 from moiety._arrays.numpy import numpy_dtype
+from moiety._cli.checkpoint import Checkpoint, call_settings, plan_experts
 from moiety._cli.command import Report, progress, table
 from moiety._cli.model import Model
-from moiety._cli.options import TokenCounts, check_writable, real_device, require, token_counts
+from moiety._cli.options import TokenCounts, check_writable, real_device, token_counts
 from moiety._cli.plot import check_plot, draw
 from moiety._explain import explain
+from moiety._extras import require
+from moiety._layer import MoE
 from moiety._operations import fused_moe
 from moiety._quantized import quantize
 from moiety.measure import Cpu, Gpu, Machine, Roofline, Work
@@ -44,14 +47,17 @@ def _check_host_memory(model: Model) -> None:
 
 
 class _Layer:
-    """A model with random weights."""
+    """A model with a checkpoint's weights, or else with random ones."""
 
-    def __init__(self, model: Model, machine: Machine) -> None:
+    def __init__(self, model: Model, machine: Machine, loaded: MoE | None) -> None:
         self._model, self._machine = model, machine
         self._random = np.random.default_rng(0)
+        if loaded is not None:
+            self._weights, self._options = [loaded.w1, loaded.w2], call_settings(loaded)
+            return
         shapes = (model.up_rows, model.hidden), (model.hidden, model.intermediate)
         self._weights = [self._experts(n, k) for n, k in shapes]
-        self._options: dict[str, Any] = {
+        self._options = {
             "activation": model.activation,
             "weight_on_input": model.weight_on_input,
             "fast_accumulation": model.fast_accumulation,
@@ -109,27 +115,32 @@ def _cells(row: dict[str, Any]) -> list[str]:
 
 def bench(
     *,
-    model: Model,
+    source: Model | Checkpoint,
     tokens: TokenCounts = None,
     plot: Annotated[
         Path | None, typer.Option(help="Draw the results in this file, such as layer.png.")
     ] = None,
     device: Annotated[str | None, typer.Option(help="cpu or cuda:N; the first GPU by default.")] = None,
 ) -> Report:
-    """Time a model's layer, with random weights, against this machine's measured roofline."""
+    """Time a model's layer, with random weights or its own, against this machine's measured roofline."""
     device = real_device(device)
     counts = token_counts(tokens) if tokens is not None else _CPU_TOKENS if device == "cpu" else _GPU_TOKENS
     if plot is not None:
         check_writable("--plot", plot)
         check_plot(plot)
-    name = model.plan(device, counts[-1]).device  # a bad model is refused before its weights are made
-    if device == "cpu":
-        _check_host_memory(model)
+    if isinstance(source, Checkpoint):
+        model, loaded = source.load(device)
+        name = plan_experts(loaded, device, 1).device
+    else:
+        model, loaded = source, None
+        name = model.plan(device, counts[-1]).device  # a bad model is refused before its weights are made
+        if device == "cpu":
+            _check_host_memory(model)
 
     with progress("Measuring") as show:
         machine = _machine(device)
         roofline = Roofline.measure(machine, model.dtype)
-        layer, rows = _Layer(model, machine), []
+        layer, rows = _Layer(model, machine, loaded), []
         for done, count in enumerate(counts):
             show(done, len(counts))
             rows.append(layer.measure(count, roofline))

@@ -13,8 +13,14 @@ from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
+from moiety._cli.checkpoint import read_source
 from moiety._cli.model import read_model
 
+# The first of each is called, with the options of all.
+_READERS: dict[str, list[Callable[..., object]]] = {
+    "model": [read_model],
+    "source": [read_source, read_model],
+}
 _JSON = inspect.Parameter(
     "as_json",
     inspect.Parameter.KEYWORD_ONLY,
@@ -36,13 +42,19 @@ class Report:
 
 
 def as_command(function: Callable[..., Report]) -> Callable[..., int]:
-    """Adds `--json`, and turns a `model` parameter into the options of `read_model`."""
+    """Adds `--json`, and turns a `model` or a `source` parameter into the options that name one."""
     own = dict(inspect.signature(function).parameters)
-    of_model = dict(inspect.signature(read_model).parameters) if own.pop("model", None) else {}
+    named = next((name for name in _READERS if own.pop(name, None)), None)
+    of_model = {
+        parameter.name: parameter
+        for reader in (_READERS[named] if named else ())
+        for parameter in inspect.signature(reader).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
 
     def command(*, as_json: bool, **options: Any) -> int:
-        if of_model:
-            options["model"] = read_model(**{name: options.pop(name) for name in of_model})
+        if named:
+            options[named] = _READERS[named][0](**{name: options.pop(name) for name in of_model})
         report = function(**options)
         if as_json:
             print(report.json())

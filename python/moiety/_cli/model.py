@@ -7,7 +7,7 @@ import typer
 
 from moiety import _native
 from moiety._activation import Activation
-from moiety._cli.config import Config
+from moiety._checkpoint.config import Config
 from moiety._explain import Explanation, parse_explanation
 
 _GATED = ("swiglu", "swiglu_step", "situ", "geglu", "geglu_tanh", "reglu")
@@ -67,32 +67,39 @@ class Model:
         return ", ".join(filter(None, parts))
 
 
-def _option(help: str, *names: str, **settings: Any) -> Any:
+def model_option(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Model", show_default=False, **settings)
 
 
 def read_model(
     *,
     config: Annotated[
-        str | None, _option("A Hugging Face config.json, its folder, or a Hub id. Other options override it.")
+        str | None,
+        model_option("A Hugging Face config.json, its folder, or a Hub id. Other options override it."),
     ] = None,
-    experts: Annotated[int | None, _option("E.", min=1)] = None,
-    top_k: Annotated[int | None, _option("Experts for each token.", min=1)] = None,
-    hidden: Annotated[int | None, _option("H, the width of a token.", min=1)] = None,
-    intermediate: Annotated[int | None, _option("I, the width of an expert.", min=1)] = None,
-    dtype: Annotated[str | None, _option("bfloat16 (default), float16 or float32.")] = None,
-    format: Annotated[str | None, _option("A format of moiety.quantize, such as fp8_block or int4.")] = None,
-    group_size: Annotated[int | None, _option("Of int8 or int4; -1 means whole rows.")] = None,
-    zero_points: Annotated[bool, _option("The groups of int8 or int4 have them.", "--zero-points")] = False,
-    fast_accumulation: Annotated[
-        bool, _option("FP8 sums may stay in the tensor cores.", "--fast-accumulation")
+    experts: Annotated[int | None, model_option("E.", min=1)] = None,
+    top_k: Annotated[int | None, model_option("Experts for each token.", min=1)] = None,
+    hidden: Annotated[int | None, model_option("H, the width of a token.", min=1)] = None,
+    intermediate: Annotated[int | None, model_option("I, the width of an expert.", min=1)] = None,
+    dtype: Annotated[str | None, model_option("bfloat16 (default), float16 or float32.")] = None,
+    format: Annotated[
+        str | None, model_option("A format of moiety.quantize, such as fp8_block or int4.")
+    ] = None,
+    group_size: Annotated[int | None, model_option("Of int8 or int4; -1 means whole rows.")] = None,
+    zero_points: Annotated[
+        bool, model_option("The groups of int8 or int4 have them.", "--zero-points")
     ] = False,
-    activation: Annotated[str | None, _option("A kind of moiety.Activation; swiglu by default.")] = None,
-    layout: Annotated[str | None, _option("The order of gate and up rows; gate_up by default.")] = None,
-    column_major: Annotated[bool | None, _option("The weights' order.", "--column-major/--row-major")] = None,
-    biases: Annotated[bool | None, _option("Whether both products have a bias.")] = None,
-    weight_on_input: Annotated[bool | None, _option("Whether routing weights scale the input.")] = None,
-    max_sms: Annotated[int | None, _option("The most blocks in any launch.", min=1)] = None,
+    fast_accumulation: Annotated[
+        bool, model_option("FP8 sums may stay in the tensor cores.", "--fast-accumulation")
+    ] = False,
+    activation: Annotated[str | None, model_option("A kind of moiety.Activation; swiglu by default.")] = None,
+    layout: Annotated[str | None, model_option("The order of gate and up rows; gate_up by default.")] = None,
+    column_major: Annotated[
+        bool | None, model_option("The weights' order.", "--column-major/--row-major")
+    ] = None,
+    biases: Annotated[bool | None, model_option("Whether both products have a bias.")] = None,
+    weight_on_input: Annotated[bool | None, model_option("Whether routing weights scale the input.")] = None,
+    max_sms: Annotated[int | None, model_option("The most blocks in any launch.", min=1)] = None,
 ) -> Model:
     file = Config.load(config) if config is not None else Config({}, None)
     chosen = file.activation() if activation is None else Activation(activation)

@@ -2,9 +2,7 @@
 
 import json
 import os
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
 from typing import Annotated, Any
 
 import typer
@@ -51,11 +49,3 @@ def check_writable(option: str, path: Path) -> None:
         raise ValueError(f"{option} must be a file, got the folder {path}")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise ValueError(f"{option} must be in a folder that exists and can be written, got {path}")
-
-
-def require(module: str, purpose: str, extra: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        package = module.partition(".")[0]
-        raise ImportError(f"{purpose} needs {package}: pip install 'moiety[{extra}]' ({error})") from error

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from moiety._cli.options import require
+from moiety._extras import require
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = {"memory": "#3b7dbf", "arithmetic": "#d9822b"}

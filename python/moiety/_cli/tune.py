@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from moiety._cli.checkpoint import Checkpoint, plan_experts
 from moiety._cli.command import Report, progress, table
 from moiety._cli.model import Model
 from moiety._cli.options import TokenCounts, check_writable, real_device, token_counts
@@ -49,7 +50,7 @@ def _cells(problem: dict[str, Any]) -> list[str]:
 
 def tune(
     *,
-    model: Model,
+    source: Model | Checkpoint,
     out: Annotated[Path, typer.Option(help="The tuning file. What it already holds is kept.")],
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="Tune every token count up to this; 8192 by default.")
@@ -66,11 +67,12 @@ def tune(
     if device == "cpu":
         raise RuntimeError("tune needs an NVIDIA GPU; `moiety doctor` shows which were found")
 
+    model, loaded = source.load(device) if isinstance(source, Checkpoint) else (source, None)
     before = _content(out)
     with autotune(out) as tuning, progress("Tuning") as show:
         for done, count in enumerate(counts):
             show(done, len(counts))
-            plan = model.plan(device, count)
+            plan = model.plan(device, count) if loaded is None else plan_experts(loaded, device, count)
             gemms = [kernel for kernel in plan.kernels if kernel.step in ("up", "down")]
             if any(_is_tunable(model, kernel) and not kernel.tuned for kernel in gemms):
                 raise RuntimeError(f"{count} tokens could not be tuned; the winners for fewer are in {out}")

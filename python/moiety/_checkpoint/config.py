@@ -1,13 +1,13 @@
 """The routed experts of a Hugging Face config.json, as transformers builds them."""
 
 import json
-import re
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 from moiety._activation import Activation
-from moiety._cli.options import require
+from moiety._checkpoint.files import Files, is_hub_id, read_json
 
 # Each option's keys; the first that is set counts. Beside an expert's width, `intermediate_size` is that of
 # the dense layers, and beside a latent width, `hidden_size` is not what the experts see.
@@ -53,8 +53,15 @@ _UNGATED = {
 }
 _GATED = {"silu": "swiglu", "relu": "reglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 _DTYPES = ("bfloat16", "float16", "float32")
-_MOST_BYTES = 64 << 20  # a path that names a model's weights by mistake must not have them read
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SHARED_KEYS = (
+    "n_shared_experts",
+    "num_shared_experts",
+    "moe_num_shared_experts",
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+)
+_LIMITS_BY_LAYER = ("swiglu_limits", "swiglu_limits_shared")  # Step's
+_KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "a string", list: "a list"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ class Family:
     column_major: bool = False
     biases: bool = False
     weight_on_input: bool = False
+    clamps_shared: bool = True
     activation: Activation | None = None
     defaults: dict[str, object] = field(default_factory=dict)
 
@@ -88,21 +96,6 @@ _FAMILIES = {
 }
 
 
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        return path / "config.json"
-    if path.exists() or path.suffix == ".json" or not _HUB_ID.fullmatch(name):
-        return path
-    hub = require("huggingface_hub", f"--config {name} is no file or folder, and a Hub id", "hub")
-    try:
-        return Path(hub.hf_hub_download(name, "config.json"))
-    except Exception as error:  # those of its HTTP client share no other base
-        raise OSError(
-            f"--config {name} is no file or folder, and the Hub did not give it: {error}"
-        ) from error
-
-
 def _flatten(values: dict[str, Any]) -> dict[str, Any]:
     flat = {key: value for key, value in values.items() if value not in (None, "")}
     for section in _SECTIONS:
@@ -114,25 +107,37 @@ def _flatten(values: dict[str, Any]) -> dict[str, Any]:
 class Config:
     """A key is read only when asked for, so an option can stand in for one that is missing or wrong."""
 
-    def __init__(self, values: dict[str, Any], source: str | None) -> None:
+    def __init__(self, values: dict[str, Any], source: str | None, *, keywords: bool = False) -> None:
+        """With `keywords`, errors advise `load_layer`'s arguments, and not the command's options."""
         flat = _flatten(values)
         self.family = _FAMILIES.get(str(flat.get("model_type")), Family())
         self._values: dict[str, Any] = self.family.defaults | flat
-        self._source = source
+        self.family_name = str(flat.get("model_type", "none")).removesuffix("_text")
+        self._source, self._keywords = source, keywords
 
     @classmethod
     def load(cls, name: str) -> "Config":
-        path = _locate(name)
-        try:
-            with path.open("rb") as file:
-                values = json.loads(file.read(_MOST_BYTES))  # from bytes, it detects a BOM and UTF-16
-        except OSError as error:
-            raise OSError(f"--config: cannot read {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise ValueError(f"--config: {path} is not JSON: {error}") from error
-        if not isinstance(values, dict):
-            raise ValueError(f"--config: {path} must hold a JSON object, got a {type(values).__name__}")
-        return cls(values, name)
+        path = Path(name).expanduser()
+        if is_hub_id(name) or path.is_dir():
+            path = Files(name).path("config.json")
+        return cls(read_json(path), name)
+
+    def setting(self, keys: tuple[str, ...], kind: type, default: object) -> Any:
+        """The first of `keys` that is set."""
+        key, value = self._first(keys, default)
+        if (
+            key is not None
+            and kind is not object
+            and type(value) not in (kind, int if kind is float else kind)
+        ):
+            self._refuse(key, _KINDS[kind], None)
+        return value
+
+    def has_experts(self) -> bool:
+        return self._first(_SIZES["experts"], 0)[1] != 0
+
+    def has_shared_expert(self) -> bool:
+        return bool(self._first(_SHARED_KEYS, 0)[1])
 
     def size(self, option: str) -> int:
         if self._source is None:
@@ -141,7 +146,8 @@ class Config:
         key, value = self._first(_SIZES[option], None)
         if key is None:
             keys = ", ".join(_SIZES[option])
-            raise ValueError(f"{self._source} sets none of {keys}; if the model has experts, pass --{option}")
+            advice = self._advice("; if the model has experts, pass", option)
+            raise ValueError(f"{self._source} sets none of {keys}{advice}")
         if isinstance(value, list) and value:
             # ERNIE lists the text experts' width, then the image experts'. Other lists go by layer.
             is_ernie = str(self._values.get("model_type")).startswith("ernie")
@@ -156,9 +162,14 @@ class Config:
             self._refuse(key, " or ".join(_DTYPES), "dtype")
         return str(value)
 
-    def activation(self) -> Activation:
+    def activation(self, layer: int | None = None, *, shared: bool = False) -> Activation:
+        """That of the routed experts, or of the shared one. With no `layer`, limits by layer are left out."""
         if self.family.activation is not None:
             return self.family.activation
+        if layer is not None:
+            limits = [self.setting((key,), list, [])[layer:][:1] for key in _LIMITS_BY_LAYER]
+            if any(any(limit) for limit in limits):
+                return Activation("swiglu_step", limit=sum(limits[shared]) or math.inf)
         key, name = self._first(_ACTIVATION_KEYS, "silu")
         if name in ("situ", "swigluoai"):
             return self._activation_with_settings(name)
@@ -169,6 +180,8 @@ class Config:
             known = (name for name, plain in _UNGATED.items() if plain in _GATED or not self.family.gated)
             self._refuse(key, f"one of {', '.join(known)}", "activation")
         limit = self._values.get("swiglu_limit") if kind == "swiglu" else None
+        if shared and not self.family.clamps_shared:
+            limit = None
         return Activation(kind, limit=limit or None)
 
     def _activation_with_settings(self, name: str) -> Activation:
@@ -182,6 +195,12 @@ class Config:
     def _first(self, keys: tuple[str, ...], default: object) -> tuple[str | None, Any]:
         return next(((key, self._values[key]) for key in keys if key in self._values), (None, default))
 
-    def _refuse(self, key: str | None, expected: str, option: str) -> NoReturn:
+    def _refuse(self, key: str | None, expected: str, option: str | None) -> NoReturn:
         given = json.dumps(self._values[str(key)])
-        raise ValueError(f"{self._source}: {key} must be {expected}, got {given}; or pass --{option}")
+        advice = self._advice("; or pass", option)
+        raise ValueError(f"{self._source}: {key} must be {expected}, got {given}{advice}")
+
+    def _advice(self, start: str, option: str | None) -> str:
+        if option is None or (self._keywords and option == "experts"):
+            return ""
+        return f"{start} {option.replace('-', '_')}=" if self._keywords else f"{start} --{option}"

@@ -1,0 +1,94 @@
+"""The tensors of a safetensors checkpoint, by name."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from moiety._checkpoint.files import Files, one_line, read_json
+from moiety._extras import require
+
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"(.*-)(\d+)(-of-(\d+)\.safetensors)")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Tensors:
+    """With an index, a shard is neither downloaded nor opened until one of its tensors is read."""
+
+    def __init__(self, files: Files) -> None:
+        self._safetensors = require("safetensors", "reading a checkpoint", "checkpoints")
+        self._files = files
+        self._opened: dict[str, Any] = {}
+        if files.find(_SINGLE):
+            self._places = self._listed([_SINGLE])
+        elif index := files.find(_INDEX):
+            self._places = _weight_map(index)
+        else:
+            self._places = self._listed(self._unindexed())
+        self.names = list(self._places)
+
+    def read(self, name: str, rows: slice | None = None) -> Any:
+        """The tensor, or some of its first axis. It may be a view of the mapped file."""
+        file = self._places[name]
+        opened = self._open(file)
+        try:
+            return opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows]
+        except self._safetensors.SafetensorError as error:
+            raise ValueError(f"cannot read {name} from {file}: {one_line(error)}") from error
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        file = self._places[name]
+        try:
+            return tuple(self._open(file).get_slice(name).get_shape())
+        except self._safetensors.SafetensorError as error:
+            raise ValueError(f"cannot read {name} from {file}: {one_line(error)}") from error
+
+    def _unindexed(self) -> list[str]:
+        """The files that are there, and those that their numbers say should be."""
+        folder = self._files.folder
+        found = {path.name for path in folder.glob("[!.]*.safetensors")} if folder else set()
+        if not found:
+            raise FileNotFoundError(
+                f"{self._files.name} has neither {_SINGLE} nor {_INDEX}; only safetensors weights are read"
+            )
+        for match in filter(None, [_SHARD.fullmatch(file) for file in found]):
+            start, number, end, count = match.groups()
+            if f"{start}{0:0{len(number)}}{end}" not in found:  # or they count from 0, to either end
+                found |= {f"{start}{each:0{len(number)}}{end}" for each in range(1, int(count) + 1)}
+        return sorted(found)
+
+    def _listed(self, files: list[str]) -> dict[str, str]:
+        places: dict[str, str] = {}
+        for file in files:
+            for name in self._open(file).keys():  # noqa: SIM118 (it is no dict)
+                if places.setdefault(name, file) != file:
+                    raise ValueError(f"{name} is in both {places[name]} and {file}, and there is no {_INDEX}")
+        return places
+
+    def _open(self, file: str) -> Any:
+        if file not in self._opened:
+            path = self._files.path(file)
+            if not path.is_file():
+                raise FileNotFoundError(f"{self._files.name} lacks the shard {file}")
+            with path.open("rb") as stream:
+                if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                    raise ValueError(f"{file} is a Git LFS pointer, not the weights: run `git lfs pull`")
+            try:
+                self._opened[file] = self._safetensors.safe_open(path, framework="pt")
+            except self._safetensors.SafetensorError as error:
+                size = path.stat().st_size
+                raise ValueError(
+                    f"{file} is truncated or damaged, at {size:,} bytes: {one_line(error)}"
+                ) from error
+        return self._opened[file]
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    places = read_json(index, index.stat().st_size).get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(file, str) for file in places.values())):
+        raise ValueError(f"{_INDEX} must have a weight_map from tensors' names to files")
+    for file in set(places.values()):
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise ValueError(f"{_INDEX} names a file outside the checkpoint: {file}")
+    return places
