@@ -1,5 +1,7 @@
 """`load_layer` on what `save_pretrained` writes, against the model's own block in float32."""
 
+from importlib import import_module
+
 import pytest
 import torch
 from support.compare import raises
@@ -34,6 +36,7 @@ SMALL = {  # each is set where a config has it
 SMALL |= dict.fromkeys(["n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"], 12)
 SMALL |= dict.fromkeys(["num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk"], 3)
 
+INDEXER = {"q_lora_rank": 16, "index_n_heads": 2}
 FAMILIES = {
     "afmoe": {"route_scale": 1.5},
     "aria_text": {},
@@ -41,7 +44,7 @@ FAMILIES = {
     "cohere2_moe": {"num_shared_experts": 2, "expert_selection_fn": "sigmoid"},
     "deepseek_v2": {"topk_method": "group_limited_greedy"},
     "deepseek_v3": {"n_shared_experts": 2},
-    "deepseek_v32": {},
+    "deepseek_v32": INDEXER,
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"], "o_groups": 2, "o_lora_rank": 8},
     "dots1": {"n_shared_experts": 1},
     "ernie4_5_moe": {"moe_layer_start_index": 1},
@@ -49,7 +52,7 @@ FAMILIES = {
     "flex_olmo": {},
     "glm4_moe": {},
     "glm4_moe_lite": {},
-    "glm_moe_dsa": {},
+    "glm_moe_dsa": INDEXER,
     "gpt_oss": {},
     "granitemoe": {},
     "granitemoe_swa": {},
@@ -57,9 +60,9 @@ FAMILIES = {
     "granitemoeshared": {},
     "hunyuan_v1_moe": {"head_dim": 24},
     "hy_v3": {},
-    "hy_v4": {},
+    "hy_v4": INDEXER,
     "jamba": {},
-    "kimi_linear": {"layer_types": ["linear_attention", "full_attention"]},
+    "kimi_linear": {"num_expert_group": 4, "layer_types": ["linear_attention", "full_attention"]},
     "laguna": {"moe_routed_scaling_factor": 2.5},
     "lfm2_moe": {"num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
     "llama4_text": {"num_experts_per_tok": 1},
@@ -79,12 +82,20 @@ FAMILIES = {
     "qwen3_next": {},
     "qwen3_vl_moe_text": {},
     "solar_open": {},
-    "glm5_next_text": {},
+    "glm5_next_text": {"mlp_layer_types": ["dense", "sparse"]},
     "glm4v_moe_text": {},
     "qwen4_exp_text": {},
-    "step3p5": {"swiglu_limits": [0, 3], "swiglu_limits_shared": [0, 0]},
-    "deepseek_ocr2_text": {},
+    "step3p5": {
+        "swiglu_limits": [0, 3],
+        "swiglu_limits_shared": [0, 0],
+        "mlp_layer_types": ["dense", "sparse"],
+    },
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "n_shared_experts": 1},
 }
+TEXT_MODELS = {
+    "deepseek_ocr2_text": "DeepseekOcr2TextModel",
+    "step3p5": "Step3p7TextModel",
+}  # not in AutoModel
 
 
 def saved(folder, model_type, settings, **how):
@@ -92,8 +103,12 @@ def saved(folder, model_type, settings, **how):
     kind = transformers.CONFIG_MAPPING[model_type]
     known = kind().to_dict()
     config = kind(**{key: value for key, value in SMALL.items() if key in known} | settings)
-    model = transformers.AutoModel.from_config(config, experts_implementation="eager").eval()
-    layer = model.requires_grad_(False).layers[1]
+    if model_type in TEXT_MODELS:
+        module = import_module(kind.__module__.replace("configuration_", "modeling_"))
+        model = getattr(module, TEXT_MODELS[model_type])._from_config(config, experts_implementation="eager")
+    else:
+        model = transformers.AutoModel.from_config(config, experts_implementation="eager")
+    layer = model.eval().requires_grad_(False).layers[1]
     for name, values in layer.state_dict().items():
         if values.is_floating_point():
             values.normal_(0, 0.1 if "bias" in name or values.shape[:-1] in [(1,), (12,)] else 1)
@@ -145,3 +160,20 @@ def test_a_block_unlike_a_layer_gives_only_its_experts(tmp_path, model_type, set
     x, (weights, ids) = torch.randn(9, layer.w1.shape[2]), torch.rand(9, 12).topk(layer.top_k)
     expected = experts(x, ids, weights)
     assert (layer(x, ids=ids, weights=weights) - expected).norm() < 1e-5 * expected.norm()
+
+
+def test_a_vision_model_with_a_nested_config(tmp_path):
+    text = {
+        key: value for key, value in SMALL.items() if key in transformers.Qwen3VLMoeTextConfig().to_dict()
+    }
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "out_hidden_size": HIDDEN,
+    }
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision)
+    model = transformers.Qwen3VLMoeForConditionalGeneration(config).eval().requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    assert_equals_the_block(moiety.load_layer(tmp_path, 1), model.model.language_model.layers[1])

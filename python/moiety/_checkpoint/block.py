@@ -14,6 +14,7 @@ _OTHER_STACKS = re.compile(r"(^|\.)(mtp|talker|visual|vision)")  # beside the la
 # The projections that make w1, then the one that is w2.
 _PROJECTIONS = (
     ("gate_proj", "up_proj", "down_proj"),
+    ("linear_gate", "up_proj", "down_proj"),
     ("w1", "w3", "w2"),
     ("gate_up_proj", "down_proj"),
     ("input_linear", "output_linear"),
@@ -102,7 +103,7 @@ class Block:
             }
 
         candidates = [{name: parts(name) for name in projections} for projections in self._projections]
-        best = max(candidates, key=lambda found: sum(1 if each else -0.1 for each in found.values()))
+        best = max(candidates, key=lambda found: (all(found.values()), sum(map(bool, found.values()))))
         if not any(best.values()):
             example = min(name for name in names if name.startswith(prefix))
             known = "; ".join(", ".join(projections) for projections in self._projections)

@@ -59,6 +59,7 @@ _SHARED_KEYS = (
     "moe_num_shared_experts",
     "shared_expert_intermediate_size",
     "shared_intermediate_size",
+    "share_expert_dim",
 )
 _LIMITS_BY_LAYER = ("swiglu_limits", "swiglu_limits_shared")  # Step's
 _KINDS = {bool: "true or false", int: "an integer", float: "a number", str: "a string", list: "a list"}
@@ -85,6 +86,7 @@ _GPT_OSS = Family(
 _FAMILIES = {
     "aria_text": Family(column_major=True),
     "gpt_oss": _GPT_OSS,
+    "hy_v4": Family(clamps_shared=False),
     "llama4_text": Family(column_major=True, weight_on_input=True),
     "minimax_m3_vl_text": Family(activation=Activation("swiglu", alpha=1.702, beta=1, limit=7)),
     "nemotron_h": Family(gated=False, defaults={"mlp_hidden_act": "relu2"}),
@@ -134,7 +136,7 @@ class Config:
         return value
 
     def has_experts(self) -> bool:
-        return self._first(_SIZES["experts"], 0)[1] != 0
+        return bool(self._first(_SIZES["experts"], 0)[1])
 
     def has_shared_expert(self) -> bool:
         return bool(self._first(_SHARED_KEYS, 0)[1])

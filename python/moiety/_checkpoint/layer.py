@@ -33,6 +33,7 @@ _SELECTION_BIASES = (
     "router_bias",  # Step's
 )
 _SHARD_SETTINGS = {"first_expert", "num_experts", "expert_map", "tensor_parallel"}
+_NONE_IS_UNSET = ("dtype", "top_k", "activation", "expert_parallel")
 _SETTINGS = {field.name for field in fields(MoE) if field.init} - _SHARD_SETTINGS
 
 
@@ -73,7 +74,7 @@ class Loader:
             raise TypeError(f"load_layer takes no {unknown[0]}{advice}")
         _native.check_ranks(given.get("expert_parallel"), None)
         self._files, self._layer, self._device = files, layer, _device(device)
-        self._given = {name: value for name, value in given.items() if value is not None}
+        self._given = {name: v for name, v in given.items() if v is not None or name not in _NONE_IS_UNSET}
 
     def load(self, experts_only: bool) -> MoE:
         given = self._given
@@ -102,18 +103,19 @@ class Loader:
             settings |= self._router(settings) | self._shared_expert(settings, layer)
             if self._block.untaken:
                 self._refuse(f"the block has {min(self._block.untaken)}")
-        return MoE(**settings | given | {"dtype": self._dtype})
+        settings |= given | {"dtype": self._dtype}
+        return MoE(**settings)
 
     def _refuse(self, reason: str) -> NoReturn:
         raise ValueError(
             f"{reason}, which a moiety.MoE cannot do; pass experts_only=True, and route yourself"
         )
 
-    def _placed(self, array: Any, dtype: torch.dtype | None = None) -> Any:
-        """A copy, so that the layer outlives any change to the files."""
+    def _placed(self, array: Any, dtype: torch.dtype | None = None, *, mapped: bool = True) -> Any:
+        """What may be `mapped` is copied, so that the layer outlives any change to the files."""
         if isinstance(array, QuantizedWeights):
             return array if self._device.type == "cpu" else array.to(self._device)
-        return None if array is None else array.to(self._device, dtype or self._dtype, copy=True)
+        return None if array is None else array.to(self._device, dtype or self._dtype, copy=mapped)
 
     def _experts(self) -> dict[str, Any]:
         family, rank = self._config.family, self._given.get("expert_parallel", (0, 1))
@@ -125,8 +127,8 @@ class Loader:
         else:
             up, down = self._reader.stacked(self._block.stacked_experts(), self._count, own, family.gated)
         return {
-            "w1": self._placed(up.weight),
-            "w2": self._placed(down.weight),
+            "w1": self._placed(up.weight, mapped=up.mapped),
+            "w2": self._placed(down.weight, mapped=down.mapped),
             "bias1": self._placed(up.bias),
             "bias2": self._placed(down.bias),
             "x_scale": up.input_scale,

@@ -21,10 +21,12 @@ class Projection(NamedTuple):
 
     name: str
     weight: Any
-    """[E,N,K]: QuantizedWeights, or a tensor that may be a view of a file."""
+    """[E,N,K]: a tensor or QuantizedWeights."""
     bias: torch.Tensor | None
     """[E,N]."""
     input_scale: float | None
+    mapped: bool = True
+    """Whether the weight may be a view of a file."""
 
     def kind(self) -> str:
         """What projections must share to be joined."""
@@ -49,10 +51,10 @@ def _joined(projections: Sequence[Projection], axis: int) -> Projection:
     for other in projections:
         if other.kind() != first.kind():
             raise ValueError(f"{other.name} is {other.kind()}, but {first.name} is {first.kind()}")
-    _, weights, biases, scales = zip(*projections, strict=True)
+    _, weights, biases, scales, _ = zip(*projections, strict=True)
     join: Any = QuantizedWeights.concatenate if isinstance(first.weight, QuantizedWeights) else torch.cat
     bias = None if first.bias is None else torch.cat(biases, axis)
-    return Projection(first.name, join(weights, axis), bias, first.input_scale and max(scales))
+    return Projection(first.name, join(weights, axis), bias, first.input_scale and max(scales), mapped=False)
 
 
 class Reader:

@@ -93,7 +93,11 @@ class Quantization:
             if self._method == "awq":
                 return partial(QuantizedWeights.from_awq, *packed, group_size=get("group_size"))
             version = 2 if "gptq_v2" in str([get("checkpoint_format"), get("format")]).lower() else 1
-            settings = {"version": version, "bits": get("bits"), "group_size": get("group_size")}
+            settings: dict[str, Any] = {
+                "version": version,
+                "bits": get("bits"),
+                "group_size": get("group_size"),
+            }
             return partial(QuantizedWeights.from_gptq, *packed, tensors.pop("g_idx", None), **settings)
         if self._method == "mxfp4":
             return partial(QuantizedWeights.from_mxfp4, take("blocks"), take("scales"))

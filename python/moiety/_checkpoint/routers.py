@@ -25,7 +25,7 @@ _ROUTERS = (
         hunyuan_v1_moe minimax mixtral openai_privacy_filter qwen3_5_moe qwen3_omni_moe qwen3_vl_moe""",
     )
     | _each(Router("softmax", None), "flex_olmo mellum olmoe qwen2_moe qwen3_moe qwen3_next qwen4_exp")
-    | _each(Router("sigmoid", True), "afmoe hy_v3 laguna minimax_m2 minimax_m3_vl step3p5 step3p7")
+    | _each(Router("sigmoid", True), "afmoe hy_v3 laguna minimax_m2 minimax_m3_vl step3p5")
     | _each(
         Router("sigmoid", None, grouped=True),
         """axk2 deepseek_v3 deepseek_v32 dots1 exaone_moe glm4_moe glm4_moe_lite glm4v_moe glm5_next

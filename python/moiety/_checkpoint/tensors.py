@@ -49,8 +49,9 @@ class Tensors:
         folder = self._files.folder
         found = {path.name for path in folder.glob("[!.]*.safetensors")} if folder else set()
         if not found:
+            doubt = "" if folder else ", or the Hub cannot be reached"
             raise FileNotFoundError(
-                f"{self._files.name} has neither {_SINGLE} nor {_INDEX}; only safetensors weights are read"
+                f"{self._files.name} has neither {_SINGLE} nor {_INDEX}{doubt}; only safetensors are read"
             )
         for match in filter(None, [_SHARD.fullmatch(file) for file in found]):
             start, number, end, count = match.groups()

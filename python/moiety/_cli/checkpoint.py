@@ -62,7 +62,8 @@ def plan_experts(layer: MoE, device: str, tokens: int) -> Explanation:
     w1: Any = layer.w1
     x = torch.empty(tokens, w1.shape[2], dtype=layer.dtype, device=device)
     ids = torch.zeros(tokens, layer.top_k, dtype=torch.int32, device=device)
-    return explain(fused_moe, x, w1, layer.w2, ids, ids.float(), **call_settings(layer))
+    operation: Any = fused_moe
+    return explain(operation, x, w1, layer.w2, ids, ids.float(), **call_settings(layer))
 
 
 def read_source(

@@ -1,0 +1,235 @@
+"""`load_layer` on quantized checkpoints, bit for bit."""
+
+import json
+
+import pytest
+import torch
+from support import oracle
+from support.arrays import BF16
+from support.backends import every_device
+from support.checkpoints import MAKERS, E, fp8, integers
+from support.compare import assert_layer_close, raises
+from support.folders import BLOCK, HIDDEN, SHAPES, WIDTH, others, per_expert, plain, random, write
+from support.formats import E8M0, pack_words, same_bits, spread
+
+import moiety
+
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+
+
+def renamed(kind, **names):
+    def make(n, k):
+        _, arguments, values = MAKERS[kind](n, k)
+        return {names.get(name, name): v for name, v in arguments.items() if torch.is_tensor(v)}, values
+
+    return make
+
+
+def compressed(**weights):
+    """With a second group, which names other layers."""
+    groups = {
+        "attention": {"targets": ["re:.*self_attn.*"], "weights": {"num_bits": 8, "group_size": 8}},
+        "rest": {"targets": ["Linear"], "weights": weights},
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+def packed_int4(n, k):
+    _, arguments, _ = integers(n, k, 4, True, 32)
+    q, scales = arguments["q"].long(), arguments["scales"]
+    tensors = {"weight_packed": pack_words(q + 8, 4), "weight_scale": scales}
+    values = q * spread(scales.float(), (1, 32), (n, k))
+    return tensors | {"weight_shape": torch.tensor([[n, k]] * E)}, values
+
+
+def int8_rows(n, k):
+    _, arguments, _ = integers(n, k, 8, True, None)
+    q, scales = arguments["q"], arguments["scales"][..., None]
+    return {"weight": q, "weight_scale": scales}, q * scales.float()
+
+
+def deepseek_fp4(n, k):
+    tensors, values = renamed("mxfp4")(n, k)
+    return {"weight": tensors["blocks"].view(torch.int8), "scale": tensors["scales"].view(E8M0)}, values
+
+
+SCHEMES = {
+    "fp8 blocks": (FP8, renamed("fp8-block", scale="weight_scale_inv")),
+    "fp8 tensors": ({"quant_method": "fp8"}, renamed("fp8-tensor", scale="weight_scale")),
+    "fbgemm": ({"quant_method": "fbgemm_fp8"}, renamed("fp8-channel-e5m2", scale="weight_scale")),
+    "mxfp8": (
+        {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        renamed("mxfp8", scale="weight_scale_inv"),
+    ),
+    "deepseek fp4": (FP8, deepseek_fp4),
+    "gptq": (GPTQ, renamed("gptq")),
+    "gptq act-order": (GPTQ, renamed("gptq-act-order")),
+    "gptq v2": (
+        GPTQ | {"bits": 8, "group_size": 128, "checkpoint_format": "gptq_v2"},
+        renamed("gptq-v2-8-bit"),
+    ),
+    "awq": ({"quant_method": "awq", "bits": 4, "group_size": 64, "version": "GEMM"}, renamed("awq")),
+    "modelopt fp8": ({"quant_algo": "FP8"}, renamed("fp8-tensor", scale="weight_scale")),
+    "modelopt nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, renamed("nvfp4-modelopt")),
+    "compressed int4": (compressed(num_bits=4, group_size=32), packed_int4),
+    "compressed int8": (compressed(num_bits=8, group_size=None), int8_rows),
+    "compressed fp8": (
+        compressed(num_bits=8, block_structure=[128, 128]),
+        renamed("fp8-block", scale="weight_scale"),
+    ),
+    "compressed mxfp4": (
+        compressed(num_bits=4, group_size=32),
+        renamed("mxfp4", blocks="weight_packed", scales="weight_scale"),
+    ),
+    "compressed nvfp4": (
+        compressed(num_bits=4, group_size=16),
+        renamed("nvfp4-divided", weight="weight_packed"),
+    ),
+}
+
+
+def quantized(make):
+    """The tensors, and the values of w1 and w2."""
+    tensors, values = others(), []
+    for projection, shape in SHAPES.items():
+        stacks, own = make(*shape)
+        tensors |= per_expert(projection, stacks)
+        values.append(own)
+    return tensors, torch.cat(values[:2], 1), values[2]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_value_is_unchanged(tmp_path, scheme):
+    settings, make = SCHEMES[scheme]
+    tensors, w1, w2 = quantized(make)
+    layer = moiety.load_layer(write(tmp_path, tensors, sharded=True, quantization_config=settings))
+    assert same_bits(layer.w1.dequantize(), w1) and same_bits(layer.w2.dequantize(), w2)
+    assert (layer.x_scale, layer.hidden_scale, layer.dtype) == (None, None, BF16)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "file", "settings"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 32}),
+        ("modelopt nvfp4", "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}),
+    ],
+)
+def test_settings_in_a_file_of_their_own(tmp_path, scheme, file, settings):
+    tensors, w1, _ = quantized(SCHEMES[scheme][1])
+    (tmp_path / file).write_text(json.dumps(settings))
+    assert same_bits(moiety.load_layer(write(tmp_path, tensors)).w1.dequantize(), w1)
+
+
+@pytest.mark.parametrize("part", ["input_scale", "activation_scale"])
+def test_a_static_scale_is_the_largest_of_the_experts(tmp_path, part):
+    tensors, *_ = quantized(SCHEMES["fp8 tensors"][1])
+    for projection, scales in zip(SHAPES, ([1.0, 2, 1], [1.0, 1, 3], [0.5, 0.25, 0.125]), strict=True):
+        tensors |= per_expert(projection, {part: torch.tensor(scales)})
+    layer = moiety.load_layer(write(tmp_path, tensors, quantization_config={"quant_method": "fp8"}))
+    assert (layer.x_scale, layer.hidden_scale) == (3, 0.5)
+
+
+def test_the_input_scales_of_nvfp4_are_not_fp8_scales(tmp_path):
+    settings, make = SCHEMES["modelopt nvfp4"]
+    tensors, *_ = quantized(make)
+    for projection in SHAPES:
+        tensors |= per_expert(projection, {"input_scale": torch.ones(E)})
+    assert moiety.load_layer(write(tmp_path, tensors, quantization_config=settings)).x_scale is None
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_fp8_in_either_order(tmp_path, transposed):
+    tensors, values = others(), []
+    for projection, shape in {"gate_up_proj": (2 * WIDTH, HIDDEN), "down_proj": (HIDDEN, WIDTH)}.items():
+        _, arguments, own = fp8(*shape, (128, 128))
+        values.append(own)
+        for suffix, part in {"": "weight", "_scale_inv": "scale"}.items():
+            tensors[f"{BLOCK}experts.{projection}{suffix}"] = (
+                arguments[part].mT if transposed else arguments[part]
+            )
+    layer = moiety.load_layer(write(tmp_path, tensors, quantization_config=FP8), expert_parallel=(1, 3))
+    assert same_bits(layer.w1.dequantize(), values[0][1:2]) and same_bits(
+        layer.w2.dequantize(), values[1][1:2]
+    )
+
+
+@every_device
+def test_gpt_oss_in_mxfp4(backend, tmp_path):
+    router = {"weight": random(E, HIDDEN), "bias": random(E)}
+    tensors, values, biases = {f"{BLOCK}router.{part}": tensor for part, tensor in router.items()}, [], []
+    for projection, (n, k) in {"gate_up_proj": (2 * WIDTH, HIDDEN), "down_proj": (HIDDEN, WIDTH)}.items():
+        stacks, own = renamed("mxfp4")(n, k)
+        stacks |= {"blocks": stacks["blocks"].view(E, n, -1, 16), "bias": random(E, n)}
+        tensors |= {f"{BLOCK}experts.{projection}_{part}": stack for part, stack in stacks.items()}
+        values.append(own)
+        biases.append(stacks["bias"])
+    write(tmp_path, tensors, model_type="gpt_oss", quantization_config={"quant_method": "mxfp4"})
+
+    x = torch.randn(5, HIDDEN).to(BF16)
+    logits, ids = (x.double() @ router["weight"].double().T + router["bias"]).topk(2)
+    activation = oracle.Activation("swiglu", alpha=1.702, beta=1, limit=7, layout="interleaved")
+    expected = oracle.fused_moe(
+        x, *values, ids, logits.softmax(1), activation=activation, bias1=biases[0], bias2=biases[1]
+    )
+    assert_layer_close(moiety.load_layer(tmp_path, device=backend.device)(x.to(backend.device)), expected)
+
+
+@pytest.mark.parametrize("quantized_shared", [False, True])
+def test_a_shared_expert_need_not_be_quantized_like_the_others(tmp_path, quantized_shared):
+    settings, make = SCHEMES["fp8 blocks"]
+    tensors, *_ = quantized(make)
+    source, *_ = quantized(make) if quantized_shared else (plain(),)
+    tensors |= {n.replace("experts.0", "shared_experts"): t for n, t in source.items() if "experts.0" in n}
+    shared = moiety.load_layer(write(tmp_path, tensors, quantization_config=settings)).shared
+    down = tensors[BLOCK + "shared_experts.down_proj.weight"]
+    if quantized_shared:
+        scale = tensors[BLOCK + "shared_experts.down_proj.weight_scale_inv"]
+        assert same_bits(shared.w2.dequantize()[0], down.float() * spread(scale, (128, 128), down.shape))
+    else:
+        assert torch.equal(shared.w2, down)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quant_method is bitsandbytes|awq, compressed-tensors"),
+        (GPTQ | {"bits": 3}, "gptq with bits 3|4 or 8"),
+        (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format marlin"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq with version gemv|gemm"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo W4A8_AWQ"),
+        (compressed(num_bits=4) | {"transform_config": {"config_groups": {}}}, "transform_config"),
+        (compressed(num_bits=2), "num_bits 2"),
+        (None, "experts.0.gate_proj has|qweight of int32|config.json"),
+    ],
+)
+def test_an_unsupported_quantization(tmp_path, settings, words):
+    tensors, *_ = quantized(SCHEMES["gptq"][1])
+    with raises(ValueError, f"unsupported quantization: |{words}"):
+        moiety.load_layer(write(tmp_path, tensors, quantization_config=settings))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"weight_scale_inv": None}, "experts.1.down_proj.weight_scale is missing"),
+        ({"weight_scale_inv": torch.ones(3, 3)}, "experts.1.down_proj: from_fp8|scale has shape"),
+        (
+            {"pre_quant_scale": torch.ones(WIDTH)},
+            "unsupported quantization|experts.1.down_proj has pre_quant_scale",
+        ),
+        ({"input_scale": torch.zeros(())}, "experts.1.down_proj has an input scale of 0"),
+        ({"input_scale": torch.ones(())}, "experts.1.down_proj is fp8_block|with an input scale, but"),
+        (
+            {"weight_scale_inv": None, "weight": torch.ones(HIDDEN, WIDTH)},
+            "experts.1.down_proj is unquantized|experts.0.down_proj is fp8_block",
+        ),
+    ],
+)
+def test_a_wrong_tensor_is_named(tmp_path, change, words):
+    tensors, *_ = quantized(SCHEMES["fp8 blocks"][1])
+    tensors |= {f"{BLOCK}experts.1.down_proj.{part}": tensor for part, tensor in change.items()}
+    with raises(ValueError, words):
+        moiety.load_layer(
+            write(tmp_path, {n: t for n, t in tensors.items() if t is not None}, quantization_config=FP8)
+        )
