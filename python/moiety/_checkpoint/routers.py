@@ -22,9 +22,12 @@ _ROUTERS = (
     _each(
         Router("softmax", True),
         """aria ernie4_5_moe gpt_oss granitemoe granitemoe_swa granitemoehybrid granitemoeshared
-        hunyuan_v1_moe minimax mixtral openai_privacy_filter qwen3_5_moe qwen3_omni_moe qwen3_vl_moe""",
+        hunyuan_v1_moe minimax mixtral openai_privacy_filter qwen3_5_moe qwen3_vl_moe""",
     )
-    | _each(Router("softmax", None), "flex_olmo mellum olmoe qwen2_moe qwen3_moe qwen3_next qwen4_exp")
+    | _each(
+        Router("softmax", None),
+        "flex_olmo mellum olmoe qwen2_moe qwen3_moe qwen3_next qwen3_omni_moe qwen4_exp",
+    )
     | _each(Router("sigmoid", True), "afmoe hy_v3 laguna minimax_m2 minimax_m3_vl step3p5")
     | _each(
         Router("sigmoid", None, grouped=True),
@@ -55,6 +58,7 @@ _UNLIKE = {
 _SCORE_KEYS = ("scoring_func", "score_function", "score_func", "expert_selection_fn")
 _SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
 _RENORMALIZE_KEYS = ("norm_topk_prob", "moe_renormalize", "route_norm")
+_RAW_BY_DEFAULT = ("dots1", "flex_olmo", "olmoe", "qwen2_moe", "qwen3_moe")  # as in transformers
 _SCALE_KEYS = (
     "routed_scaling_factor",
     "moe_routed_scaling_factor",
@@ -101,8 +105,7 @@ def routing(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     if family == "cohere2_moe" and score == "softmax":
         renormalize = True
     if renormalize is None:
-        # transformers' defaults
-        default = None if router is _OTHER else score == "sigmoid" or family in ("mistral4", "qwen3_next")
+        default = None if router is _OTHER else family not in _RAW_BY_DEFAULT
         if (renormalize := config.setting(_RENORMALIZE_KEYS, bool, default)) is None:
             raise _unknown(config, "renormalize", f"{_RENORMALIZE_KEYS[0]} is not set")
     scale = config.setting(_SCALE_KEYS, float, 1.0) / (2 if averages_shared_expert(config) else 1)
