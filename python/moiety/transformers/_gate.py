@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from moiety._activation import Activation
-from moiety.transformers import _probe, _weights
+from moiety.transformers import _probe, _tracing, _weights
 
 
 class _Finding(NamedTuple):
@@ -49,7 +49,7 @@ def recognised(module: Any, width: int) -> Activation | None:
     """`width` is that of the gate's input."""
     if not torch.compiler.is_dynamo_compiling():
         return _finding(module, width).activation
-    fields, settings = _finding_while_tracing(module)
+    fields, settings = _tracing.constant(_as_constants, module)
     # Reading these makes the graph's guards, so that a layer with another gate does not run this one's.
     function_of(module)
     callable(getattr(module, "act_fn", None))
@@ -62,8 +62,7 @@ def recognised(module: Any, width: int) -> Activation | None:
     return Activation(kind, alpha=alpha, beta=beta, limit=limit, layout=layout)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _finding_while_tracing(module: Any) -> tuple[Any, ...]:
+def _as_constants(module: Any) -> tuple[Any, ...]:
     activation = activation_of(module)
     return None if activation is None else astuple(activation), tuple(_settings(module).items())
 

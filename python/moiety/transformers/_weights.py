@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moiety._quantized import QuantizedWeights
-from moiety.transformers import _fp8
+from moiety.transformers import _fp8, _tracing
 
 
 class Packed(torch.nn.Module):
@@ -47,7 +47,7 @@ def matrices(module: Any, name: str) -> Tensor | QuantizedWeights:
     if w.dtype.itemsize > 1:
         return w.mT if module.is_transposed else w
     if torch.compiler.is_dynamo_compiling():
-        _copy_while_tracing(module, name)
+        _tracing.constant(_copy_if_changed, module, name)
     else:
         _copy_if_changed(module, name)
     copy: QuantizedWeights = getattr(module, "_moiety_" + name)
@@ -72,9 +72,3 @@ def _copy_if_changed(module: Any, name: str) -> None:
         drop_copy(module, name)  # first, to free its memory
         copy = _fp8.imported(w.detach(), scale.detach(), module.block_size, halves=name == "gate_up_proj")
         vars(module).update({f"_moiety_{name}": copy, f"_moiety_{name}_source": source})
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _copy_while_tracing(module: Any, name: str) -> bool:
-    _copy_if_changed(module, name)
-    return True
