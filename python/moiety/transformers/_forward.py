@@ -12,7 +12,7 @@ NAME = "moiety"
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    """[T,H] in the dtype of `hidden_states`. A slot whose id is not one of the module's experts adds nothing."""
+    """[T,H] in the dtype of `hidden_states`. A slot whose id is no local expert's adds nothing."""
     up = _weights.up_name(module)
     w1, w2 = _weights.matrices(module, up), _weights.matrices(module, "down_proj")
     bias1 = bias2 = None
@@ -39,7 +39,9 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         if has_norm:
             y = module._apply_post_expert_norm(y, _experts_of_rows(offsets, len(y)))
         out = moiety.combine(y, places, top_k_weights)
-    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+    if out.dtype != hidden_states.dtype:
+        out = out.to(hidden_states.dtype)
+    return out
 
 
 def _experts_of_rows(offsets: Tensor, count: int) -> Tensor:

@@ -12,7 +12,7 @@ _handed: list[torch.nn.Module] = []  # the compiler traces one frame at a time
 def constant(function: Callable[..., Any], module: torch.nn.Module, *arguments: Any) -> Any:
     """`function(module, *arguments)`, run once and outside the graph. It makes no guard.
 
-    `assume_constant_result` takes no module as an argument, and passing an id would tie the graph to one layer.
+    `assume_constant_result` takes no module, and passing an id would tie the graph to one layer.
     """
     comptime(_hand_over)
     return _run(function, *arguments)

@@ -64,16 +64,29 @@ def sections(*sizes):
 
 
 OWN = {
+    "bailing_hybrid": {"n_group": 1},
+    "beam": SPARSE,
     "deepseek_ocr2": SPARSE,
     "ernie4_5_vl_moe": sections(3, 3, 2) | {"moe_intermediate_size": [32, 32]},
+    "flint": {"mlp_only_layers": []},
     "gemma4": {"enable_moe_block": True, "vocab_size_per_layer_input": VOCABULARY},
     "glm4v_moe": sections(2, 1, 1),
     "glm5_next": SPARSE | {"qk_rope_head_dim": 0},
     "granitemoehybrid": {"mamba_n_heads": 4, "mamba_d_head": 32, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    "hy_v4_vl": sections(4, 2, 2),
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {
+        "num_layers": 1,
+        "ffn_hidden_size": 32,
+        "expert_ffn_hidden_size": 32,
+        "zero_expert_num": 2,
+    },
     "mimo_v2_flash": {"num_key_value_heads": 2, "head_dim": 24},
     "mistral4": {"head_dim": 32},
     "nemotron_h": {"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 8, "chunk_size": 8},
+    "step3p7": SPARSE | {"swiglu_limits": [7.0, 0.0], "sliding_window": 8},
+    "unlimited_ocr": SPARSE,
     "zaya": {"num_experts_per_tok": 1},
 }
 # The models that the auto classes do not know.
@@ -83,6 +96,8 @@ UNLISTED = {
     "ernie4_5_vl_moe": "Ernie4_5_VLMoeTextModel",
     "mistral4": "Mistral4ForCausalLM",
     "qwen3_omni_moe": "Qwen3OmniMoeThinkerTextModel",
+    "step3p7": "Step3p7TextModel",
+    "unlimited_ocr": "UnlimitedOcrTextModel",
 }
 
 
