@@ -25,7 +25,6 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 
     activation = _gate.recognised(module, w1.shape[1])
     has_norm = getattr(module, "has_post_expert_norm", False)
-    out: Tensor
     if activation is not None and not has_norm:
         out = moiety.fused_moe(
             x, w1, w2, top_k_index, top_k_weights, activation=activation, bias1=bias1, bias2=bias2
@@ -39,9 +38,8 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         if has_norm:
             y = module._apply_post_expert_norm(y, _experts_of_rows(offsets, len(y)))
         out = moiety.combine(y, places, top_k_weights)
-    if out.dtype != hidden_states.dtype:
-        out = out.to(hidden_states.dtype)
-    return out
+    result: Tensor = out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+    return result
 
 
 def _experts_of_rows(offsets: Tensor, count: int) -> Tensor:
