@@ -105,6 +105,11 @@ class Benchmark:
             optimizer.step()
         self.model.zero_grad()
 
+    def train_layers(self, ids: torch.Tensor) -> None:
+        """With no vocabulary head and no loss, which cost as much at 8 layers as at the whole model's 48."""
+        self.model.model(ids, use_cache=False).last_hidden_state.sum().backward()
+        self.model.zero_grad()
+
     @torch.no_grad()
     def losses(self, ids: torch.Tensor) -> str:
         found = []
@@ -158,6 +163,8 @@ def main() -> None:
         for label, optimizer in (("Forward and backward", None), ("Training step with SGD", sgd)):
             step = partial(bench.train, ids, optimizer)
             bench.compare(f"{label}, {ids.numel()} tokens", partial(bench.timed, step))
+        step = partial(bench.train_layers, ids)
+        bench.compare(f"Forward and backward with no head, {ids.numel()} tokens", partial(bench.timed, step))
 
 
 if __name__ == "__main__":

@@ -501,8 +501,7 @@ def test_what_is_returned_for_a_backward_pass_by_hand_is_detached():
         **native(leaves_of(random_layer("cpu"))[0]), return_preactivation=True
     )
     assert out.requires_grad
-<<<<<<< ours
-    assert not saved.preactivation.requires_grad
+    assert not preactivation.requires_grad
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("swiglu", 7.0), ("swiglu", 3.3), ("swiglu_step", 2.0)])
@@ -545,6 +544,3 @@ def test_with_no_experts_a_row_bias_has_a_gradient_of_zero(activation):
     )
     out.sum().backward()
     assert not row_bias.grad.any()
-=======
-    assert not preactivation.requires_grad
->>>>>>> theirs
