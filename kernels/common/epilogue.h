@@ -104,7 +104,8 @@ MOIETY_INLINE void store_output(const GemmSpec& spec, const GemmParams& p, i32 r
 
 // The preactivation as it is to be kept in `type`. A clamp's gradient jumps at its bound, so a value that
 // rounding would move across it, or onto it from outside, is moved to the nearest one on its own side.
-MOIETY_INLINE GateAndUp for_keeping(Activation kind, const ActivationParams& parameters, DType type, GateAndUp z) {
+MOIETY_INLINE GateAndUp for_keeping(Activation kind, const ActivationParams& parameters, DType type,
+                                    GateAndUp z) {
   if (type == DType::fp32 || (kind != Activation::swiglu && kind != Activation::swiglu_step)) return z;
   const u32 step = type == DType::bf16 ? 1U << 16 : 1U << 13;  // between neighbours, in a float's bits
   const auto on_its_side = [step](float value, float bound) {
@@ -144,7 +145,8 @@ MOIETY_INLINE float store_all(const GemmSpec& spec, const GemmParams& p, const E
   if (!spec.gradient.present) {
     const GateAndUp z = preactivate(spec, p, terms, row, gate, up);
     if (spec.preactivation != DType::none) {
-      const GateAndUp kept = for_keeping(spec.activation, parameters_of(spec, p, terms), spec.preactivation, z);
+      const GateAndUp kept =
+          for_keeping(spec.activation, parameters_of(spec, p, terms), spec.preactivation, z);
       p.preactivation.store(spec.preactivation, row, terms.weight_rows.gate, kept.gate);
       if (is_gated(spec.activation))
         p.preactivation.store(spec.preactivation, row, terms.weight_rows.up, kept.up);

@@ -54,7 +54,8 @@ MOIETY_DEVICE Matrix partial_matrix(const Arguments& args, i32 partial) {
 
 // Calls `visit(i, m, n)` for each of `kCount` sums that lies in out. `place_of(i)` gives m and n in the tile.
 template <int kCount, class PlaceOf, class Visit>
-MOIETY_DEVICE void for_each_sum(const Arguments& args, const Task& task, const PlaceOf& place_of, const Visit& visit) {
+MOIETY_DEVICE void for_each_sum(const Arguments& args, const Task& task, const PlaceOf& place_of,
+                                const Visit& visit) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     const int2 place = place_of(i);
@@ -66,15 +67,21 @@ MOIETY_DEVICE void for_each_sum(const Arguments& args, const Task& task, const P
 // Stores them by single elements. What they are added to is read first, so that those loads are in flight
 // together.
 template <int kCount, class PlaceOf>
-MOIETY_DEVICE void store_sums(const Arguments& args, const Task& task, const float* sums, const PlaceOf& place_of) {
+MOIETY_DEVICE void store_sums(const Arguments& args, const Task& task, const float* sums,
+                              const PlaceOf& place_of) {
   if (task.segment.partial >= 0) {
     const Matrix partial = partial_matrix(args, task.segment.partial);
-    return for_each_sum<kCount>(args, task, place_of, [&](int i, i32 m, i32 n) { partial.store(DType::fp32, m, n, sums[i]); });
+    return for_each_sum<kCount>(args, task, place_of,
+                                [&](int i, i32 m, i32 n) { partial.store(DType::fp32, m, n, sums[i]); });
   }
   const Matrix out = out_matrix(args, task.segment.group);
   float old[kCount] = {};
-  if constexpr (kSpec.accumulate) for_each_sum<kCount>(args, task, place_of, [&](int i, i32 m, i32 n) { old[i] = out.load(kSpec.output, m, n); });
-  for_each_sum<kCount>(args, task, place_of, [&](int i, i32 m, i32 n) { out.store(kSpec.output, m, n, kSpec.accumulate ? old[i] + sums[i] : sums[i]); });
+  if constexpr (kSpec.accumulate)
+    for_each_sum<kCount>(args, task, place_of,
+                         [&](int i, i32 m, i32 n) { old[i] = out.load(kSpec.output, m, n); });
+  for_each_sum<kCount>(args, task, place_of, [&](int i, i32 m, i32 n) {
+    out.store(kSpec.output, m, n, kSpec.accumulate ? old[i] + sums[i] : sums[i]);
+  });
 }
 
 // Where 16-byte vector `vector` of a box's row lies. Eight rows put the same vector in eight different banks.

@@ -151,7 +151,7 @@ def test_the_example_learns_under_torchrun(device):
     printed = python(
         *("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"),
         *("--master-addr=127.0.0.1", "--local-addr=127.0.0.1"),
-        *(HERE.parents[1] / "examples/expert_parallel.py", "--steps=40", "--tokens=256"),
+        *(HERE.parents[1] / "examples/expert_parallel.py", "--steps=60", f"--tokens={512 // ranks}"),
         **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}),
     )
     losses = [float(loss) for loss in re.findall(rf"on {ranks} x {device}: loss (\S+)", printed)]

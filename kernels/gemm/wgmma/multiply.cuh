@@ -46,8 +46,7 @@ MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& ti
   const int own_row = thread / kWarpSize * 16 + thread % kWarpSize / 4;
 #pragma unroll
   for (int row = 0; row < 2 * kBlocks; ++row) {
-    const float factor =
-        sum_factor(p, tile, row / 2 * kBlockRows + row % 2 * 8 + own_row);
+    const float factor = sum_factor(p, tile, row / 2 * kBlockRows + row % 2 * 8 + own_row);
 #pragma unroll
     for (int i = 0; i < kTactic.max_tokens / 4; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
   }
