@@ -39,9 +39,7 @@ typedef struct moiety_fused_moe_backward_args {
   const moiety_tensor* expert_activation;
   int32_t weight_on_input;
 
-  /* As that call wrote them. A GPU trusts the routing's indices, unless MOIETY_CHECK is 1. */
-  const moiety_tensor* preactivation;
-  const moiety_tensor* routing;
+  const moiety_tensor* preactivation; /* as that call wrote it */
 
   /* Each has its operand's shape, and any float dtype and strides. Those that are NULL are not computed.
    * Quantized weights and absent biases have no gradient. */

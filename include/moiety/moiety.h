@@ -258,11 +258,10 @@ typedef struct moiety_fused_moe_args {
   const moiety_tensor* hidden_scale; /* like a static x_scale, for the activations and an FP8 w2 */
   int32_t fast_accumulation;         /* as in a grouped GEMM */
 
-  /* Two more outputs, both or neither, for moiety/backward.h. The call then takes all its tokens at once, and
-   * x cannot be quantized. */
+  /* An optional second output, for moiety/backward.h. The call then takes all its tokens at once, and x
+   * cannot be quantized. */
   const moiety_tensor* preactivation; /* [T*k,2I] or [T*k,I] in x's dtype */
-  const moiety_tensor* routing;       /* [E + 3*T*k] int32, dense */
-  int32_t save;                       /* they are wanted even if NULL, as they may be when planning */
+  int32_t keep_preactivation;         /* it is wanted even if NULL, as it may be when planning */
 } moiety_fused_moe_args;
 
 MOIETY_API moiety_status moiety_fused_moe_plan(const moiety_fused_moe_args* args, moiety_plan** plan);

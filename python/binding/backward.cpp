@@ -37,13 +37,6 @@ nb::tuple tactic_triple(Label label, handle tactic) {
   return nb::tuple(tactic);
 }
 
-nb::tuple saved_pair(Label label, handle saved) {
-  constexpr const char* kExpected =
-      "the pair that fused_moe(..., return_saved=True) returned beside its result";
-  if (!is_list_or_tuple(saved) || nb::len(saved) != 2) refuse_type(label, kExpected, saved);
-  return nb::tuple(saved);
-}
-
 // Of a stack, or of the first matrix of a list. With a single row or column there is no difference.
 bool is_column_major(Call& call, const char* argument, handle given, const moiety_weights& w) {
   const moiety_tensor* const tensor = w.separate != nullptr ? call.input(argument, given[0]) : w.stacked;
@@ -55,13 +48,12 @@ bool is_column_major(Call& call, const char* argument, handle given, const moiet
 }
 
 nb::object fused_moe_backward(Context context, handle dout, handle x, handle w1, handle w2, handle ids,
-                              handle weights, handle saved, handle activation, handle bias1, handle bias2,
-                              handle first_expert, handle expert_map, handle weight_on_input,
+                              handle weights, handle preactivation, handle activation, handle bias1,
+                              handle bias2, handle first_expert, handle expert_map, handle weight_on_input,
                               handle expert_activation, handle needs, handle workspace, handle tactic,
                               handle max_sms) {
   Call call(context, {"fused_moe_backward", "dout"}, dout);
   const nb::tuple tactics = tactic_triple(call.label("tactic"), tactic);
-  const nb::tuple kept = saved_pair(call.label("saved"), saved);
   moiety_fused_moe_backward_args args{
       .size = sizeof(args),
       .dout = call.first(),
@@ -77,8 +69,7 @@ nb::object fused_moe_backward(Context context, handle dout, handle x, handle w1,
       .activation = to_activation(call.label("activation"), activation),
       .expert_activation = call.optional_input("expert_activation", expert_activation),
       .weight_on_input = to_flag(weight_on_input),
-      .preactivation = call.input("saved.preactivation", kept[0]),
-      .routing = call.input("saved.routing", kept[1]),
+      .preactivation = call.input("preactivation", preactivation),
       .needs = to_needs(call.label("needs"), needs),
       .dglu_tactic = to_optional_name(call.label("tactic[0]"), tactics[0]),
       .dx_tactic = to_optional_name(call.label("tactic[1]"), tactics[1]),

@@ -86,8 +86,9 @@ std::pair<nb::object, nb::object> tactic_pair(Label label, handle tactic) {
 nb::object fused_moe(Context context, handle x, handle w1, handle w2, handle ids, handle weights,
                      handle activation, handle bias1, handle bias2, handle x_scale, handle hidden_scale,
                      handle fast_accumulation, handle first_expert, handle expert_map, handle weight_on_input,
-                     handle expert_activation, handle batch_invariant, handle return_saved, handle out,
-                     handle max_workspace_bytes, handle workspace, handle tactic, handle max_sms) {
+                     handle expert_activation, handle batch_invariant, handle return_preactivation,
+                     handle out, handle max_workspace_bytes, handle workspace, handle tactic,
+                     handle max_sms) {
   Call call(context, {"fused_moe", "x"}, x);
   const auto [up_tactic, down_tactic] = tactic_pair(call.label("tactic"), tactic);
   moiety_fused_moe_args args{
@@ -114,12 +115,10 @@ nb::object fused_moe(Context context, handle x, handle w1, handle w2, handle ids
       .x_scale = call.optional_scale("x_scale", x_scale),
       .hidden_scale = call.optional_scale("hidden_scale", hidden_scale),
       .fast_accumulation = to_flag(fast_accumulation),
-      .save = to_flag(return_saved),
+      .keep_preactivation = to_flag(return_preactivation),
   };
-  if (args.save != 0) {
-    return call.finish(args, moiety_fused_moe_plan, moiety_fused_moe_run,
-                       {&args.out, &args.preactivation, &args.routing});
-  }
+  if (args.keep_preactivation != 0)
+    return call.finish(args, moiety_fused_moe_plan, moiety_fused_moe_run, {&args.out, &args.preactivation});
   return call.finish(args, moiety_fused_moe_plan, moiety_fused_moe_run, {&args.out});
 }
 

@@ -13,7 +13,7 @@ from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
 from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._layer import MoE, SharedExpert
-from moiety._operations import Permuted, Routing, Saved, combine, fused_moe, grouped_gemm, permute, route
+from moiety._operations import Permuted, Routing, combine, fused_moe, grouped_gemm, permute, route
 from moiety._quantized import QuantizedWeights, quantize
 from moiety._scales import Mxfp8, quantize_mxfp8, swizzle_scales, unswizzle_scales
 from moiety._shard import WidthSlice, slice_experts, slice_width
@@ -29,7 +29,6 @@ __all__ = [
     "Permuted",
     "QuantizedWeights",
     "Routing",
-    "Saved",
     "SharedExpert",
     "Tactic",
     "Tuning",

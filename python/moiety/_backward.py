@@ -7,7 +7,7 @@ from moiety import _native
 from moiety._activation import Activation
 from moiety._arrays import LIBRARIES
 from moiety._arrays.library import Array, ArrayT
-from moiety._operations import Saved, Weights
+from moiety._operations import Weights
 
 
 class MoeGradients(NamedTuple):
@@ -31,7 +31,7 @@ def fused_moe_backward(
     w2: Weights,
     ids: Array,
     weights: Array,
-    saved: Saved,
+    preactivation: Array,
     *,
     activation: str | Activation = "swiglu",
     bias1: Array | None = None,
@@ -54,7 +54,7 @@ def fused_moe_backward(
         w2: Likewise.
         ids: As in the forward call.
         weights: As in the forward call.
-        saved: What that call returned with `return_saved=True`.
+        preactivation: What that call returned with `return_preactivation=True`.
         activation: As in the forward call.
         bias1: As in the forward call.
         bias2: As in the forward call.
@@ -74,7 +74,7 @@ def fused_moe_backward(
         w2,
         ids,
         weights,
-        saved,
+        preactivation,
         activation,
         bias1,
         bias2,

@@ -31,15 +31,6 @@ class Routing(NamedTuple):
     """[T,k] float32."""
 
 
-class Saved(NamedTuple):
-    """What `fused_moe` keeps for `fused_moe_backward`."""
-
-    preactivation: Any
-    """[T*k,2I] or [T*k,I] in x's dtype: the activation's input, sorted by expert."""
-    routing: Any
-    """[E + 3*T*k] int32: how the slots were sorted."""
-
-
 def grouped_gemm(
     x: ArrayT,
     w: Weights,
@@ -156,7 +147,7 @@ def fused_moe(
     weight_on_input: bool = False,
     expert_activation: Array | None = None,
     batch_invariant: bool = False,
-    return_saved: bool = False,
+    return_preactivation: bool = False,
     out: ArrayT | None = None,
     max_workspace_bytes: int | None = None,
     workspace: Array | None = None,
@@ -184,7 +175,8 @@ def fused_moe(
         weight_on_input: A slot's weight multiplies x[t], and not the expert's output.
         expert_activation: [E,3]: each expert's alpha, beta and limit, in place of the activation's own.
         batch_invariant: A token's bits do not depend on its batch.
-        return_saved: Also return what `fused_moe_backward` needs. All tokens are then taken at once.
+        return_preactivation: Also return the activation's input, for `fused_moe_backward`. All tokens are
+            then taken at once.
         out: Where to write the result. It may be x.
         max_workspace_bytes: Tokens are taken in chunks to stay within it.
         workspace: 1-D uint8 scratch memory on x's device, whose size is also a cap.
@@ -192,8 +184,8 @@ def fused_moe(
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
 
     Returns:
-        [T,H], in out's dtype, or else x's, or bfloat16 if x is quantized. With `return_saved`, a pair of that
-        and a `Saved`.
+        [T,H], in out's dtype, or else x's, or bfloat16 if x is quantized. With `return_preactivation`, a pair
+        of that and the preactivation: [T*k,2I] or [T*k,I] in x's dtype, sorted by expert.
     """
     arguments = (
         x,
@@ -212,15 +204,14 @@ def fused_moe(
         weight_on_input,
         expert_activation,
         batch_invariant,
-        return_saved,
+        return_preactivation,
         out,
         max_workspace_bytes,
         workspace,
         tactic,
         max_sms,
     )
-    result = _dispatch.call("fused_moe", arguments, out)
-    return (result[0], Saved(*result[1:])) if return_saved else result
+    return _dispatch.call("fused_moe", arguments, out)
 
 
 def permute(x: Array, ids: Array, num_experts: int, *, max_sms: int | None = None) -> Permuted:

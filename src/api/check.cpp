@@ -217,20 +217,10 @@ void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor&
   operands.out = out.matrix();
 }
 
-i32 saved_routing_words(const ops::FusedMoe::Problem& problem, const Tensor& ids) {
-  const i64 words = ops::SavedRouting::words(problem.experts, ids.shape[0] * ids.shape[1]);
-  if (words > kMaxExtent) {
-    fail(MOIETY_BAD_VALUE, has_shape(ids), "; expected at most ", (kMaxExtent - problem.experts) / 3,
-         " elements for a backward pass");
-  }
-  return static_cast<i32>(words);
-}
-
-void set_saved(Call<ops::FusedMoe>& call, const Tensor& preactivation, const Tensor& routing) {
+void set_preactivation(Call<ops::FusedMoe>& call, const Tensor& preactivation) {
   call.problem.saves = true;
   call.problem.preactivation_storage = row_storage_of(preactivation);
   call.operands.preactivation = preactivation.matrix();
-  call.operands.routing = dense_indices(routing);
 }
 
 Call<ops::FusedMoe> check(const moiety_fused_moe_args& args, Phase phase) {
@@ -248,14 +238,12 @@ Call<ops::FusedMoe> check(const moiety_fused_moe_args& args, Phase phase) {
   call.problem.top_k = ids.shape[1];
   set_batch(call.problem, x, weights.type, out);
   set_batch(call.operands, x, ids, weights, out);
-  if (args.save == 0 && args.preactivation == nullptr && args.routing == nullptr) return call;
+  if (args.keep_preactivation == 0 && args.preactivation == nullptr) return call;
 
   kFloats.check("x of a call that saves for a backward pass", args.x->dtype);
-  const i32 words = saved_routing_words(call.problem, ids);
   const Tensor& preactivation = read.output("preactivation", args.preactivation, Types::like(x), x.type,
                                             {{tokens * ids.shape[1], call.problem.w1_rows}, {&ids}});
-  set_saved(call, preactivation,
-            read.output("routing", args.routing, {DType::int32}, DType::int32, {{words}, {&ids}}));
+  set_preactivation(call, preactivation);
   return call;
 }
 

@@ -37,7 +37,6 @@ void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor&
                const Tensor& out);
 
 // What the layer's two passes have in common.
-i32 saved_routing_words(const ops::FusedMoe::Problem& problem, const Tensor& ids);
-void set_saved(Call<ops::FusedMoe>& call, const Tensor& preactivation, const Tensor& routing);
+void set_preactivation(Call<ops::FusedMoe>& call, const Tensor& preactivation);
 
 }  // namespace moiety::api

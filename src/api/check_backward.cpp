@@ -53,10 +53,9 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
   const Tensor& dout = read.input("dout", args.dout, kFloats, {{tokens, hidden}, {&x}});
   set_batch(p, x, weights.type, Arguments::kAbsent);
   set_batch(layer.operands, x, ids, weights, Arguments::kAbsent);
-  const i32 words = saved_routing_words(p, ids);
   const Tensor& preactivation = read.input("preactivation", args.preactivation, Types::like(x),
                                            {{tokens * p.top_k, p.w1_rows}, {&ids}});
-  set_saved(layer, preactivation, read.input("routing", args.routing, {DType::int32}, {{words}, {&ids}}));
+  set_preactivation(layer, preactivation);
 
   // `usual` is `none` if there is no such gradient.
   const auto gradient = [&](const char* name, const moiety_tensor* given, i32 bit, DType usual,

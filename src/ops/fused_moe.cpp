@@ -54,14 +54,7 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
 
   WorkspaceLayout layout;
   tables = layout.reserve<std::byte>(table_bytes);
-  counters = layout.reserve<u32>(kSortCounters);
-  histograms = layout.reserve<i32>(sort_scratch_words(static_cast<i64>(rows)));
-  if (!problem.saves) {
-    offsets = layout.reserve<i32>(problem.experts);
-    row_of_slot = layout.reserve<i32>(rows);
-    token_of_row = layout.reserve<i32>(rows);
-    weight_of_row = layout.reserve<float>(problem.weight_on_input ? rows : 0);
-  }
+  sort = SortScratch(layout, problem.experts, rows, problem.weight_on_input);
   hidden = layout.reserve<std::byte>(rows * hidden_stride * bytes_of(problem.input));
   fp8_hidden = layout.reserve<std::byte>(
       problem.w2_form.is_fp8() ? RecodedInput::fp8_bytes(static_cast<i64>(rows), intermediate) : 0);
@@ -141,10 +134,7 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
 
   const i64 chunks = problem.tokens == 0 ? 1 : ceil_div<i64>(problem.tokens, scratch_.tokens);
   std::vector<Output> outputs{{problem.output, {problem.tokens, problem.hidden}}};
-  if (problem.saves) {
-    outputs.push_back({problem.input, {up.rows, problem.w1_rows}});
-    outputs.push_back({DType::int32, {SavedRouting::words(problem.experts, up.rows)}});
-  }
+  if (problem.saves) outputs.push_back({problem.input, {up.rows, problem.w1_rows}});
   load(std::move(outputs), scratch_.bytes, static_cast<i32>(chunks));
 }
 
@@ -177,10 +167,6 @@ void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options&
 // A chunk reads its tokens of x before it writes the same tokens of out, which is why out may be x.
 void FusedMoe::run(Operands operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
-  if (operands.tokens == 0 && problem_.saves) {  // there are still offsets to write
-    return sort_->run({.slots = slots_of(problem_, operands, 0, 0), .offsets = operands.routing},
-                      launch.stream);
-  }
   if (operands.tokens == 0 || (problem_.hidden == 0 && !problem_.saves)) return;
   if (upload_ != nullptr) upload_tables(operands.w1, operands.w2, workspace, launch.stream);
   for (i32 first = 0; first < operands.tokens;) {
@@ -218,9 +204,6 @@ FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 toke
                                    std::byte* workspace) const {
   const Problem& p = problem_;
   const Matrix hidden{scratch_.hidden.in(workspace), scratch_.hidden_stride, 1};
-  const SavedRouting routing{scratch_.offsets.in(workspace), scratch_.row_of_slot.in(workspace),
-                             scratch_.token_of_row.in(workspace),
-                             p.weight_on_input ? scratch_.weight_of_row.in(workspace) : nullptr};
   InputScales x_scales = operands.x_scales;
   x_scales.values = rows_from(first, x_scales.values, x_scales.type);
   return {.slots = slots_of(p, operands, first, tokens),
@@ -252,8 +235,7 @@ FusedMoe::Chunk FusedMoe::chunk_of(const Operands& operands, i32 first, i32 toke
                    .w_scales = operands.w2.scales,
                    .x_scales = operands.hidden_scale},
           .out = rows_from(first, operands.out, p.output),
-          .addend = rows_from(first, operands.addend, p.addend),
-          .routing = p.saves ? SavedRouting::in(operands.routing, p.experts, tokens * p.top_k) : routing};
+          .addend = rows_from(first, operands.addend, p.addend)};
 }
 
 void FusedMoe::run_small_batch(Chunk& chunk, Stream stream) const {
@@ -266,16 +248,9 @@ void FusedMoe::run_small_batch(Chunk& chunk, Stream stream) const {
 }
 
 void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) const {
-  auto& [slots, up, down, out, addend, routing] = chunk;
-  const SortParams sort{.slots = slots,
-                        .offsets = routing.offsets,
-                        .row_of_slot = routing.row_of_slot,
-                        .token_of_row = routing.token_of_row,
-                        .weight_of_row = routing.weight_of_row,
-                        .counters = scratch_.counters.in(workspace),
-                        .histograms = scratch_.histograms.in(workspace),
-                        .zero_tail = problem_.saves};
-  up.offsets = down.offsets = routing.offsets_view();
+  auto& [slots, up, down, out, addend] = chunk;
+  const SortParams sort = scratch_.sort.params(slots, workspace);
+  up.offsets = down.offsets = {sort.offsets, 1, DType::int32};
   up.gather = sort.token_of_row;
   up.x_scale = {sort.weight_of_row, 1};
   up.tile_counter = sort.counters;

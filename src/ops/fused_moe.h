@@ -10,7 +10,7 @@
 #include "src/ops/plan.h"
 #include "src/ops/problem.h"
 #include "src/ops/recoded_input.h"
-#include "src/ops/saved_routing.h"
+#include "src/ops/sort_scratch.h"
 #include "src/ops/workspace.h"
 
 namespace moiety::ops {
@@ -37,7 +37,7 @@ class FusedMoe final : public Plan {
     ScaleSpan x_scales;  // of a quantized x
     bool fast_accumulation;
     bool static_hidden_scale;
-    bool saves;  // the preactivation, in the dtype `input`, and the routing
+    bool saves;  // the preactivation, in the dtype `input`
     Storage preactivation_storage;
 
     DType x_type() const { return x_codes != DType::none ? x_codes : input; }
@@ -102,7 +102,6 @@ class FusedMoe final : public Plan {
     // Where 16-bit rows are quantized, for w1 and for w2, each is absent or one static value.
     InputScales x_scales, hidden_scale;
     Matrix preactivation;
-    i32* routing;  // see SavedRouting
   };
 
   FusedMoe(const Backend& backend, const Problem& problem, const Options& options);
@@ -124,9 +123,7 @@ class FusedMoe final : public Plan {
     size_t table_bytes = 0;
     size_t bytes = 0;
     Part<std::byte> tables, hidden, fp8_hidden, y;
-    Part<u32> counters;
-    Part<i32> histograms, offsets, row_of_slot, token_of_row;
-    Part<float> weight_of_row;
+    SortScratch sort;
   };
 
   // A chunk's operands, as both ways of running it take them.
@@ -134,7 +131,6 @@ class FusedMoe final : public Plan {
     Slots slots;
     GemmParams up, down;
     Matrix out, addend;
-    SavedRouting routing;  // in the workspace, unless it is saved
   };
 
   static i32 chunk_tokens(const Problem& problem, size_t max_workspace_bytes);

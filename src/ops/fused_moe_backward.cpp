@@ -7,6 +7,9 @@
 namespace moiety::ops {
 namespace {
 
+constexpr ForGradients<DType> kNoGradients{DType::none, DType::none, DType::none,
+                                           DType::none, DType::none, DType::none};
+
 bool wanted(DType gradient) { return gradient != DType::none; }
 
 }  // namespace
@@ -15,8 +18,7 @@ struct FusedMoeBackward::Run {
   const Operands& operands;
   std::byte* workspace;
   Stream stream;
-  Slots slots;
-  SavedRouting routing;
+  SortParams sort;
   GemmParams dglu, dx;
 };
 
@@ -30,14 +32,10 @@ FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& proble
 
   const i32 experts = problem.layer.experts;
   const size_t tables = dglu_.table_bytes(experts) + dx_.table_bytes(experts);
-  const auto wants_counter = [](const Product& product) {
-    return product.gemm != nullptr && product.gemm->wants_tile_counter();
-  };
-  size_t uploaded = 0;
-  if (tables > 0 || wants_counter(dglu_) || wants_counter(dx_)) {
-    uploaded = tables + (dglu_.launches() + dx_.launches()) * sizeof(u32);
-    upload_ = add_first("upload", backend.upload(uploaded));
-  }
+  const size_t uploaded = tables + (dglu_.uploaded_counters() + dx_.uploaded_counters()) * sizeof(u32);
+  if (uploaded > 0) upload_ = add_first("upload", backend.upload(uploaded));
+  if (problem.gradients != kNoGradients)
+    sort_ = add_first("sort", backend.sort({planned_rows(), experts, options.max_sms}));
   load(gradient_outputs(), lay_out_workspace(uploaded));
 }
 
@@ -169,10 +167,12 @@ size_t FusedMoeBackward::bytes_of_rows(i32 rows, i32 columns) const {
 }
 
 size_t FusedMoeBackward::lay_out_workspace(size_t uploaded_bytes) {
+  if (sort_ == nullptr) return 0;
   const FusedMoe::Problem& p = problem_.layer;
   const i32 rows = planned_rows();
   const bool has_dglu = dglu_.gemm != nullptr;
   WorkspaceLayout up;
+  sorted_ = SortScratch(up, p.experts, rows, true);
   uploaded_ = up.reserve<std::byte>(uploaded_bytes);
   scratch_ = up.reserve<std::byte>(scratch_bytes_);
   dz_ = up.reserve<std::byte>(has_dglu ? bytes_of_rows(rows, p.w1_rows) : 0);
@@ -205,22 +205,24 @@ std::vector<Output> FusedMoeBackward::gradient_outputs() const {
 }
 
 void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch) const {
+  if (sort_ == nullptr) return;
   const FusedMoe::Problem& p = problem_.layer;
   const FusedMoe::Operands& layer = operands.layer;
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   const i32 rows = layer.tokens * p.top_k;
-  const SavedRouting routing = SavedRouting::in(layer.routing, p.experts, rows);
+  SortParams sort = sorted_.params(FusedMoe::slots_of(p, layer, 0, layer.tokens), workspace);
+  sort.zero_tail = true;  // a step may read the token and the weight of a row that no slot has
+  const IndexVector offsets{sort.offsets, 1, DType::int32};
   const Matrix dz = rows_at(dz_.in(workspace), p.w1_rows);
   Run run{.operands = operands,
           .workspace = workspace,
           .stream = launch.stream,
-          .slots = FusedMoe::slots_of(p, layer, 0, layer.tokens),
-          .routing = routing,
-          .dglu = {.gather = routing.token_of_row,
+          .sort = sort,
+          .dglu = {.gather = sort.token_of_row,
                    .w = dglu_.weights.as_read(layer.w2.experts),
-                   .offsets = routing.offsets_view(),
+                   .offsets = offsets,
                    .out = dz,
-                   .row_scale = {routing.weight_of_row, 1},
+                   .row_scale = {sort.weight_of_row, 1},
                    .activation = layer.activation,
                    .expert_activation = layer.expert_activation,
                    .rows = rows,
@@ -233,7 +235,7 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
                    .kept_activation = rows_at(activation_.in(workspace), intermediate())},
           .dx = {.x = dz,
                  .w = dx_.weights.as_read(layer.w1.experts),
-                 .offsets = routing.offsets_view(),
+                 .offsets = offsets,
                  .out = rows_at(up_room_.in(workspace), p.hidden),
                  .rows = rows,
                  .groups = p.experts,
@@ -241,7 +243,9 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
                  .k = p.w1_rows,
                  .columns = p.hidden,
                  .w_scales = layer.w1.scales}};
-  routing.check(backend(), p.device, run.slots, launch.stream);
+  if (dglu_.wants_counter()) run.dglu.tile_counter = sort.counters;
+  if (dx_.wants_counter()) run.dx.tile_counter = sort.counters + 1;
+  sort_->run(sort, launch.stream);  // with no rows it still writes the offsets
   if (upload_ != nullptr && rows > 0) upload(run);
   run_down(run);
   run_up(run);
@@ -252,14 +256,15 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
   HostBlock block(uploaded_.in(run.workspace));
   if (dglu_.separate) run.dglu.w.table = dglu_.weights.append_table(block, run.operands.layer.w2.table);
   if (dx_.separate) run.dx.w.table = dx_.weights.append_table(block, run.operands.layer.w1.table);
-  if (dglu_.gemm != nullptr) run.dglu.tile_counter = dglu_.weights.append_counters(block);
-  if (dx_.gemm != nullptr) run.dx.tile_counter = dx_.weights.append_counters(block);
+  if (dglu_.uploaded_counters() > 0) run.dglu.tile_counter = dglu_.weights.append_counters(block);
+  if (dx_.uploaded_counters() > 0) run.dx.tile_counter = dx_.weights.append_counters(block);
   block.send(*upload_, run.stream);
 }
 
 void FusedMoeBackward::run_down(Run& run) const {
   const FusedMoe::Problem& p = problem_.layer;
-  auto& [operands, workspace, stream, slots, routing, dglu, dx] = run;
+  auto& [operands, workspace, stream, sort, dglu, dx] = run;
+  const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
 
   Matrix dout = dout_.of(operands.dout, slots.tokens, dout_copy_.in(workspace), stream);
@@ -278,7 +283,7 @@ void FusedMoeBackward::run_down(Run& run) const {
     d_weights_->run({.parts = dglu.row_sums,
                      .part_count = parts,
                      .slots = slots,
-                     .row_of_slot = routing.row_of_slot,
+                     .row_of_slot = sort.row_of_slot,
                      .out = operands.d_weights,
                      .output = problem_.gradients.weights,
                      .left = dout,
@@ -288,13 +293,13 @@ void FusedMoeBackward::run_down(Run& run) const {
                     stream);
   }
   if (d_bias2_ != nullptr) {
-    d_bias2_->run({dout, routing.token_of_row, p.weight_on_input ? nullptr : routing.weight_of_row,
-                   dglu.offsets, operands.d_bias2, problem_.gradients.bias2, dglu.rows, p.experts, p.hidden,
+    d_bias2_->run({dout, sort.token_of_row, p.weight_on_input ? nullptr : sort.weight_of_row, dglu.offsets,
+                   operands.d_bias2, problem_.gradients.bias2, dglu.rows, p.experts, p.hidden,
                    reinterpret_cast<float*>(scratch)},
                   stream);
   }
   if (d_w2_ != nullptr) {
-    d_w2_->run({dout, dglu.kept_activation, routing.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
+    d_w2_->run({dout, dglu.kept_activation, sort.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
                 p.experts, p.hidden, intermediate(), scratch},
                stream);
   }
@@ -302,7 +307,8 @@ void FusedMoeBackward::run_down(Run& run) const {
 
 void FusedMoeBackward::run_up(Run& run) const {
   const FusedMoe::Problem& p = problem_.layer;
-  auto& [operands, workspace, stream, slots, routing, dglu, dx] = run;
+  auto& [operands, workspace, stream, sort, dglu, dx] = run;
+  const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
   const Matrix& dz = dglu.out;
 
@@ -316,23 +322,23 @@ void FusedMoeBackward::run_up(Run& run) const {
     if (scale_x_ != nullptr) {
       x = rows_at(up_room_.in(workspace), p.hidden);
       scale_x_->run({.y = operands.layer.x,
-                     .weights = {routing.weight_of_row, 1, 0},
+                     .weights = {sort.weight_of_row, 1, 0},
                      .out = x,
-                     .rows = {routing.token_of_row, 1, 0, DType::int32},
+                     .rows = {sort.token_of_row, 1, 0, DType::int32},
                      .tokens = dx.rows,
                      .top_k = 1,
                      .columns = p.hidden,
                      .y_rows = slots.tokens},
                     stream);
     }
-    const i32* const gather = scale_x_ != nullptr ? nullptr : routing.token_of_row;
+    const i32* const gather = scale_x_ != nullptr ? nullptr : sort.token_of_row;
     d_w1_->run({dz, x, gather, dx.offsets, operands.d_w1, dx.rows, p.experts, p.w1_rows, p.hidden, scratch},
                stream);
   }
   if (dx_.gemm != nullptr) dx_.weights.run(*dx_.gemm, dx, scratch, stream);
   if (d_weights_ != nullptr && p.weight_on_input) {
     d_weights_->run({.slots = slots,
-                     .row_of_slot = routing.row_of_slot,
+                     .row_of_slot = sort.row_of_slot,
                      .out = operands.d_weights,
                      .output = problem_.gradients.weights,
                      .left = operands.layer.x,
@@ -344,7 +350,7 @@ void FusedMoeBackward::run_up(Run& run) const {
     d_x_->run({.y = dx.out,
                .weights = p.weight_on_input ? slots.weights : Matrix{},
                .out = operands.d_x,
-               .rows = {routing.row_of_slot, p.top_k, 1, DType::int32},
+               .rows = {sort.row_of_slot, p.top_k, 1, DType::int32},
                .tokens = slots.tokens,
                .top_k = p.top_k,
                .columns = p.hidden,

@@ -1,5 +1,6 @@
 // The layer's backward pass. With z the saved preactivation, a = activation(z) and s a row's routing weight:
 //
+//   sort       as in the forward pass: it is stable, so its rows are those of z
 //   dglu       g = gather(dout) @ w2, and in its epilogue dz, s * a and parts of <g, a>
 //   d_weights  <g, a> + <dout, bias2>
 //   d_w2       gather(dout).T @ (s * a)
@@ -7,7 +8,8 @@
 //   d_x        a combine of dz @ w1
 //
 // and column sums for the biases. Neither a nor the experts' outputs were saved: <dout, a @ w2.T> is <g, a>.
-// With `weight_on_input`, s leaves the first three and scales x instead, so d_weights is <dz @ w1, x>.
+// With `weight_on_input`, s leaves dglu, d_weights and d_w2 and scales x instead, so d_weights is
+// <dz @ w1, x>.
 #pragma once
 
 #include <string>
@@ -83,7 +85,11 @@ class FusedMoeBackward final : public Plan {
     bool separate = false;
 
     size_t table_bytes(i32 experts) const { return separate ? experts * sizeof(Matrix) : 0; }
-    i32 launches() const { return gemm != nullptr ? weights.launches() : 0; }
+    bool wants_counter() const { return gemm != nullptr && gemm->wants_tile_counter(); }
+    // The sort zeroes one tile counter for each product. One that takes several launches needs more.
+    i32 uploaded_counters() const {
+      return wants_counter() && weights.launches() > 1 ? weights.launches() : 0;
+    }
   };
 
   // One call's state.
@@ -111,6 +117,7 @@ class FusedMoeBackward final : public Plan {
 
   Problem problem_;
   AlignedInput dout_, x_;
+  const Step<SortParams>* sort_ = nullptr;
   const Step<UploadParams>* upload_ = nullptr;
   const Step<CombineParams>* convert_dout_ = nullptr;
   const Step<CombineParams>* scale_x_ = nullptr;
@@ -124,6 +131,7 @@ class FusedMoeBackward final : public Plan {
   const Step<ColumnSumParams>* d_bias2_ = nullptr;
 
   size_t scratch_bytes_ = 0;  // the most that one step needs
+  SortScratch sorted_;
   Part<std::byte> uploaded_, scratch_, dz_;
   // These three lie in the room that w1's side then uses: first for x, and then for the rows of d_x.
   Part<std::byte> dout_copy_, activation_;

@@ -3,12 +3,15 @@
 #include <cstdlib>
 
 namespace moiety::ops {
+namespace {
 
 bool checks_indices(Device device) {
   if (device == Device::cpu) return true;
   const char* const value = std::getenv("MOIETY_CHECK");
   return value != nullptr && std::string_view(value) == "1";
 }
+
+}  // namespace
 
 std::vector<i64> check_offsets(const Backend& backend, Device device, const IndexVector& offsets, i32 groups,
                                i32 rows, Stream stream) {

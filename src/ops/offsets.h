@@ -9,10 +9,7 @@
 
 namespace moiety::ops {
 
-// The CPU always checks, and a GPU if MOIETY_CHECK is 1.
-bool checks_indices(Device device);
-
-// Returns the offsets if it has checked them.
+// The CPU always checks, and a GPU if MOIETY_CHECK is 1. Returns the offsets if it has checked them.
 std::vector<i64> check_offsets(const Backend& backend, Device device, const IndexVector& offsets, i32 groups,
                                i32 rows, Stream stream);
 

@@ -195,14 +195,13 @@ def test_only_the_gradients_that_are_needed_are_computed(name, monkeypatch):
 
 
 @every_device
-def test_a_layer_keeps_only_its_inputs_the_preactivation_and_the_routing(backend):
+def test_a_layer_keeps_only_its_inputs_and_the_preactivation(backend):
     call, _ = leaves_of(biased_layer(backend.device))
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         moiety.fused_moe(**call)
-    preactivation, routing = (t for t in kept if not any(t is value for value in call.values()))
+    [preactivation] = (t for t in kept if not any(t is value for value in call.values()))
     assert (preactivation.shape, preactivation.dtype) == ((270, 144), call["x"].dtype)
-    assert (routing.dtype, routing.ndim) == (torch.int32, 1)
 
 
 @every_device
@@ -498,6 +497,8 @@ def test_what_is_returned_for_a_backward_pass_by_hand_is_detached():
     assert out.requires_grad
     assert not preactivation.requires_grad
     assert_exact(preactivation, moiety.grouped_gemm(**call).detach())
-    out, saved = moiety.fused_moe(**native(leaves_of(random_layer("cpu"))[0]), return_saved=True)
+    out, preactivation = moiety.fused_moe(
+        **native(leaves_of(random_layer("cpu"))[0]), return_preactivation=True
+    )
     assert out.requires_grad
-    assert not saved.preactivation.requires_grad
+    assert not preactivation.requires_grad

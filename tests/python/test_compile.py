@@ -152,10 +152,10 @@ def test_options_may_be_made_inside_a_graph():
     def several(call, gemm_call):
         activation = moiety.Activation("swiglu", limit=1)
         out = moiety.fused_moe(**call | {"activation": activation}, out=torch.empty(call["x"].shape))
-        _, saved = moiety.fused_moe(**call, return_saved=True, batch_invariant=True)
+        _, preactivation = moiety.fused_moe(**call, return_preactivation=True, batch_invariant=True)
         total = moiety.grouped_gemm(**gemm_call | {"alpha": 0.5}, out_dtype="float32")
         moiety.grouped_gemm(**gemm_call, out=total, accumulate=True)
-        return out, saved.preactivation, total
+        return out, preactivation, total
 
     calls = layer("cpu"), gemm("cpu")
     assert_same_bits(torch.compile(several, backend="aot_eager", fullgraph=True)(*calls), several(*calls))

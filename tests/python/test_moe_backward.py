@@ -67,10 +67,10 @@ def assert_all_exact(gradients, call, dout, needs=NAMES):
 
 
 def steps(call, dout=None, **options):
-    _, saved = moiety.fused_moe(**call, return_saved=True)
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
     dout = call["x"] if dout is None else dout
-    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, saved=saved, **options)
-    return [kernel.step for kernel in explanation.kernels if kernel.step != "upload"]
+    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z, **options)
+    return [kernel.step for kernel in explanation.kernels]
 
 
 @pytest.mark.per_card
@@ -93,40 +93,34 @@ def test_random_gradients_are_close_and_repeat_their_bits(backend):
 @every_family
 def test_saving_leaves_the_result_right_and_writes_every_element(backend):
     call = integer_layer(backend.device, random_ids(90, 3, 8) - 1)
-    out, saved = forward(backend, call)
+    out, z = forward(backend, call)
     assert_exact(out, oracle.fused_moe(**call))
 
-    x, offsets, rows = oracle.permute(call["x"], call["ids"], 6)
-    assert_exact(
-        saved.preactivation, oracle.grouped_gemm(x, call["w1"], offsets, bias=call["bias1"]), offsets
-    )
-    slots = rows.flatten().ge(0).nonzero().flatten()
-    tokens, weights = torch.zeros_like(rows.flatten()), torch.zeros(270, device=backend.device)
-    tokens[rows.flatten()[slots]] = slots // 3
-    weights[rows.flatten()[slots]] = call["weights"].flatten()[slots]
-    assert saved.routing.dtype == torch.int32
-    assert_exact(saved.routing, torch.cat([offsets, rows.flatten(), tokens, weights.view(torch.int32)]))
+    x, offsets, _ = oracle.permute(call["x"], call["ids"], 6)
+    assert_exact(z, oracle.grouped_gemm(x, call["w1"], offsets, bias=call["bias1"]), offsets)
+    assert offsets[-1] < 270
+    assert not z[offsets[-1] :].any()
 
 
 @every_device
 def test_a_call_that_saves_is_sorted_and_in_one_chunk(backend):
     call = random_layer(backend.device, random_ids(1, 3, 6))
-    explanation = moiety.explain(moiety.fused_moe, **call, return_saved=True)
+    explanation = moiety.explain(moiety.fused_moe, **call, return_preactivation=True)
     assert [kernel.step for kernel in explanation.kernels] == ["sort", "up", "down", "combine"]
     check(backend, call)
     with raises(ValueError, "small_batch|saves nothing"):
-        moiety.fused_moe(**call, return_saved=True, tactic="small_batch")
+        moiety.fused_moe(**call, return_preactivation=True, tactic="small_batch")
     with raises(ValueError, "max_workspace_bytes is 20000; expected at least|all its tokens at once"):
-        moiety.fused_moe(**random_layer(backend.device), return_saved=True, max_workspace_bytes=20000)
+        moiety.fused_moe(**random_layer(backend.device), return_preactivation=True, max_workspace_bytes=20000)
 
 
 @every_device
 def test_a_call_that_saves_may_be_given_its_out(backend):
     call = random_layer(backend.device)
     out = torch.empty_like(call["x"])
-    result, saved = moiety.fused_moe(**call, out=out, return_saved=True)
+    result, z = moiety.fused_moe(**call, out=out, return_preactivation=True)
     assert result is out
-    assert isinstance(saved, moiety.Saved)
+    assert z.shape == (270, 144)
     assert_layer_close(out, oracle.fused_moe(**call))
 
 
@@ -149,6 +143,13 @@ def test_separate_weights_get_one_stacked_gradient(backend):
     gradients = check_exact(backend, call | {name: separated(call[name]) for name in ("w1", "w2")})
     assert gradients.w1.mT.is_contiguous()
     assert gradients.w2.mT.is_contiguous()
+
+
+@every_device
+def test_the_tables_of_separate_weights_are_uploaded(backend):
+    call = integer_layer(backend.device)
+    call["w2"] = separated(call["w2"])
+    assert steps(call, needs=("x",)) == ["sort", "upload", "dglu", "dx", "combine"]
 
 
 @pytest.mark.parametrize("orders", list(itertools.product(["row", "column", "odd"], repeat=2)), ids="-".join)
@@ -175,13 +176,13 @@ def test_dout_and_x_may_have_any_strides(backend, layout):
         "float32": dout.float(),
         "float32 columns": place(dout, FP32, backend.device, "column"),
     }[layout]
-    _, saved = moiety.fused_moe(**call, return_saved=True)
-    strided = call | {"x": place(call["x"], FP16, backend.device, "odd"), "dout": dout, "saved": saved}
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
+    strided = call | {"x": place(call["x"], FP16, backend.device, "odd"), "dout": dout, "preactivation": z}
     assert_all_exact(run_guarded(moiety.fused_moe_backward, backend.device, **strided), call, dout)
 
     kernels = {kernel.step: kernel for kernel in moiety.explain(moiety.fused_moe_backward, **strided).kernels}
     assert {"copy x", "convert dout" if dout.dtype == FP32 else "copy dout"} <= set(kernels)
-    usual = moiety.explain(moiety.fused_moe_backward, call["x"], **call, saved=saved).kernels
+    usual = moiety.explain(moiety.fused_moe_backward, call["x"], **call, preactivation=z).kernels
     assert all(kernels[kernel.step].family == kernel.family for kernel in usual)
 
 
@@ -261,9 +262,9 @@ def test_a_rank_of_an_expert_parallel_layer(backend):
 @every_family
 def test_fault_2_no_tokens_give_gradients_of_zeros(backend):
     call = integer_layer(backend.device, random_ids(0, 3, 6))
-    out, saved = forward(backend, call)
+    out, z = forward(backend, call)
     assert out.shape == (0, 136)
-    assert saved.routing.tolist() == [0] * 6
+    assert z.shape == (0, call["w1"].shape[1])
     gradients = check_exact(backend, call)
     assert gradients.w1.shape == call["w1"].shape
     assert not any(gradient.any() for gradient in gradients)
@@ -319,13 +320,13 @@ def test_nan_in_one_token_reaches_no_other_token_or_expert(backend):
 
 NEEDED_STEPS = {
     (): [],
-    ("x",): ["dglu", "dx", "combine"],
-    ("w1",): ["dglu", "d_w1"],
-    ("w2",): ["activate", "d_w2"],
-    ("weights",): ["dglu", "d_weights"],
-    ("bias1",): ["dglu", "d_bias1"],
-    ("bias2",): ["d_bias2"],
-    NAMES: ["dglu", "d_weights", "d_bias2", "d_w2", "d_bias1", "d_w1", "dx", "combine"],
+    ("x",): ["sort", "dglu", "dx", "combine"],
+    ("w1",): ["sort", "dglu", "d_w1"],
+    ("w2",): ["sort", "activate", "d_w2"],
+    ("weights",): ["sort", "dglu", "d_weights"],
+    ("bias1",): ["sort", "dglu", "d_bias1"],
+    ("bias2",): ["sort", "d_bias2"],
+    NAMES: ["sort", "dglu", "d_weights", "d_bias2", "d_w2", "d_bias1", "d_w1", "dx", "combine"],
 }
 
 
@@ -347,15 +348,15 @@ def test_every_choice_of_gradients(weight_on_input):
 
 
 @every_device
-def test_a_usual_layer_takes_six_steps_and_shares_their_workspace(backend):
+def test_a_usual_layer_takes_seven_steps_and_shares_their_workspace(backend):
     call = random_layer(backend.device, random_ids(512, 8, 6), hidden=256, width=128)
-    assert steps(call) == ["dglu", "d_weights", "d_w2", "d_w1", "dx", "combine"]
-    _, saved = moiety.fused_moe(**call, return_saved=True)
-    assert sum(array.nbytes for array in saved) == 4096 * (256 * 2 + 12) + 6 * 4
+    assert steps(call) == ["sort", "dglu", "d_weights", "d_w2", "d_w1", "dx", "combine"]
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
+    assert z.nbytes == 4096 * 256 * 2
     explanation = moiety.explain(
-        moiety.fused_moe_backward, call["x"], **call, saved=saved, needs=("x", "weights")
+        moiety.fused_moe_backward, call["x"], **call, preactivation=z, needs=("x", "weights")
     )
-    assert explanation.workspace_bytes <= 4096 * (256 + 256) * 2 + 1024
+    assert explanation.workspace_bytes <= 4096 * ((256 + 256) * 2 + 12) + 1024
 
 
 def quantized(call, form):
@@ -376,7 +377,7 @@ def test_gradients_flow_through_every_format(form):
 def test_gradients_flow_through_packed_weights(backend, form):
     call, values = quantized(random_layer(backend.device, hidden=264, width=200), form)
     check(backend, call, values=values)
-    assert steps(call) == ["dequantize", "dglu", "d_weights", "dequantize", "dx", "combine"]
+    assert steps(call) == ["sort", "dequantize", "dglu", "d_weights", "dequantize", "dx", "combine"]
 
 
 @every_device
@@ -416,8 +417,8 @@ def test_large_quantized_weights_are_dequantized_a_few_experts_at_a_time(backend
     )
     for name in ("x", "weights"):
         assert_gradient_close(getattr(gradients, name), expected[name], name)
-    _, saved = forward(backend, call)
-    assert moiety.explain(moiety.fused_moe_backward, dout, **call, saved=saved).workspace_bytes < 65 << 20
+    _, z = forward(backend, call)
+    assert moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z).workspace_bytes < 65 << 20
 
 
 @every_device
@@ -425,8 +426,8 @@ def test_under_an_sm_cap(backend):
     call = integer_layer(backend.device, random_ids(400, 3, 6))
     dout = sparse_like(call["x"])
     assert_all_exact(backward(backend, call, dout, max_sms=3), call, dout)
-    _, saved = forward(backend, call)
-    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, saved=saved, max_sms=3)
+    _, z = forward(backend, call)
+    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z, max_sms=3)
     assert all((kernel.blocks or 0) <= 3 for kernel in explanation.kernels)
 
 
@@ -438,8 +439,8 @@ def test_both_passes_in_a_graph_follow_new_routing():
     dout = sparse_like(call["x"])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        _, saved = moiety.fused_moe(**call, return_saved=True)
-        gradients = moiety.fused_moe_backward(dout, **call, saved=saved)
+        _, z = moiety.fused_moe(**call, return_preactivation=True)
+        gradients = moiety.fused_moe_backward(dout, **call, preactivation=z)
     for experts in (7, 1, 6):
         call["ids"].copy_(random_ids(900, 3, experts))
         graph.replay()
@@ -450,12 +451,12 @@ def test_both_passes_in_a_graph_follow_new_routing():
 def test_the_backward_pass_is_queued_on_the_current_stream():
     call = integer_layer("cuda")
     dout, later = sparse_like(call["x"]), sparse_like(call["x"])
-    _, saved = moiety.fused_moe(**call, return_saved=True)
-    moiety.fused_moe_backward(dout, **call, saved=saved)  # compiling would give the stream time to drain
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
+    moiety.fused_moe_backward(dout, **call, preactivation=z)  # compiling would give the stream time to drain
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         keep_busy()
-        gradients = moiety.fused_moe_backward(dout.copy_(later), **call, saved=saved)
+        gradients = moiety.fused_moe_backward(dout.copy_(later), **call, preactivation=z)
     torch.cuda.synchronize()
     assert_all_exact(gradients, call, later)
 
@@ -472,8 +473,8 @@ def test_other_array_libraries(library):
     }
     their_dout = theirs.pop("dout")
     theirs["w2"] = call["w2"].numpy()  # column-major whatever the library
-    _, saved = moiety.fused_moe(**theirs, return_saved=True)
-    gradients = moiety.fused_moe_backward(their_dout, **theirs, saved=saved, needs=NAMES[:-1])
+    _, z = moiety.fused_moe(**theirs, return_preactivation=True)
+    gradients = moiety.fused_moe_backward(their_dout, **theirs, preactivation=z, needs=NAMES[:-1])
     assert all(type(gradient) is type(their_dout) for gradient in gradients[:-1])
     ours = moiety.MoeGradients(*(None if g is None else torch.from_numpy(np.array(g)) for g in gradients))
     assert_all_exact(ours, call, dout, NAMES[:-1])
@@ -481,22 +482,13 @@ def test_other_array_libraries(library):
 
 def test_bad_arguments_are_refused_by_name():
     call = random_layer("cpu")
-    _, saved = moiety.fused_moe(**call, return_saved=True)
-    z, routing = saved
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
     for error, words, changes in [
         (ValueError, "dout has shape [89, 136]|[90, 136]", {"dout": call["x"][1:]}),
         (TypeError, "dout|int32", {"dout": call["x"].int()}),
-        (TypeError, "saved must be the pair|return_saved=True", {"saved": None}),
-        (ValueError, "preactivation has shape [269, 144]|[270, 144]", {"saved": (z[1:], routing)}),
-        (TypeError, "preactivation|float32|bfloat16", {"saved": (z.float(), routing)}),
-        (ValueError, "routing has shape [815]|[816]", {"saved": (z, routing[1:])}),
-        (ValueError, "routing|stride of 2", {"saved": (z, routing.repeat(2)[::2])}),
-        (ValueError, "routing[0] is -1|the forward call saved", {"saved": (z, torch.full_like(routing, -1))}),
-        (
-            ValueError,
-            "routing[300] is 90; expected 0 to 89",
-            {"saved": (z, routing.index_fill(0, torch.tensor(300), 90))},
-        ),
+        (TypeError, "preactivation|None", {"preactivation": None}),
+        (ValueError, "preactivation has shape [269, 144]|[270, 144]", {"preactivation": z[1:]}),
+        (TypeError, "preactivation|float32|bfloat16", {"preactivation": z.float()}),
         (ValueError, "needs must be|'ids'", {"needs": ("x", "ids")}),
         (TypeError, "needs must be a collection|str", {"needs": "x"}),
         (ValueError, "tactic must be a name or a triple", {"tactic": (None, None)}),
@@ -505,11 +497,11 @@ def test_bad_arguments_are_refused_by_name():
         (ValueError, "the workspace has 8 bytes", {"workspace": torch.empty(8, dtype=torch.uint8)}),
     ]:
         with raises(error, f"fused_moe_backward|{words}"):
-            moiety.fused_moe_backward(**call | {"dout": call["x"], "saved": saved} | changes)
+            moiety.fused_moe_backward(**call | {"dout": call["x"], "preactivation": z} | changes)
 
     frozen, _ = quantized(call, "fp8")
     with raises(TypeError, "x of a call that saves for a backward pass|float8_e4m3fn"):
-        moiety.fused_moe(**frozen | {"x": call["x"].to(torch.float8_e4m3fn)}, return_saved=True)
+        moiety.fused_moe(**frozen | {"x": call["x"].to(torch.float8_e4m3fn)}, return_preactivation=True)
 
 
 def group_sums(y, offsets):

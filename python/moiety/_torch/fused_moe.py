@@ -29,7 +29,7 @@ def _layer(inputs: tuple[Any, ...], activation: str) -> dict[str, Any]:
     f"({_INPUTS}, Tensor? x_scale, Tensor? hidden_scale, *, {_OPTIONS_SCHEMA}, bool save, "
     "float? x_scale_number, float? hidden_scale_number, ScalarType? out_dtype, bool fast_accumulation, "
     "bool batch_invariant, int? max_workspace_bytes, str? up_tactic, str? down_tactic) "
-    "-> (Tensor, Tensor, Tensor)"
+    "-> (Tensor, Tensor)"
 )
 def fused_moe(
     *inputs: Any,
@@ -41,8 +41,8 @@ def fused_moe(
     up_tactic: str | None,
     down_tactic: str | None,
     **options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and the two arrays of `Saved`, which are empty without `save`."""
+) -> tuple[Tensor, Tensor]:
+    """The result, and the pre-activation, which is empty without `save`."""
     x, x_scale, hidden_scale = inputs[0], *inputs[-2:]
     result: Any = moiety.fused_moe(
         **_layer(inputs[:-2], activation),
@@ -50,12 +50,10 @@ def fused_moe(
         hidden_scale=arguments.join_scale(hidden_scale, hidden_scale_number),
         out=None if out_dtype is None else x.new_empty(x.shape, dtype=out_dtype),
         tactic=(up_tactic, down_tactic),
-        return_saved=save,
+        return_preactivation=save,
         **options,
     )
-    if save:
-        return result[0], *result[1]
-    return result, result.new_empty(0), result.new_empty(0, dtype=torch.int32)
+    return result if save else (result, result.new_empty(0))
 
 
 @fused_moe.register_fake
@@ -63,14 +61,13 @@ def _(*inputs: Any, save: bool, out_dtype: torch.dtype | None, **options: Any) -
     x, w1, _w2, weights = inputs[:4]
     out = x.new_empty(x.shape, dtype=arguments.result_dtype(x, out_dtype))
     if not save:
-        return out, out.new_empty(0), out.new_empty(0, dtype=torch.int32)
-    slots, (experts, rows, _hidden) = weights.numel(), arguments.shape_of(w1)
-    return out, x.new_empty(slots, rows), x.new_empty(experts + 3 * slots, dtype=torch.int32)
+        return out, out.new_empty(0)
+    _experts, rows, _hidden = arguments.shape_of(w1)
+    return out, x.new_empty(weights.numel(), rows)
 
 
 @rules.operator(
-    f"(Tensor dout, {_INPUTS}, Tensor preactivation, Tensor routing, *, {_OPTIONS_SCHEMA}, str[] needs) "
-    "-> Tensor[]"
+    f"(Tensor dout, {_INPUTS}, Tensor preactivation, *, {_OPTIONS_SCHEMA}, str[] needs) -> Tensor[]"
 )
 def fused_moe_backward(
     dout: Tensor, *inputs: Any, activation: str, needs: list[str], **options: Any
@@ -78,8 +75,8 @@ def fused_moe_backward(
     """The gradients in `needs`."""
     gradients = moiety.fused_moe_backward(
         dout.to(inputs[0].dtype).contiguous(),  # an expanded gradient would take the slowest kernels
-        **_layer(inputs[:-2], activation),
-        saved=moiety.Saved(*inputs[-2:]),
+        **_layer(inputs[:-1], activation),
+        preactivation=inputs[-1],
         needs=needs,
         **options,
     )
@@ -96,8 +93,8 @@ def _setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: A
     if not keyword_only_inputs["save"]:
         raise ValueError("moiety::fused_moe needs save=True for a backward pass")
     ctx.options = {name: keyword_only_inputs[name] for name in _OPTIONS}
-    rules.keep_for_backward(ctx, *inputs[:-2], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    rules.keep_for_backward(ctx, *inputs[:-2], output[1])
+    ctx.mark_non_differentiable(output[1])
 
 
 def _backward(ctx: Any, dout: Tensor | None, *_: None) -> tuple[Any, ...]:
@@ -119,7 +116,7 @@ def call(given: dict[str, Any], grad: bool) -> Any:
     up_tactic, down_tactic = tactic if isinstance(tactic, list | tuple) else (tactic, tactic)
     if given["workspace"] is not None and len(given["workspace"]) > 0:
         cap = len(given["workspace"]) if cap is None else min(cap, len(given["workspace"]))
-    result, preactivation, routing = fused_moe(
+    result, preactivation = fused_moe(
         given["x"],
         arguments.pack_weights(given["w1"]),
         arguments.pack_weights(given["w2"]),
@@ -130,7 +127,7 @@ def call(given: dict[str, Any], grad: bool) -> Any:
         first_expert=given["first_expert"],
         weight_on_input=bool(given["weight_on_input"]),
         max_sms=given["max_sms"],
-        save=grad or bool(given["return_saved"]),
+        save=grad or bool(given["return_preactivation"]),
         x_scale_number=x_scale_number,
         hidden_scale_number=hidden_scale_number,
         out_dtype=None if out is None else out.dtype,
@@ -141,4 +138,4 @@ def call(given: dict[str, Any], grad: bool) -> Any:
         down_tactic=down_tactic,
     )
     result = arguments.deliver("fused_moe", result, out)
-    return (result, preactivation, routing) if given["return_saved"] else result
+    return (result, preactivation) if given["return_preactivation"] else result

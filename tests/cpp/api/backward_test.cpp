@@ -15,7 +15,6 @@ class LayerBackward : public ArraysTest {
   Backward after(moiety_fused_moe_args forward) {
     const int64_t tokens = forward.x->shape[0];
     forward.preactivation = floats({2 * tokens, 24});
-    forward.routing = ids({4 + 6 * tokens});
     run(forward);
     return {.dout = floats({tokens, 8}),
             .x = forward.x,
@@ -24,8 +23,7 @@ class LayerBackward : public ArraysTest {
             .ids = forward.ids,
             .weights = forward.weights,
             .activation = forward.activation,
-            .preactivation = forward.preactivation,
-            .routing = forward.routing};
+            .preactivation = forward.preactivation};
   }
 
   static void compute(const FusedMoeBackwardPlan& plan, const Backward& args) {
@@ -62,12 +60,12 @@ TEST_F(LayerBackward, GradientsMeetEulersIdentity) {
 TEST_F(LayerBackward, AForwardPlanDescribesWhatItSaves) {
   moiety_fused_moe_args args = layer();
   EXPECT_MENTIONS(refusal([&] { FusedMoePlan(args).output(1); }), "index is 1");
-  args.save = 1;
+  args.keep_preactivation = 1;
   const FusedMoePlan plan(args);
   EXPECT_EQ(shape_of(plan.output(1)), (Sizes{20, 24}));
-  EXPECT_EQ(shape_of(plan.output(2)), (Sizes{64}));
+  EXPECT_MENTIONS(refusal([&] { plan.output(2); }), "index is 2");
   EXPECT_MENTIONS(refusal([&] { run(plan, args); }), "preactivation is null");
-  args.save = 0;
+  args.keep_preactivation = 0;
   EXPECT_MENTIONS(refusal([&] { run(plan, args); }), "whether the preactivation is saved");
 }
 
@@ -138,7 +136,7 @@ TEST_F(LayerBackward, RefusesWhatCannotBeComputed) {
                   "d_bias2 is given, but bias2 is absent");
   EXPECT_MENTIONS(refused(&Backward::d_x, usual.dout), "d_x overlaps dout");
   EXPECT_MENTIONS(refused(&Backward::d_w1, usual.w1.stacked), "d_w1 overlaps w1");
-  EXPECT_MENTIONS(refused(&Backward::routing, nullptr), "routing is null");
+  EXPECT_MENTIONS(refused(&Backward::preactivation, nullptr), "preactivation is null");
 
   const QuantizedWeights frozen = QuantizedWeights::quantize({.w = usual.w2.stacked, .format = "int8"});
   Backward args = usual;

@@ -35,13 +35,13 @@ std::string family_of(const Plan& plan, const std::string& step) {
   return json.substr(first, json.find('"', first) - first);
 }
 
-TEST(BackwardPlan, SavesAtMost386MiB) {
+TEST(BackwardPlan, SavesOnly384MiB) {
   const ProfileBackend backend(named_profile("H100"));
   const FusedMoe forward(backend, kLayer, {});
   size_t bytes = 0;
   for (const auto& [type, shape] : forward.outputs().subspan(1))
     bytes += shape[0] * (shape.size() == 2 ? shape[1] : 1) * bytes_of(type);
-  EXPECT_LE(bytes, 386 * kMiB);
+  EXPECT_EQ(bytes, 384 * kMiB);
 }
 
 TEST(BackwardPlan, TakesTheTensorCoresOfEveryCard) {
@@ -55,8 +55,17 @@ TEST(BackwardPlan, TakesTheTensorCoresOfEveryCard) {
   }
 }
 
+TEST(BackwardPlan, SortsAndUploadsNothingForStackedWeights) {
+  for (const char* card : {"T4", "A100", "L40S", "H100"}) {
+    const ProfileBackend backend(named_profile(card));
+    const FusedMoeBackward backward(backend, kBackward, {});
+    EXPECT_LT(backward.explanation().find("\"sort\""), backward.explanation().find("\"dglu\"")) << card;
+    EXPECT_EQ(family_of(backward, "upload"), "absent") << card;
+  }
+}
+
 // dz takes 384 MiB and the rows of d_x 512 MiB. The rest shares the latter's room, but for the steps'
-// scratch.
+// scratch and the sort's 2 MiB.
 TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
   const ProfileBackend backend(named_profile("H100"));
   FusedMoeBackward::Problem problem = kBackward;
@@ -66,7 +75,7 @@ TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
   problem.gradients.w1 = problem.gradients.w2 = none;
   problem.layer.w1_codes = problem.layer.w2_codes = int4x2;
   const FusedMoeBackward frozen(backend, problem, {});
-  EXPECT_LE(frozen.workspace_bytes(), (384 + 512 + 64) * kMiB + 1024);
+  EXPECT_LE(frozen.workspace_bytes(), (384 + 512 + 64 + 2) * kMiB);
   EXPECT_EQ(family_of(frozen, "dglu"), "wgmma");
 }
 

@@ -51,7 +51,7 @@ def tactic_in_family(backend, explanation, steps):
 
 
 def forward(backend, call):
-    call = native(call) | {"return_saved": True}
+    call = native(call) | {"return_preactivation": True}
     explanation = moiety.explain(moiety.fused_moe, **call)
     tactic = tuple(tactic_in_family(backend, explanation, [step]) for step in ("up", "down"))
     return run_guarded(moiety.fused_moe, backend.device, **call, tactic=tactic)
@@ -59,7 +59,7 @@ def forward(backend, call):
 
 def backward(backend, call, dout, **options):
     """Both passes, in the back end's family."""
-    call = native(call) | options | {"dout": dout, "saved": forward(backend, call)[1]}
+    call = native(call) | options | {"dout": dout, "preactivation": forward(backend, call)[1]}
     explanation = moiety.explain(moiety.fused_moe_backward, **call)
     assert all((kernel.family == "cpu") == (backend.device == "cpu") for kernel in explanation.kernels)
     tactic = tuple(tactic_in_family(backend, explanation, steps) for steps in TACTIC_STEPS)
