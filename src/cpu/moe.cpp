@@ -68,8 +68,8 @@ void sort_slots(const SortParams& p) {
   if (!p.zero_tail) return;
   for (i32 row = slots.experts > 0 ? p.offsets[slots.experts - 1] : 0; row < slots.tokens * slots.top_k;
        ++row) {
-    p.token_of_row[row] = 0;
-    p.weight_of_row[row] = 0;
+    if (p.token_of_row != nullptr) p.token_of_row[row] = 0;
+    if (p.weight_of_row != nullptr) p.weight_of_row[row] = 0;
   }
 }
 
