@@ -128,7 +128,7 @@ std::string why_not_wgmma(const wgmma::Tactic& kernel, const GemmProblem& proble
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
   if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)
-    return "has too few registers for a preactivation";
+    return "takes no preactivation, for want of registers";
   if (kernel.max_tokens > 128) {  // the sums then leave few registers
     if (operand_tile::promotes(problem.spec)) return "needs fast accumulation";
     if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
@@ -151,7 +151,7 @@ std::string why_not_mma(const mma::Tactic& kernel, const GemmProblem& problem, c
     const bool adds_zeros = form.zeros != DType::none && form.zeros != DType::int16;
     const bool holds_bytes = !device.has_async_copy() && !is_paired(problem.spec.codes);
     if (kernel.max_tokens > (holds_bytes ? 32 : 64) && (holds_bytes || adds_zeros))
-      return "has too few registers for this format";
+      return "needs more registers for this format than there are";
   }
   if (problem.spec.codes != DType::none && problem.k % kVectorLength != 0)
     return "needs rows of x that are a multiple of 16 bytes";

@@ -196,7 +196,8 @@ TEST(Fit, AGemmThatRequantizesFitsWhereverItIsOffered) {
   for (const DeviceProfile& card : cards()) {
     for (GemmProblem problem : quantized_sweep(card, DType::bf16, 1024, 512)) {
       problem.spec.requantizes = true;
-      EXPECT_EQ(has_tensor_cores_for(problem, card, ""), card.has_wgmma() && problem.spec.gather)
+      EXPECT_EQ(has_tensor_cores_for(problem, card, ""),
+                card.has_wgmma() && problem.spec.gather && problem.spec.form.is_fp8())
           << card.name;
       for (const Tactic& tactic : list_tactics(problem, card))
         ASSERT_TRUE(tactic.refused() ? testing::AssertionSuccess() : can_launch(tactic, problem, card));
