@@ -88,12 +88,15 @@ CUkernel Device::load(const std::string& image, const std::string& entry, Shared
 
   const Scope scope(*this);
   const RelaxedCapture relaxed;
-  CUlibrary library = nullptr;
+  if (!libraries_.contains(&image)) {
+    CUlibrary library = nullptr;
+    check(driver().cuLibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "load a kernel");
+    libraries_[&image] = library;
+  }
   CUkernel kernel = nullptr;
   CUfunction function = nullptr;
-  check(driver().cuLibraryLoadData(&library, image.data(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "load a kernel");
-  check(driver().cuLibraryGetKernel(&kernel, library, entry.c_str()), "find a kernel");
+  check(driver().cuLibraryGetKernel(&kernel, libraries_[&image], entry.c_str()), "find a kernel");
   const auto reserve = [&](CUfunction_attribute attribute, int value) {
     check(driver().cuKernelSetAttribute(attribute, value, kernel, device_),
           "reserve a kernel's shared memory");

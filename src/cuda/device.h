@@ -53,6 +53,7 @@ class Device {
   CUcontext primary_context_ = nullptr;
   DeviceProfile profile_;
   mutable std::mutex mutex_;
+  mutable std::map<const std::string*, CUlibrary> libraries_;  // by image
   mutable std::map<std::pair<const std::string*, std::string>, CUkernel> kernels_;
 };
 

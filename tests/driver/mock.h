@@ -1,0 +1,48 @@
+// A mock of the CUDA driver and of NVRTC, so that the host's half of the GPU back end runs with no GPU. It
+// computes nothing. It refuses what cuda.h says that the driver refuses, and keeps a record of the rest.
+//
+// A kernel's image is its target and its configuration, as text. Device memory is host memory.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "src/plan/device.h"
+
+namespace moiety::mock {
+
+struct Launch {
+  std::string entry;
+  const std::string* image;
+  unsigned blocks, threads, shared_bytes;
+
+  bool operator==(const Launch&) const = default;
+};
+
+// What a stream handle points at. Only one thread may use it at a time.
+struct Stream {
+  std::vector<Launch> launches;
+  bool capturing = false;
+};
+
+// What is held on one GPU.
+struct Holdings {
+  size_t bytes = 0;
+  int libraries = 0;
+
+  bool operator==(const Holdings&) const = default;
+};
+
+// Returns the new GPU's index. Moiety has loaded nothing on it yet.
+int add_gpu(const DeviceProfile& card);
+Holdings holdings(int gpu);
+
+// This thread's calls to the driver since it last asked, by name.
+std::vector<std::string> take_calls();
+// Of this thread's calls that can fail, the one after the next `count` runs out of memory. -1 means none.
+void run_out_of_memory_after(int count);
+// How many contexts this thread has pushed and not popped.
+size_t pushed_contexts();
+
+}  // namespace moiety::mock
