@@ -211,3 +211,13 @@ def test_a_programs_first_call_may_be_compiled():
         print(route(torch.eye(3)).flatten().tolist())
     """)
     assert printed == "[0, 1, 2]"
+
+
+def test_only_a_call_that_is_intercepted_pays_for_the_dispatcher():
+    call, _ = leaves_of(layer("cpu"))
+    assert moiety.fused_moe(**call).grad_fn.name() == "MoietyFusedMoeBackward"
+    on_meta = {name: value.to("meta") if torch.is_tensor(value) else value for name, value in call.items()}
+    assert moiety.fused_moe(**on_meta).is_meta
+    with Recorder() as recorder:
+        moiety.fused_moe(**call).sum().backward()
+    assert len(recorder.calls) == 2

@@ -10,7 +10,7 @@ from moiety._arrays.library import Library, T, type_name
 from moiety._arrays.torch_autocast import autocast
 
 
-def _has_dispatch_mode() -> bool:
+def has_dispatch_mode() -> bool:
     """Whether a mode, such as that of fake tensors or of torch.export, waits to see operators."""
     return torch._C._len_torch_dispatch_stack() > 0 and not torch._C._dispatch_tls_is_dispatch_key_excluded(
         torch._C.DispatchKey.Python
@@ -25,7 +25,7 @@ class Torch(Library):
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(f"{operation.name}: torch.jit.trace cannot record this call; use a CUDA graph")
         arguments = autocast(operation.name, arguments)
-        grad, has_mode = self.torch_table.records_grad(arguments), _has_dispatch_mode()
+        grad, has_mode = self.torch_table.records_grad(arguments), has_dispatch_mode()
         if grad or has_mode:
             from moiety._torch import recorded
 

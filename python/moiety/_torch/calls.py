@@ -35,10 +35,12 @@ def items_of(value: Any) -> list[Any]:
 
 def obstacle(name: str, given: dict[str, Any], grad: bool) -> str | None:
     """What keeps the operators from taking this call, if anything does. With `grad`, autograd records it."""
-    for argument, value in given.items():
-        for item in items_of(value):
-            if item is not None and not isinstance(item, _PLAIN) and hasattr(item, "__dlpack__"):
-                return f"{argument} is not a torch tensor"
+    items = [
+        (argument, item) for argument, value in given.items() if value is not None for item in items_of(value)
+    ]
+    for argument, item in items:
+        if not isinstance(item, _PLAIN) and hasattr(item, "__dlpack__"):
+            return f"{argument} is not a torch tensor"
     out = given.get("out")
     if given.get("accumulate") and (grad or out is None):
         return "accumulate is set"
@@ -48,8 +50,11 @@ def obstacle(name: str, given: dict[str, Any], grad: bool) -> str | None:
         return "x is quantized"
     if name == "MoE" and given["layer"].batch_invariant and not grad:
         return "the layer is batch-invariant"
-    for argument, value in given.items() if grad else ():
-        trained = [item for item in items_of(value) if isinstance(item, Tensor) and item.requires_grad]
-        if trained and (argument in _CONSTANTS or trained[0].dtype not in FLOATS):
+    for argument, item in items if grad else ():
+        if (
+            isinstance(item, Tensor)
+            and item.requires_grad
+            and (argument in _CONSTANTS or item.dtype not in FLOATS)
+        ):
             return f"{argument} requires grad"
     return None

@@ -7,11 +7,12 @@ from torch import Tensor
 
 import moiety
 from moiety._torch import arguments, rules
+from moiety._torch.operator import operator
 
 _DIFFERENTIABLE = ("y", "weights")
 
 
-@rules.operator("(Tensor y, Tensor weights, Tensor rows, *, ScalarType? out_dtype, int? max_sms) -> Tensor")
+@operator("(Tensor y, Tensor weights, Tensor rows, *, ScalarType? out_dtype, int? max_sms) -> Tensor")
 def combine(
     y: Tensor, weights: Tensor, rows: Tensor, *, out_dtype: torch.dtype | None, max_sms: int | None
 ) -> Tensor:
@@ -24,7 +25,7 @@ def _(y: Tensor, weights: Tensor, rows: Tensor, *, out_dtype: torch.dtype | None
     return y.new_empty(rows.shape[0], y.shape[1], dtype=out_dtype)
 
 
-@rules.operator("(Tensor dout, Tensor y, Tensor weights, Tensor rows, *, str[] needs) -> Tensor[]")
+@operator("(Tensor dout, Tensor y, Tensor weights, Tensor rows, *, str[] needs) -> Tensor[]")
 def combine_backward(
     dout: Tensor, y: Tensor, weights: Tensor, rows: Tensor, *, needs: list[str]
 ) -> list[Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 import moiety
 from moiety._torch import arguments, rules
+from moiety._torch.operator import operator
 
 _DIFFERENTIABLE = ("x", "w1", "w2", "weights", "bias1", "bias2")
 # What both passes take.
@@ -25,7 +26,7 @@ def _layer(inputs: tuple[Any, ...], activation: str) -> dict[str, Any]:
     return layer | {"activation": arguments.unpack_activation(activation)}
 
 
-@rules.operator(
+@operator(
     f"({_INPUTS}, Tensor? x_scale, Tensor? hidden_scale, *, {_OPTIONS_SCHEMA}, bool save, "
     "float? x_scale_number, float? hidden_scale_number, ScalarType? out_dtype, bool fast_accumulation, "
     "bool batch_invariant, int? max_workspace_bytes, str? up_tactic, str? down_tactic) "
@@ -66,9 +67,7 @@ def _(*inputs: Any, save: bool, out_dtype: torch.dtype | None, **options: Any) -
     return out, x.new_empty(weights.numel(), rows)
 
 
-@rules.operator(
-    f"(Tensor dout, {_INPUTS}, Tensor preactivation, *, {_OPTIONS_SCHEMA}, str[] needs) -> Tensor[]"
-)
+@operator(f"(Tensor dout, {_INPUTS}, Tensor preactivation, *, {_OPTIONS_SCHEMA}, str[] needs) -> Tensor[]")
 def fused_moe_backward(
     dout: Tensor, *inputs: Any, activation: str, needs: list[str], **options: Any
 ) -> list[Tensor]:

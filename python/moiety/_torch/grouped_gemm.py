@@ -8,11 +8,12 @@ from torch import Tensor
 import moiety
 from moiety._torch import arguments, rules
 from moiety._torch.activation_gradient import activation_gradient
+from moiety._torch.operator import operator, without_autocast
 
 _DIFFERENTIABLE = ("x", "w", "bias", "row_bias", "alpha", "row_scale")
 
 
-@rules.operator(
+@operator(
     "(Tensor x, Tensor[] w, Tensor? bias, Tensor? row_bias, Tensor? alpha, Tensor? row_scale, "
     "Tensor offsets, Tensor? x_scale, *, bool save, str activation, float? alpha_number, "
     "float? x_scale_number, ScalarType? out_dtype, bool fast_accumulation, str? tactic, int? max_sms) "
@@ -76,7 +77,7 @@ def _weight_gradient(
     return torch.mul(dw, alpha, out=arguments.empty_gradient(w))
 
 
-@rules.operator(
+@operator(
     "(Tensor dy, Tensor x, Tensor[] w, Tensor? alpha, Tensor? row_scale, Tensor offsets, "
     "Tensor preactivation, *, str[] needs, str activation, float? alpha_number, int? max_sms) -> Tensor[]"
 )
@@ -116,7 +117,7 @@ def grouped_gemm_backward(
 
     if "x" in needs and w[0].dtype == x.dtype:
         transposed = arguments.unpack_weights([tensor.mT for tensor in w])
-        with rules.without_autocast():
+        with without_autocast():
             found["x"] = moiety.grouped_gemm(dz, transposed, offsets, alpha=factor, max_sms=max_sms)
     elif "x" in needs:
         found["x"] = through_weights(factor).d_preactivation

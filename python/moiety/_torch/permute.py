@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 import moiety
-from moiety._torch import rules
+from moiety._torch.operator import operator
 
 
-@rules.operator("(Tensor x, Tensor ids, *, int num_experts, int? max_sms) -> (Tensor, Tensor, Tensor)")
+@operator("(Tensor x, Tensor ids, *, int num_experts, int? max_sms) -> (Tensor, Tensor, Tensor)")
 def permute(x: Tensor, ids: Tensor, **options: Any) -> tuple[Tensor, ...]:
     return tuple(moiety.permute(x, ids, **options))
 

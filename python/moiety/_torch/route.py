@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 import moiety
-from moiety._torch import rules
+from moiety._torch.operator import operator
 
 _OPTIONS = {"score": "str", "renormalize": "bool", "scale": "float", "max_sms": "int?"}  # of both passes
 _OPTIONS_SCHEMA = ", ".join(f"{kind} {name}" for name, kind in _OPTIONS.items())
 
 
-@rules.operator(
+@operator(
     f"(Tensor logits, Tensor? bias, *, int top_k, int groups, int top_groups, {_OPTIONS_SCHEMA}) "
     "-> (Tensor, Tensor)"
 )
@@ -28,7 +28,7 @@ def _(logits: Tensor, bias: Tensor | None, *, top_k: int, **options: Any) -> tup
     return logits.new_empty(shape, dtype=torch.float32), logits.new_empty(shape, dtype=torch.int32)
 
 
-@rules.operator(f"(Tensor d_weights, Tensor logits, Tensor ids, *, {_OPTIONS_SCHEMA}) -> Tensor")
+@operator(f"(Tensor d_weights, Tensor logits, Tensor ids, *, {_OPTIONS_SCHEMA}) -> Tensor")
 def route_backward(d_weights: Tensor, logits: Tensor, ids: Tensor, **options: Any) -> Tensor:
     d_logits: Tensor = moiety.route_backward(d_weights, logits, ids, **options)
     return d_logits

@@ -7,11 +7,11 @@ from torch import Tensor
 
 import moiety
 from moiety._arrays.torch_autocast import FLOATS
-from moiety._torch import rules
+from moiety._torch.operator import operator
 from moiety.compat._forms import count_groups, even_offsets, no_autocast, require_tensors, row_major
 
 
-@rules.operator("(Tensor a, Tensor b, Tensor offsets, *, ScalarType out_dtype) -> Tensor")
+@operator("(Tensor a, Tensor b, Tensor offsets, *, ScalarType out_dtype) -> Tensor")
 def grouped_outer(a: Tensor, b: Tensor, offsets: Tensor, *, out_dtype: torch.dtype) -> Tensor:
     """`grouped_wgrad`, with a backward pass."""
     result: Tensor = moiety.grouped_wgrad(a, b, offsets, out_dtype=out_dtype)
