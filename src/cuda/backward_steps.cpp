@@ -24,50 +24,6 @@ class ColumnSums final : public PlainStep<ColumnSumParams> {
   ColumnSumProblem planned_;
 };
 
-class RowSums final : public PlainStep<RowSumParams> {
- public:
-  RowSums(const Device& device, const RowSumProblem& problem)
-      : PlainStep(device, row_sums_source(problem.spec), launch_shape(problem, device.profile())),
-        planned_(problem) {}
-
-  void run(const RowSumParams& params, Stream stream) const override {
-    const RowSumProblem problem{planned_.spec, params.slot_count(), planned_.max_sms};
-    launch(launch_shape(problem, profile()), &params, stream);
-  }
-
- private:
-  RowSumProblem planned_;
-};
-
-class RouteGradient final : public PlainStep<RouteGradientParams> {
- public:
-  RouteGradient(const Device& device, const RouteGradientProblem& problem)
-      : PlainStep(device, route_gradient_source(), launch_shape(problem, device.profile())),
-        max_sms_(problem.max_sms) {}
-
-  void run(const RouteGradientParams& params, Stream stream) const override {
-    launch(launch_shape(RouteGradientProblem{params.tokens, max_sms_}, profile()), &params, stream);
-  }
-
- private:
-  int max_sms_;
-};
-
-class Dequantize final : public PlainStep<dequantize::Params> {
- public:
-  Dequantize(const Device& device, const DequantizeStepProblem& problem)
-      : PlainStep(device, dequantize_source(), launch_shape(problem, device.profile())),
-        max_sms_(problem.max_sms) {}
-
-  void run(const dequantize::Params& params, Stream stream) const override {
-    const DequantizeStepProblem problem{params.experts, params.n, params.k, max_sms_};
-    launch(launch_shape(problem, profile()), &params, stream);
-  }
-
- private:
-  int max_sms_;
-};
-
 }  // namespace
 
 std::unique_ptr<Step<ColumnSumParams>> make_column_sums(const Device& device,
@@ -76,17 +32,21 @@ std::unique_ptr<Step<ColumnSumParams>> make_column_sums(const Device& device,
 }
 
 std::unique_ptr<Step<RowSumParams>> make_row_sums(const Device& device, const RowSumProblem& problem) {
-  return std::make_unique<RowSums>(device, problem);
+  return make_sized<RowSumParams>(device, row_sums_source(problem.spec), problem,
+                                  [](auto& call, const auto& p) { call.slots = p.slot_count(); });
 }
 
 std::unique_ptr<Step<RouteGradientParams>> make_route_gradient(const Device& device,
                                                                const RouteGradientProblem& problem) {
-  return std::make_unique<RouteGradient>(device, problem);
+  return make_sized<RouteGradientParams>(device, route_gradient_source(), problem,
+                                         [](auto& call, const auto& p) { call.tokens = p.tokens; });
 }
 
 std::unique_ptr<Step<dequantize::Params>> make_dequantize(const Device& device,
                                                           const DequantizeStepProblem& problem) {
-  return std::make_unique<Dequantize>(device, problem);
+  return make_sized<dequantize::Params>(device, dequantize_source(), problem, [](auto& call, const auto& p) {
+    call.experts = p.experts, call.n = p.n, call.k = p.k;
+  });
 }
 
 }  // namespace moiety::cuda

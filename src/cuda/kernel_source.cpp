@@ -71,7 +71,7 @@ KernelSource source_of(GemmSpec spec, const simt::Tactic& tactic) {
                         constant(spec) + constant("simt::Tactic kTactic", max_tokens, blocks_per_sm))};
 }
 
-// The kernels take their operands' storage as given, so one serves them all.
+// The planner has checked the storage of dy and x, so one kernel serves every kind.
 std::string constant(const WgradSpec& spec) {
   const auto& [input, output, gathered, accumulate, dy, x, out] = spec;
   return constant("WgradSpec kSpec", input, output, gathered, accumulate, Storage::strided, Storage::strided,

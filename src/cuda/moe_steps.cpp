@@ -14,22 +14,6 @@ KernelSource under_cap(int max_sms, const Device& device, KernelSource source) {
   return source;
 }
 
-class Route final : public PlainStep<RouteParams> {
- public:
-  Route(const Device& device, const RouteProblem& problem)
-      : PlainStep(device, route_source(problem.experts), launch_shape(problem, device.profile()),
-                  {launch_shape(problem, device.profile()).shared_bytes}),
-        max_sms_(problem.max_sms) {}
-
-  void run(const RouteParams& params, Stream stream) const override {
-    launch(launch_shape(RouteProblem{params.tokens, params.router.experts, max_sms_}, profile()), &params,
-           stream);
-  }
-
- private:
-  int max_sms_;
-};
-
 class Sort final : public PlainStep<SortParams> {
  public:
   // Plans share a loaded kernel, so it is allowed the shared memory of the largest.
@@ -52,53 +36,6 @@ class Sort final : public PlainStep<SortParams> {
 
  private:
   int max_sms_;
-};
-
-class Spread final : public PlainStep<SpreadParams> {
- public:
-  Spread(const Device& device, const SpreadProblem& problem)
-      : PlainStep(device, under_cap(problem.max_sms, device, spread_source(problem.spec)),
-                  launch_shape(problem, device.profile())),
-        planned_(problem) {}
-
-  void run(const SpreadParams& params, Stream stream) const override {
-    const SpreadProblem problem{planned_.spec, params.tokens * params.top_k, planned_.max_sms};
-    launch(launch_shape(problem, profile()), &params, stream);
-  }
-
- private:
-  SpreadProblem planned_;
-};
-
-class Recode final : public PlainStep<recode::Params> {
- public:
-  Recode(const Device& device, const RecodeProblem& problem)
-      : PlainStep(device, recode_source(problem.spec), launch_shape(problem, device.profile())),
-        planned_(problem) {}
-
-  void run(const recode::Params& params, Stream stream) const override {
-    const RecodeProblem problem{planned_.spec, params.rows, params.columns, planned_.max_sms};
-    launch(launch_shape(problem, profile()), &params, stream);
-  }
-
- private:
-  RecodeProblem planned_;
-};
-
-class Combine final : public PlainStep<CombineParams> {
- public:
-  Combine(const Device& device, const CombineProblem& problem)
-      : PlainStep(device, under_cap(problem.max_sms, device, combine_source(problem.spec)),
-                  launch_shape(problem, device.profile())),
-        planned_(problem) {}
-
-  void run(const CombineParams& params, Stream stream) const override {
-    const CombineProblem problem{planned_.spec, params.tokens, params.columns, planned_.max_sms};
-    launch(launch_shape(problem, profile()), &params, stream);
-  }
-
- private:
-  CombineProblem planned_;
 };
 
 // Calls with fewer tokens keep the planned launch.
@@ -138,7 +75,8 @@ class Upload final : public PlainStep<UploadParams> {
 }  // namespace
 
 std::unique_ptr<Step<RouteParams>> make_route(const Device& device, const RouteProblem& problem) {
-  return std::make_unique<Route>(device, problem);
+  return make_sized<RouteParams>(device, route_source(problem.experts), problem,
+                                 [](auto& call, const auto& p) { call.tokens = p.tokens; });
 }
 
 std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
@@ -151,15 +89,21 @@ std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProb
 }
 
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem) {
-  return std::make_unique<Spread>(device, problem);
+  return make_sized<SpreadParams>(device, under_cap(problem.max_sms, device, spread_source(problem.spec)),
+                                  problem,
+                                  [](auto& call, const auto& p) { call.slots = p.tokens * p.top_k; });
 }
 
 std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem) {
-  return std::make_unique<Recode>(device, problem);
+  return make_sized<recode::Params>(
+      device, recode_source(problem.spec), problem,
+      [](auto& call, const auto& p) { call.rows = p.rows, call.columns = p.columns; });
 }
 
 std::unique_ptr<Step<CombineParams>> make_combine(const Device& device, const CombineProblem& problem) {
-  return std::make_unique<Combine>(device, problem);
+  return make_sized<CombineParams>(
+      device, under_cap(problem.max_sms, device, combine_source(problem.spec)), problem,
+      [](auto& call, const auto& p) { call.tokens = p.tokens, call.columns = p.columns; });
 }
 
 std::unique_ptr<Step<UploadParams>> make_upload(const Device& device, size_t typical_bytes) {

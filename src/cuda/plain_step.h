@@ -32,4 +32,32 @@ class PlainStep : public Step<Params> {
   Kernel kernel_;
 };
 
+// One whose grid follows the size of each call. `resize(problem, params)` turns the planned problem into that
+// call's.
+template <class Params, class Problem, class Resize>
+class SizedStep final : public PlainStep<Params> {
+ public:
+  SizedStep(const Device& device, const KernelSource& source, const Problem& problem)
+      : SizedStep(device, source, problem, launch_shape(problem, device.profile())) {}
+
+  void run(const Params& params, Stream stream) const override {
+    Problem problem = problem_;
+    Resize()(problem, params);
+    this->launch(launch_shape(problem, this->profile()), &params, stream);
+  }
+
+ private:
+  SizedStep(const Device& device, const KernelSource& source, const Problem& problem,
+            const LaunchShape& planned)
+      : PlainStep<Params>(device, source, planned, {planned.shared_bytes}), problem_(problem) {}
+
+  Problem problem_;
+};
+
+template <class Params, class Problem, class Resize>
+std::unique_ptr<Step<Params>> make_sized(const Device& device, const KernelSource& source,
+                                         const Problem& problem, Resize /*resize*/) {
+  return std::make_unique<SizedStep<Params, Problem, Resize>>(device, source, problem);
+}
+
 }  // namespace moiety::cuda

@@ -5,7 +5,6 @@
 
 #include "src/plan/cost.h"
 #include "src/plan/named.h"
-#include "src/support/error.h"
 
 namespace moiety {
 namespace {
@@ -27,11 +26,7 @@ bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& devic
 
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
   const std::vector<Tactic> tactics = list_tactics(problem, device);
-  const Tactic& tactic = name.empty() ? fastest(tactics) : named_tactic(tactics, name);
-  if (tactic.refused()) {
-    fail(MOIETY_BAD_VALUE, "tactic '", tactic.report.name, "' cannot run this problem: it ",
-         tactic.report.refused);
-  }
+  const Tactic& tactic = named_tactic(tactics, name.empty() ? fastest(tactics).report.name : name);
   // With one wave there is nothing to share out. The simt family always takes turns.
   const bool wants_counter =
       !std::holds_alternative<simt::Tactic>(tactic.kernel) && estimate(problem, tactic, device).waves > 1;

@@ -5,6 +5,7 @@
 
 #include "kernels/common/small_batch_plan.h"
 #include "src/plan/planner.h"
+#include "src/plan/refusals.h"
 #include "src/support/error.h"
 
 namespace moiety {
@@ -37,8 +38,7 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
   if (gemm.batch_invariant) return "is not batch-invariant";
   if (gemm.spec.preactivation != DType::none) return "keeps no preactivation";
   if (problem.tokens > kMaxTokens) return concat("takes at most ", kMaxTokens, " tokens");
-  if (gemm.spec.codes != DType::none && gemm.spec.form.arrangement == Arrangement::plain)
-    return "needs finite scales for runs of 16 columns or a multiple, with no act-order";
+  if (std::string reason = why_not_arranged(gemm); !reason.empty()) return reason;
   if (gemm.spec.form.is_packed() && is_gated(gemm.spec.activation) && gemm.columns() % packed::kRows != 0)
     return "needs a multiple of 8 gates";
   if (bytes_of(gemm.spec.input) != kElementBytes) return "needs bfloat16 or float16 inputs";

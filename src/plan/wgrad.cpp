@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "src/plan/named.h"
+#include "src/plan/refusals.h"
 
 namespace moiety {
 namespace {
@@ -22,10 +23,8 @@ std::pair<i32, i32> extents_of(const WgradProblem& problem) {
 }
 
 std::string why_not_tensor_cores(const WgradSpec& spec, const DeviceProfile& device) {
-  if (!device.has_mma()) return concat("needs compute capability 7.5 or later; ", device.name, " is older");
+  if (std::string reason = why_no_mma(spec.input, device); !reason.empty()) return reason;
   if (spec.input == DType::fp32) return "needs bfloat16 or float16 inputs";
-  if (spec.input == DType::bf16 && !device.has_bf16_mma())
-    return concat("needs float16 inputs on ", device.name);
   if (spec.dy_storage != Storage::row_major || spec.x_storage != Storage::row_major)
     return "needs contiguous rows of dy and x on 16-byte boundaries";
   return {};
@@ -33,7 +32,7 @@ std::string why_not_tensor_cores(const WgradSpec& spec, const DeviceProfile& dev
 
 std::string why_not_wgmma(const WgradProblem& problem, const DeviceProfile& device) {
   constexpr i32 kMostExtent = WgmmaTactic::kTileM * 0xfff0;  // a task has 16 bits for each of its places
-  if (!device.has_wgmma()) return concat("needs compute capability 9.0; ", device.name, " has no wgmma");
+  if (std::string reason = why_no_wgmma(device); !reason.empty()) return reason;
   const auto [m, n] = extents_of(problem);
   if (m % kVectorLength != 0)
     return concat("needs rows of ", swaps(problem.spec) ? "x" : "dy", " that are a multiple of 16 bytes");
