@@ -52,13 +52,17 @@ def label(row: Mapping[str, Any]) -> str:
 
 
 def regime(row: Mapping[str, Any]) -> str:
-    if row["suite"] == "gemm":
-        return "one GEMM"
-    if row["suite"] == "train":
-        return "bf16 layer, forward and backward"
-    return f"{row['suite']} layer, " + next(
-        name for name, most in LAYER_REGIMES.items() if row["tokens"] <= most
-    )
+    """Each file of workloads has its own means."""
+    suite, workloads = row["suite"], row.get("workloads")
+    if suite == "gemm":
+        name = "one GEMM"
+    elif suite == "train":
+        name = "bf16 layer, forward and backward"
+    else:
+        name = f"{suite} layer, " + next(
+            size for size, most in LAYER_REGIMES.items() if row["tokens"] <= most
+        )
+    return f"{name} ({workloads})" if workloads else name
 
 
 def best_peer(times: Mapping[str, Any]) -> Peer | None:
@@ -129,6 +133,13 @@ def regime_lines(cases: list[Case]) -> Iterable[str]:
             yield f"  {title:28}{mean:>6} in {len(values):2} cases; worst {least:>5}, {worst}"
 
 
+def loss_lines(cases: list[Case]) -> Iterable[str]:
+    for case in cases:
+        for peer, when in ((case.best, "in this run"), (case.recorded, "as recorded")):
+            if peer and peer.us < case.moiety_us:
+                yield f"  {case.label}: {speedup(case, peer):.3f}x {peer.name} {when}"
+
+
 def error_lines(suite: str, rows: list[dict[str, Any]]) -> Iterable[str]:
     for key, oracle in ERRORS.items():
         errors = {label(row): row[key]["moiety"] for row in rows if "moiety" in row.get(key, {})}
@@ -161,6 +172,9 @@ def summary(run: Run) -> str:
             lines += [name, *regime_lines([case for case in run.cases if case.regime == name])]
         rows = [row for row in run.rows if row["suite"] == suite]
         lines += [*train_lines(rows), *error_lines(suite, rows)]
+    compared = sum(1 for case in run.cases if case.best or case.recorded)
+    lines += [f"Where a peer is faster, of {compared} cases that have one:"]
+    lines += list(loss_lines(run.cases)) or ["  nowhere"]
     for row in run.rows:
         lines += [f"{name} FAILED on {label(row)}: {why}" for name, why in row.get("failed", {}).items()]
     return "\n".join(lines)
@@ -178,22 +192,33 @@ def markdown(run: Run) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in table)
 
 
-def plot(run: Run, path: Path, suite: str) -> None:
-    """The layer's share of the floor against the number of tokens, a line for each model."""
+def plot(run: Run, path: Path) -> None:
+    """The share of the floor against the tokens: a panel for each layer suite, and a line for each model."""
+    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 4), layout="constrained")
-    axes = figure.subplots()
-    layers = [row for row in run.rows if row["suite"] == suite and "moiety" in row["us"]]
-    for model, group in groupby(layers, lambda row: row["model"]):
-        rows = list(group)
-        shares = [100 * run.floor_us(row) / row["us"]["moiety"] for row in rows]
-        axes.plot([row["tokens"] for row in rows], shares, ".-", label=model)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set(title=run.ceilings["card"], xlabel="tokens", ylabel="share of the floor (%)")
-    axes.grid(alpha=0.3)
-    axes.legend(frameon=False, ncols=2)
+    layers = [row for row in run.rows if row["suite"] not in ("gemm", "train") and "moiety" in row["us"]]
+    suites, models = (list(dict.fromkeys(row[key] for row in layers)) for key in ("suite", "model"))
+    columns = min(len(suites), 2)
+    figure = Figure(figsize=(4 + 4 * columns, 1 + 3 * math.ceil(len(suites) / columns)), layout="constrained")
+    colours = colormaps["tab10" if len(models) <= 10 else "tab20"]
+    lines = {}
+    for place, suite in enumerate(suites, 1):
+        axes = figure.add_subplot(math.ceil(len(suites) / columns), columns, place)
+        for model, group in groupby(
+            (row for row in layers if row["suite"] == suite), lambda row: row["model"]
+        ):
+            rows = list(group)
+            shares = [100 * run.floor_us(row) / row["us"]["moiety"] for row in rows]
+            [lines[model]] = axes.plot(
+                [row["tokens"] for row in rows], shares, ".-", color=colours(models.index(model))
+            )
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:.0f}")
+        axes.set(title=suite, xlabel="tokens", ylabel="share of the floor (%)")
+        axes.grid(alpha=0.3)
+    figure.suptitle(run.ceilings["card"])
+    figure.legend(list(lines.values()), list(lines), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
 
 
@@ -204,11 +229,10 @@ def main() -> None:
     parser.add_argument(
         "--plot", type=Path, help="also draw the layer's share of the floor; needs matplotlib"
     )
-    parser.add_argument("--suite", default="bf16", help="the layer suite to draw")
     args = parser.parse_args()
     run = Run(args.run)
     if args.plot:
-        plot(run, args.plot, args.suite)
+        plot(run, args.plot)
     print(summary(run))
     if args.markdown:
         print(f"\n{markdown(run)}")

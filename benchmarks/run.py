@@ -193,7 +193,7 @@ def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]
         else:
             rows = suite_rows(suite, layer, workloads, names)
         for row in rows:
-            yield {"suite": suite, "model": model, **row}
+            yield {"workloads": workloads.name, "suite": suite, "model": model, **row}
         torch.cuda.empty_cache()  # quantized weights take their memory from the driver
 
 
@@ -214,14 +214,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=importable, help="contenders")
     parser.add_argument("--models", nargs="+", help="names from the workloads; by default all")
     parser.add_argument("--tokens", nargs="+", type=int, help="by default the workloads' own")
-    parser.add_argument("--workloads", type=Path, default=WORKLOADS)
+    parser.add_argument("--workloads", nargs="+", type=Path, default=[WORKLOADS])
     args = parser.parse_args()
-    workloads = Workloads(args.workloads)
-    if args.tokens:
+    files = [Workloads(path) for path in args.workloads]
+    for workloads in files if args.tokens else ():
         workloads.tokens = dict.fromkeys(workloads.tokens, args.tokens)
         workloads.train_tokens = dict.fromkeys(workloads.train_tokens, args.tokens)
-    if unknown := set(args.models or ()) - set(workloads.models):
-        parser.error(f"no model is named {', '.join(unknown)}; expected one of {', '.join(workloads.models)}")
+    listed = {model: workloads for workloads in files for model in workloads.models}
+    if unknown := set(args.models or ()) - set(listed):
+        parser.error(f"no model is named {', '.join(unknown)}; expected one of {', '.join(listed)}")
     if not torch.cuda.is_available():
         sys.exit("the scorecard needs an NVIDIA GPU")
 
@@ -231,8 +232,8 @@ def main() -> None:
     failed = False
     with args.out.open("w", buffering=1) as out:
         print(json.dumps({"suite": "ceilings", **ceilings(), "versions": versions()}), file=out)
-        for model in args.models or workloads.models:
-            for row in case_rows(workloads, model, contenders):
+        for model in args.models or listed:
+            for row in case_rows(listed[model], model, contenders):
                 print(json.dumps(row), file=out)
                 print(report.label(row), {name: round(us, 1) for name, us in row["us"].items()}, flush=True)
                 failed |= "moiety" in row.get("failed", {})

@@ -24,6 +24,7 @@ class Layer:
     hidden: int
     intermediate: int
     trace: Tensor | None = None
+    lopsided: bool = False  # one expert takes half the tokens
 
     def __post_init__(self) -> None:
         self.w1 = normal(self.experts, 2 * self.intermediate, self.hidden) * self.hidden**-0.5
@@ -40,6 +41,7 @@ class Workloads:
     def __init__(self, path: Path = WORKLOADS) -> None:
         listed = json.loads(path.read_text())
         self.folder = path.parent
+        self.name = path.stem.removeprefix(WORKLOADS.stem).lstrip("-")  # empty for the usual ones
         self.models: dict[str, dict[str, Any]] = listed["models"]
         self.tokens: dict[str, list[int]] = {"layer": listed["tokens"], "gemm": listed["gemm_tokens"]}
         self.train_tokens = {name: m.pop("train_tokens", TRAIN_TOKENS) for name, m in self.models.items()}
@@ -59,7 +61,10 @@ class Batch:
 
     def __init__(self, layer: Layer, tokens: int) -> None:
         popularity = 0.25 * torch.randn(layer.experts, device="cuda")
-        top, ids = (popularity + torch.randn(tokens, layer.experts, device="cuda")).topk(layer.top_k)
+        logits = popularity + torch.randn(tokens, layer.experts, device="cuda")
+        if layer.lopsided:
+            logits[::2, 0], logits[1::2, 0] = logits[::2].amax(1) + 1, -torch.inf
+        top, ids = logits.topk(layer.top_k)
         if layer.trace is not None:
             lines = len(layer.trace)
             ids = layer.trace[(torch.arange(tokens) + torch.randint(lines, ())) % lines].cuda()
