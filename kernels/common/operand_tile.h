@@ -2,6 +2,7 @@
 // operands; FP8 ones fill the same bytes with twice the depth.
 #pragma once
 
+#include "kernels/common/banks.h"
 #include "kernels/common/epilogue.h"
 #include "kernels/common/tiling.h"
 
@@ -9,7 +10,7 @@ namespace moiety::operand_tile {
 
 constexpr int kElementBytes = 2;
 constexpr int kVectorLength = kVectorBytes / kElementBytes;
-constexpr int kRowBytes = 128;  // the widest swizzle
+constexpr int kRowBytes = kCacheLineBytes;  // see `swizzled`
 constexpr int kRowVectors = kRowBytes / kVectorBytes;
 constexpr int kDepth = kRowBytes / kElementBytes;  // of K in one stage
 
@@ -20,11 +21,6 @@ constexpr int kBlockRows = 64;
 constexpr int kBlockBytes = kBlockRows * kRowBytes;
 constexpr int kBlocks = 2;
 constexpr int kPanelRows = kBlocks * kBlockRows;
-
-// Where 16-byte vector `vector` of a row lies. Eight rows put the same vector in eight different banks.
-MOIETY_INLINE constexpr u32 swizzled(u32 row, u32 vector) {
-  return row * kRowBytes + (vector ^ row % 8) * kVectorBytes;
-}
 
 // A stage of quantized weights is one unit or one block of scales deep.
 static_assert(packed::kDepth == 2 * kDepth && kFp8Block == 2 * kDepth);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec, and for a family kTactic
+#include "kernels/common/banks.h"
 #include "kernels/common/wgrad_plan.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"
@@ -82,11 +83,6 @@ MOIETY_DEVICE void store_sums(const Arguments& args, const Task& task, const flo
   for_each_sum<kCount>(args, task, place_of, [&](int i, i32 m, i32 n) {
     out.store(kSpec.output, m, n, kSpec.accumulate ? old[i] + sums[i] : sums[i]);
   });
-}
-
-// Where 16-byte vector `vector` of a box's row lies. Eight rows put the same vector in eight different banks.
-MOIETY_DEVICE u32 swizzled(u32 row, u32 vector) {
-  return row * kCacheLineBytes + (vector ^ row % 8) * kVectorBytes;
 }
 
 }  // namespace moiety::wgrad

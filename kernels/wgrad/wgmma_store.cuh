@@ -1,8 +1,7 @@
 // The epilogue of the wgmma wgrad. Each consumer warpgroup runs its own.
 #pragma once
 
-#include "kernels/device/channels.cuh"
-#include "kernels/ptx/tma.cuh"
+#include "kernels/device/slices.cuh"
 #include "kernels/ptx/wgmma.cuh"
 #include "kernels/wgrad/task.cuh"
 
@@ -11,11 +10,10 @@ namespace moiety::wgrad {
 // A thread's part of [64 of m][n]; see ptx::Wgmma.
 using Sums = float[WgmmaTactic::kTileN / 2];
 
-// 16-bit outputs pass through a ring of slices in shared memory, which TMA drains while the next tile is
-// being multiplied. Threads store the others, and partial sums, straight from their registers.
+// 16-bit outputs go by TMA. Threads store the others, and partial sums, straight from their registers.
 class Store {
  public:
-  explicit MOIETY_DEVICE Store(int consumer) : consumer_(consumer) {}
+  explicit MOIETY_DEVICE Store(int consumer) : ring_(consumer) {}
 
   // `task` is the consumer's own part.
   MOIETY_DEVICE void store(const Arguments& args, const Task& task, const Sums& sums) {
@@ -31,38 +29,25 @@ class Store {
     }
   }
 
-  // Shared memory must outlive the reads from it.
-  static MOIETY_DEVICE void drain() {
-    if (issues_stores()) ptx::wait_for_store_reads<0>();
-  }
+  static MOIETY_DEVICE void drain() { Ring::drain(); }
 
  private:
-  static constexpr int kSlices = greater(kTactic.slices, 2);
-
-  static MOIETY_DEVICE bool issues_stores() { return threadIdx.x % kWarpgroupThreads == 0; }
+  using Ring = SliceRing<greater(kTactic.slices, 2)>;
 
   MOIETY_DEVICE void store_by_tma(const Arguments& args, const Task& task, const Sums& sums) {
     const int2 expert = ptx::expert_digits(args.out, task.segment.group);
-    if (issues_stores()) ptx::wait_for_store_reads<kSlices - 1>();
-    sync_consumer(consumer_);
+    ring_.wait_until_free();
 #pragma unroll
     for (int first = 0; first < WgmmaTactic::kTileN; first += kBoxColumns) {
-      const u32 slice =
-          shared_at(kTactic.staging() + (consumer_ * kSlices + slice_) * WgmmaTactic::kBoxBytes);
+      const u32 slice = shared_at(kTactic.staging() + ring_.index() * WgmmaTactic::kBoxBytes);
       fill_slice(slice, sums + first / 2);
-      ptx::fence_async_proxy();
-      // One barrier says both that this slice is written and that the next is free.
       const i32 m = task.first_m, n = task.first_n + first;
       const bool last = first + kBoxColumns == WgmmaTactic::kTileN || n + kBoxColumns >= args.n;
-      if (!last && issues_stores()) ptx::wait_for_store_reads<kSlices - 2>();
-      sync_consumer(consumer_);
-      if (issues_stores()) {
+      ring_.send(last, [&] {
         ptx::store_box(args.out_map,
                        runs_along_m(kSpec) ? int4{m, n, expert.x, expert.y} : int4{n, m, expert.x, expert.y},
                        slice);
-        ptx::commit_stores();
-      }
-      slice_ = slice_ + 1 == kSlices ? 0 : slice_ + 1;
+      });
       if (last) return;
     }
   }
@@ -85,8 +70,7 @@ class Store {
     }
   }
 
-  int consumer_;
-  int slice_ = 0;
+  Ring ring_;
 };
 
 }  // namespace moiety::wgrad

@@ -27,7 +27,7 @@ class Ring {
       const int token = __ffs(static_cast<int>(tokens)) - 1;
       const i32 row = kUp ? token : __shfl_sync(kAllLanes, slot, token);
       ptx::copy_vector(
-          shared_at(at(stage).weights + weight_bytes(kSpec) + Stage::swizzled(token, lane_index())),
+          shared_at(at(stage).weights + weight_bytes(kSpec) + swizzled<kRowBytes>(token, lane_index())),
           static_cast<const u16*>(p.x.data) + row * p.x.row_stride + k, k >= p.k);
     }
   }

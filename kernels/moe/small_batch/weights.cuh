@@ -4,6 +4,7 @@
 //   multiply  gives their products with the stage's tokens
 #pragma once
 
+#include "kernels/common/banks.h"
 #include "kernels/device/decode.cuh"
 #include "kernels/device/either.cuh"
 #include "kernels/moe/small_batch/work.cuh"
@@ -39,14 +40,10 @@ struct Stage {
   u32 weights;
   u32 last_token;
 
-  // In rows of kRowBytes. Eight rows put the same vector in eight different banks.
-  static MOIETY_DEVICE u32 swizzled(u32 row, u32 vector) {
-    return row * kRowBytes + (vector ^ row % 8) * kVectorBytes;
-  }
-
   // `vector` has a part that varies by lane, below 8. Kept out of the swizzle, the rest becomes an immediate.
   MOIETY_DEVICE u32 token_vector(u32 token, u32 vector, u32 lane_part) const {
-    return weights + weight_bytes(kSpec) + swizzled(lesser(token, last_token), vector % 8 + lane_part) +
+    return weights + weight_bytes(kSpec) +
+           swizzled<kRowBytes>(lesser(token, last_token), vector % 8 + lane_part) +
            vector / 8 * kCacheLineBytes;
   }
 
@@ -65,7 +62,7 @@ struct WideWeights {
     for (u32 row = 0; row < kRows; ++row, from += w.row_stride * (kAlternates ? 2 : 1)) {
       if (row % kStripColumns == 0)
         from = static_cast<const u16*>(w.data) + weight_row(p, columns, row) * w.row_stride + k;
-      ptx::copy_vector<false>(shared_at(stage.weights + Stage::swizzled(row, lane_index())), from,
+      ptx::copy_vector<false>(shared_at(stage.weights + swizzled<kRowBytes>(row, lane_index())), from,
                               k >= p.k || row % kStripColumns >= columns.length);
     }
   }
@@ -79,7 +76,7 @@ struct WideWeights {
 #pragma unroll
       for (u32 half = 0; half < 4; half += 2) {
         const u32 place =
-            Stage::swizzled(lane % 16, vector % 8 + half + lane / 16) + vector / 8 * kCacheLineBytes;
+            swizzled<kRowBytes>(lane % 16, vector % 8 + half + lane / 16) + vector / 8 * kCacheLineBytes;
         ptx::mma<kSpec.input>(chains[half / 2].values,
                               ptx::load_fragment<false>(shared_at(stage.weights + place)),
                               tokens.matrices + half);
