@@ -28,6 +28,7 @@ enum class Activation : u8 {
   geglu_tanh,
   reglu,
 };
+constexpr Activation kLastActivation = Activation::reglu;
 
 enum class GateLayout : u8 { gate_up, up_gate, interleaved, interleaved32 };
 
@@ -36,7 +37,9 @@ struct ActivationParams {
   float limit;  // infinity for none
 };
 
-MOIETY_INLINE constexpr bool is_gated(Activation kind) { return kind >= Activation::swiglu; }
+MOIETY_INLINE constexpr bool is_gated(Activation kind) {
+  return kind >= Activation::swiglu && kind <= Activation::reglu;
+}
 
 struct GateRows {
   i32 gate, up;
@@ -115,8 +118,9 @@ MOIETY_INLINE float activate(Activation kind, const ActivationParams& p, float g
     case Activation::geglu: return gelu(gate) * up;
     case Activation::geglu_tanh: return gelu_tanh(gate) * up;
     case Activation::reglu: return at_least(gate, 0) * up;
-    default: return gate;
+    case Activation::identity: break;
   }
+  return gate;
 }
 
 }  // namespace moiety

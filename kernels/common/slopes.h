@@ -85,8 +85,9 @@ MOIETY_INLINE Slopes slopes_of(Activation kind, const ActivationParams& p, float
     case Activation::geglu: return gelu_curve(gate).times({up, 1});
     case Activation::geglu_tanh: return gelu_tanh_curve(gate).times({up, 1});
     case Activation::reglu: return relu_curve(gate).times({up, 1});
-    default: return {gate, 1, 0};
+    case Activation::identity: break;
   }
+  return {gate, 1, 0};
 }
 
 }  // namespace moiety

@@ -15,7 +15,8 @@ namespace {
 
 using ops::describe;
 
-static_assert(ops::kActivationNames.size() == MOIETY_REGLU - MOIETY_IDENTITY + 1);
+constexpr int kLastKind = MOIETY_IDENTITY + static_cast<int>(kLastActivation);
+static_assert(ops::kActivationNames.size() == kLastKind);
 static_assert(ops::kGateLayoutNames.size() == MOIETY_INTERLEAVED32 + 1);
 
 constexpr float kNoLimit = std::numeric_limits<float>::infinity();
@@ -68,7 +69,7 @@ i32 index_of(const char* what, std::string_view name, std::span<const std::strin
 }  // namespace
 
 CheckedActivation read_activation(const moiety_activation& given, Activation usual) {
-  if (given.kind < MOIETY_ACTIVATION_DEFAULT || given.kind > MOIETY_REGLU) {
+  if (given.kind < MOIETY_ACTIVATION_DEFAULT || given.kind > kLastKind) {
     fail(MOIETY_BAD_VALUE, "the activation's kind is ", given.kind, "; expected a moiety_activation_kind");
   }
   if (given.layout < MOIETY_GATE_UP || given.layout > MOIETY_INTERLEAVED32) {

@@ -105,7 +105,7 @@ inline void finish_block(const Block& block) {
       StagedColumns{block, is_gated(spec.activation), spec.layout}.store(
           spec.preactivation, block.params.preactivation, block.first_row + row, stage.preactivation.values);
     }
-    with_constant<Activation::identity, Activation::reglu>(
+    with_constant<Activation::identity, kLastActivation>(
         spec.activation, [&]<Activation kKind>() { finish_row<kKind>(block, gates, ups, stage); });
     with_float_type(spec.output, [&]<DType kType>() {
       const auto store = spec.accumulate ? store_row<kType, true> : store_row<kType, false>;

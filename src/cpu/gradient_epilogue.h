@@ -53,7 +53,7 @@ inline void finish_gradient(const Block& block) {
   for (i32 i = 0; i < block.rows; ++i) {
     const i32 row = block.first_row + i;
     pairs.load(spec.preactivation, p.preactivation, row, stage.z.values);
-    with_constant<Activation::identity, Activation::reglu>(spec.gradient.activation, [&]<Activation kKind>() {
+    with_constant<Activation::identity, kLastActivation>(spec.gradient.activation, [&]<Activation kKind>() {
       differentiate_row<kKind>(column, scale_row(spec, p, row, 1), block.sums(i), block.columns, stage);
     });
     pairs.store(spec.output, p.out, row, stage.gradient.values);
