@@ -102,7 +102,7 @@ class Contest {
 
   // All get the same group sizes. The order turns, so that none always inherits the same clock and heat.
   void time_round(int round) {
-    std::ranges::rotate(running_, running_.begin() + 1);
+    std::rotate(running_.begin(), running_.begin() + 1, running_.end());
     for_each_running([&](Trial& trial) {
       trial.seconds.push_back(bench_.seconds(trial.tactic, round));
       spent_ += trial.seconds.back();
