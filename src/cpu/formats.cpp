@@ -22,7 +22,7 @@ void for_each_task(i64 count, i64 elements, const Body& body) {
 void run_pass(const conversion::Params& p) {
   const i32 rows = p.task_rows();
   if (rows == 0) return;
-  for_each_task(i64{p.experts} * rows, i64{p.n} * p.k / rows, [&](i64 line) {
+  for_each_task(i64{p.experts} * rows, ceil_div<i64>(i64{p.n} * p.k, rows), [&](i64 line) {
     conversion::Task task{static_cast<i32>(line / rows), static_cast<i32>(line % rows), 0};
     for (const i32 columns = p.task_columns(); task.column < columns; ++task.column) conversion::run(p, task);
   });

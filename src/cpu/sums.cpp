@@ -77,7 +77,7 @@ void finish_row_sums(const RowSumSpec& spec, const RowSumParams& p) {
   Starts starts;
   const i32 groups = p.row_of_slot == nullptr ? p.slots.experts : 0;
   find_starts(p.offsets, groups, p.slot_count(), starts);
-  for_each_row(p.slot_count(), i64{p.part_count} + p.columns, [&](i32 slot) {
+  for_each_row(p.slot_count(), i64{1} + p.part_count + p.columns, [&](i32 slot) {
     const i32 row = p.row_of(slot, starts[groups]);
     const i32 right_row = spec.has_dot() ? p.right_row(slot, row) : -1;
     p.finish(slot, row, right_row >= 0 ? dot(spec, p, slot / p.slots.top_k, right_row) : 0);

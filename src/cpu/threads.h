@@ -21,11 +21,13 @@ void on_threads(int threads, const Body& body) {
       &body);
 }
 
-// Calls `body(row)` for each row of a matrix.
+// Calls `body(row)` for each row of a matrix. One with no columns has no work, however many rows it has, and
+// may have no address.
 template <class Body>
 void for_each_row(i32 rows, i64 columns, const Body& body) {
   constexpr i64 kElementsPerTurn = 16384;
-  const i64 rows_per_turn = ceil_div(kElementsPerTurn, greater<i64>(columns, 1));
+  if (columns == 0) return;
+  const i64 rows_per_turn = ceil_div(kElementsPerTurn, columns);
   std::atomic<i64> next = 0;
   on_threads(rows > 1 ? threads_for(static_cast<double>(rows) * static_cast<double>(columns)) : 1, [&](int) {
     for (i64 first = next.fetch_add(rows_per_turn); first < rows; first = next.fetch_add(rows_per_turn)) {

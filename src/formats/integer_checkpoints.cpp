@@ -172,8 +172,9 @@ void require_same_shape(const Source& zeros, const Source& scales) {
 
 // Integers that take a byte each must fit their bits.
 void require_in_range(const Source& source, const Stack& q, i32 bits) {
+  if (bits != 4 || q.shape[2] == 0) return;
   const i32 least = q.type == uint8 ? 0 : -8;
-  for (i64 line = 0; bits == 4 && line < i64{q.shape[0]} * q.shape[1]; ++line) {
+  for (i64 line = 0; line < i64{q.shape[0]} * q.shape[1]; ++line) {
     const i64 expert = line / q.shape[1], row = line % q.shape[1];
     for (i32 column = 0; column < q.shape[2]; ++column) {
       if (const i32 value = byte_at(q, expert, row, column); value < least || value > least + 15) {

@@ -33,6 +33,8 @@ Layout usual_layout(Format format, i32 experts, i32 n, i32 k) {
 // Each expert's largest magnitude.
 std::vector<float> measure(const Quantized& result, const Step<conversion::Params>& step,
                            conversion::Params params, Stream stream) {
+  std::vector<float> peaks(params.experts);
+  if (params.k == 0) return peaks;
   const FormatBackend& backend = *result.place().backend;
   std::vector<u32> rows(static_cast<size_t>(params.experts) * params.n);
   const Memory scratch = backend.allocate(std::span(rows).size_bytes());
@@ -40,7 +42,6 @@ std::vector<float> measure(const Quantized& result, const Step<conversion::Param
   step.run(params, stream);
   backend.read(std::as_writable_bytes(std::span(rows)), scratch.get(), stream);
 
-  std::vector<float> peaks(params.experts);
   for (size_t row = 0; row < rows.size(); ++row) {
     if (rows[row] >= kFloatInfinity) {
       fail(MOIETY_BAD_VALUE, "w[", row / params.n, ", ", row % params.n, "] holds ",
