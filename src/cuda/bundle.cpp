@@ -28,6 +28,13 @@ std::optional<std::string_view> take_field(std::string_view& rest) {
   return field;
 }
 
+// Its major number decides which drivers are given the image, and warnings quote it.
+bool is_version(std::string_view text) {
+  constexpr size_t kLongest = 9;
+  return text.size() <= kLongest && text.find_first_not_of("0123456789.") == std::string_view::npos &&
+         !text.empty() && text.front() != '.';
+}
+
 std::optional<std::vector<BundleEntry>> parse(std::string_view file) {
   if (file.size() < kFormat.size() + kTrailerBytes) return std::nullopt;
   std::string_view rest = file.substr(0, file.size() - kTrailerBytes);
@@ -41,6 +48,7 @@ std::optional<std::vector<BundleEntry>> parse(std::string_view file) {
       if (!field) return std::nullopt;
       entry.*member = *field;
     }
+    if (!is_version(entry.compiler)) return std::nullopt;
   }
   return entries;
 }

@@ -13,6 +13,8 @@ namespace fs = std::filesystem;
 // An entry is: this line, the key, a zero byte, the image's checksum, and the image.
 constexpr std::string_view kFormat = "moiety kernel, format 1\n";
 constexpr const char* kExtension = ".kernel";
+// Far more than any kernel. A longer file is damaged, and reading it all could exhaust the memory.
+constexpr size_t kMostBytes = size_t{64} << 20;
 
 std::string header_of(const std::string& key) { return std::string(kFormat) + key + '\0'; }
 
@@ -38,7 +40,7 @@ fs::path DiskCache::path_of(const std::string& key) const { return folder_ / (ch
 std::optional<std::string> DiskCache::read(const std::string& key) const {
   if (folder_.empty()) return std::nullopt;
   std::error_code ignored;
-  const std::string entry = read_file(path_of(key), ignored);
+  const std::string entry = read_file(path_of(key), ignored, kMostBytes);
   const std::string header = header_of(key);
   if (!entry.starts_with(header) || entry.size() < header.size() + kChecksumDigits) return std::nullopt;
   std::string image = entry.substr(header.size() + kChecksumDigits);

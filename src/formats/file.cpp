@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "src/formats/safetensors.h"
+#include "src/support/excerpt.h"
 #include "src/support/files.h"
 #include "src/support/join.h"
 
@@ -62,7 +63,8 @@ Entry entry_of(const Layout& layout, const Grid& array) {
 }
 
 std::string text_of(const Entry& entry) {
-  return concat(entry.dtype, " [", join(entry.shape, [](i64 extent) { return std::to_string(extent); }), "]");
+  const std::string shape = join(entry.shape, [](i64 extent) { return std::to_string(extent); });
+  return concat(excerpt(entry.dtype), " [", excerpt(shape), "]");
 }
 
 class Metadata {
@@ -95,7 +97,7 @@ class Metadata {
   }
 
   [[noreturn]] void refuse(const char* key, const std::string& expected) const {
-    fail(MOIETY_BAD_VALUE, "has ", key, " '", text(key), "' in its metadata; expected ", expected);
+    fail(MOIETY_BAD_VALUE, "has ", key, " '", excerpt(text(key)), "' in its metadata; expected ", expected);
   }
 
  private:
@@ -132,7 +134,7 @@ Layout read_layout(const Header& header) {
   if (version == header.metadata.end())
     fail(MOIETY_BAD_VALUE, "has no ", kVersionKey, " in its metadata; expected a file that `save` wrote");
   if (version->second != kVersion) {
-    fail(MOIETY_BAD_VALUE, "has format version ", version->second, "; expected ", kVersion,
+    fail(MOIETY_BAD_VALUE, "has format version ", excerpt(version->second), "; expected ", kVersion,
          ", the newest that this release of Moiety reads");
   }
   const Metadata metadata(header);
@@ -175,7 +177,7 @@ std::vector<i64> find_arrays(const Header& header, const Layout& layout, i64 dat
     }
     for (const auto& [other_name, other] : header.tensors) {
       if (other_name != name && greater(entry.begin, other.begin) < lesser(entry.end, other.end))
-        fail(MOIETY_BAD_VALUE, "has tensors '", name, "' and '", other_name,
+        fail(MOIETY_BAD_VALUE, "has tensors '", name, "' and '", excerpt(other_name),
              "' that overlap; expected bytes for each");
     }
     starts[index] = entry.begin;

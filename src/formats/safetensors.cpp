@@ -130,9 +130,13 @@ std::string encode(const Header& header) {
 
 Header read_header(std::istream& file, i64 file_bytes) {
   u64 length = 0;
-  if (!file.read(reinterpret_cast<char*>(&length), kLengthBytes) || length > kLongestHeader ||
+  if (!file.read(reinterpret_cast<char*>(&length), kLengthBytes) ||
       (file_bytes > kLengthBytes && file.peek() != '{')) {
     fail(MOIETY_BAD_VALUE, "is not a safetensors file");
+  }
+  if (length > kLongestHeader) {
+    fail(MOIETY_BAD_VALUE, "is not a safetensors file: it claims a header of ", length,
+         " bytes; expected at most ", kLongestHeader);
   }
   const i64 left = file_bytes - kLengthBytes;
   std::string text(lesser<u64>(length, left), '\0');

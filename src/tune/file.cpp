@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "src/support/error.h"
+#include "src/support/excerpt.h"
 #include "src/support/files.h"
 
 namespace moiety::tune {
@@ -58,7 +59,7 @@ bool add_entry(const std::string& line, Winners& winners) {
   if (key_size == std::string_view::npos) return false;
   const std::string key(entry.substr(0, key_size));
   const std::string tactic(entry.substr(key_size + kTactic.size()));
-  if (line != line_of(key, tactic)) return false;
+  if (line != line_of(key, tactic) || tactic != excerpt(tactic)) return false;
   winners[key] = tactic;
   return true;
 }
@@ -116,7 +117,8 @@ FileContents read_tuning_file(const fs::path& path) {
     return {.complaint = "does not exist", .blank = true};
   }
   const uintmax_t bytes = fs::file_size(path, error);  // fails on anything but a regular file
-  if (!error && bytes > kMostBytes) return foreign("is too large to be one");
+  if (!error && bytes > kMostBytes)
+    return foreign(concat("is too large to be one, at over ", kMostBytes >> 20, " MiB"));
   const std::string text = error ? "" : read_file(path, error);
   if (error) return foreign(concat("cannot be read (", error.message(), ")"));
   if (text.find_first_not_of(concat(kMarkBytes, " \t\r\n")) == std::string::npos) {
