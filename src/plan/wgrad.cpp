@@ -99,7 +99,7 @@ WgradPlan::WgradPlan(const WgradProblem& problem, const DeviceProfile& device, s
   if (tactic_.tiles >
       kMaxExtent / std::max(problem.groups + most_partials(), 1))  // tasks are counted in 32 bits
     fail(MOIETY_BAD_VALUE, "out has shape [", problem.groups, ", ", problem.n, ", ", problem.k,
-         "]; expected one that fits in memory");
+         "]; expected one that fits in memory, of at most ", kMaxExtent, " tiles");
 }
 
 i32 WgradPlan::longest_segment(i32 rows) const {
