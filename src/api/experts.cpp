@@ -85,6 +85,11 @@ bool SeparateExperts::overlaps(const Tensor& other) const {
 }
 
 bool SeparateExperts::overlaps_itself() const {
+  std::call_once(verdict_->reached, [this] { verdict_->overlaps = any_pair_overlaps(); });
+  return verdict_->overlaps;
+}
+
+bool SeparateExperts::any_pair_overlaps() const {
   for (auto matrix = by_address_.begin(); matrix != by_address_.end(); ++matrix) {
     if (api::overlaps_itself(*matrix)) return true;
     for (auto later = matrix + 1; later != by_address_.end() && begin_of(*later) < end_of(*matrix); ++later) {

@@ -1,6 +1,8 @@
 // Separate expert weights: checked once, when they are bound, so that a call's checks do not grow with them.
 #pragma once
 
+#include <memory>
+#include <mutex>
 #include <vector>
 
 #include "src/api/tensor.h"
@@ -18,11 +20,19 @@ class SeparateExperts {
   Storage storage() const { return storage_; }
   ops::Weights weights() const;
   bool overlaps(const Tensor& other) const;
-  // Whether any two elements have the same address.
+  // Whether any two elements have the same address. Interleaved matrices are compared in pairs, so only the
+  // first call works it out.
   bool overlaps_itself() const;
 
  private:
   SeparateExperts(const Tensor& like, std::vector<Tensor> matrices);
+
+  struct Verdict {
+    std::once_flag reached;
+    bool overlaps = false;
+  };
+
+  bool any_pair_overlaps() const;
 
   Tensor stack_;
   Storage storage_;
@@ -30,6 +40,7 @@ class SeparateExperts {
   std::vector<Matrix> table_;
   std::vector<Tensor> by_address_;
   i64 longest_span_ = 0;
+  std::shared_ptr<Verdict> verdict_ = std::make_shared<Verdict>();
 };
 
 }  // namespace moiety::api
