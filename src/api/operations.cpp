@@ -57,7 +57,10 @@ std::shared_ptr<const Operation> cached_plan(const typename PlanCache<Operation>
   // Never destroyed: at exit other threads may still be planning, and the driver may be gone.
   static auto& cache = *new PlanCache<Operation>(kCachedPlans);
   return cache.get(key, [&] {
-    return std::make_shared<const Operation>(backend_of(key.problem.device), key.problem, key.options);
+    auto plan = std::make_shared<const Operation>(backend_of(key.problem.device), key.problem, key.options);
+    if (plan->workspace_bytes() > ops::kEndlessBytes)
+      fail(MOIETY_BAD_VALUE, "the workspace would take over 2^56 bytes; expected fewer or shorter rows");
+    return plan;
   });
 }
 

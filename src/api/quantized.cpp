@@ -152,7 +152,7 @@ Quantized select(const Quantized& from, moiety_indices experts, moiety_indices r
 
 Quantized concatenate(const moiety_quantized* const* given, i64 count, i64 axis) {
   if (count < 1 || count > kMaxExtent)
-    fail(MOIETY_BAD_VALUE, "there are ", count, " parts; expected 1 or more");
+    fail(MOIETY_BAD_VALUE, "there are ", count, " parts; expected 1 to ", kMaxExtent);
   if (axis != 0 && axis != 1)
     fail(MOIETY_BAD_VALUE, "axis is ", axis, "; expected 0 for experts, or 1 for rows");
   std::vector<Quantized> parts;

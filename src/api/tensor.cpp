@@ -98,7 +98,7 @@ void lay_out(Tensor& tensor, const i64* strides) {
     if (__builtin_mul_overflow(tensor.strides[axis], (shape[axis] - 1) * element, &reach) ||
         reach > kMaxSpanBytes || reach < -kMaxSpanBytes) {
       fail(MOIETY_BAD_VALUE, has_shape(tensor), " and a stride of ", tensor.strides[axis],
-           "; expected a tensor that fits in memory");
+           "; expected a tensor that fits in memory, with at most 2^56 bytes along an axis");
     }
     (reach < 0 ? tensor.first_byte : tensor.end_byte) += reach;
     if (strides == nullptr) dense *= shape[axis];

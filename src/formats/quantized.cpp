@@ -42,7 +42,7 @@ size_t Quantized::bytes_of(const Layout& layout, const Grid& array) {
   const double bytes = 1.0 * layout.experts * array.rows * array.columns * moiety::bytes_of(array.type);
   if (bytes > 0x1p52) {
     fail(MOIETY_BAD_VALUE, "the weights have shape [", layout.experts, ", ", layout.n, ", ", layout.k,
-         "]; expected some that fit in memory");
+         "]; expected some that fit in memory, with at most 2^52 bytes in an array");
   }
   return static_cast<size_t>(bytes);
 }

@@ -24,6 +24,8 @@ Companions::Companions(const Source& weights, const char* form) : source_(weight
   if (weights.shape.size() != 2 && weights.shape.size() != 3)
     fail(MOIETY_BAD_VALUE, weights.has_shape(), "; expected [E, ", form, "], or [", form, "] for one expert");
   stack_.shape[0] = stacked() ? weights.shape[0] : 1;
+  if (experts() > kMaxExperts)
+    fail(MOIETY_BAD_VALUE, weights.has_shape(), "; expected at most ", kMaxExperts, " experts");
   stack_ = view(weights, {-1, -1});
 }
 
