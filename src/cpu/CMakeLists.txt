@@ -14,6 +14,10 @@ endfunction()
 add_source_options("${sources}" -ffp-contract=off -fno-trapping-math)
 add_source_options(kernel_avx2.cpp -mavx2 -mfma -mf16c)
 add_source_options(kernel_avx512.cpp -mavx512f -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+if(MOIETY_FUZZ)
+  # Tracing the comparisons of inner loops takes most of a fuzzer's time, and tells it nothing.
+  add_source_options("${sources}" -fno-sanitize-coverage=trace-cmp)
+endif()
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
