@@ -140,7 +140,7 @@ def test_a_size_listed_for_each_layer(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"num_experts": None}, "none of .*num_local_experts.*--experts"),
+        ({"num_experts": None}, "none of .*num_local_experts.*dense model.*--experts"),
         ({"num_experts": True}, "num_experts must be one positive integer, got true"),
         ({"hidden_size": "2048"}, "hidden_size must be"),
         ({"moe_intermediate_size": [512, 768]}, r"got \[512, 768\]; or pass --intermediate"),

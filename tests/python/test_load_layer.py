@@ -216,7 +216,19 @@ def test_other_wrong_files(tmp_path):
     (tmp_path / INDEX).write_text("{}")
     refused(tmp_path, ValueError, "must have a weight_map")
     refused(tmp_path / INDEX, NotADirectoryError, "is a file")
-    refused(tmp_path / "absent", FileNotFoundError, "neither a folder nor a Hub id")
+    for absent in (tmp_path / "absent", "~no-such-user/model"):
+        refused(absent, FileNotFoundError, "neither a folder nor a Hub id")
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": "FP8"}')
+    refused(tmp_path, ValueError, "quantization in hf_quant_config.json must be a JSON object")
+    (tmp_path / "config.json").write_text("[" * 100_000)
+    refused(tmp_path, ValueError, "config.json is not JSON")
+
+
+def test_a_null_or_none_sets_nothing(tmp_path):
+    write(tmp_path, plain(), swiglu_limits=[0, None], swiglu_limits_shared=[None, 16])
+    layer = moiety.load_layer(tmp_path, score=None, renormalize=None, top_k=None)
+    assert (layer.score, layer.renormalize, layer.top_k) == ("softmax", True, 2)
+    assert layer.activation == moiety.Activation("swiglu_step", limit=float("inf"))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +244,9 @@ def test_other_wrong_files(tmp_path):
         ("layers.0", {"model_type": "deepseek_v3"}, "the selection bias|is missing"),
         ("layers.0", {"norm_topk_prob": "false"}, 'norm_topk_prob must be true or false, got "false"'),
         ("layers.0", {"hidden_act": "mish"}, 'got "mish"; or pass activation='),
+        ("layers.0", {"swiglu_limit": "7"}, 'swiglu_limit must be a number, got "7"'),
+        ("layers.0", {"hidden_act": "swigluoai", "swiglu_alpha": [1]}, "swiglu_alpha must be a number"),
+        ("layers.0", {"swiglu_limits": [0, "7"]}, "swiglu_limits must be a list of numbers"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config(tmp_path, dropped, config, words):
@@ -241,6 +256,8 @@ def test_tensors_that_do_not_fit_the_config(tmp_path, dropped, config, words):
 def test_other_wrong_tensors(tmp_path):
     write(tmp_path, plain() | {BLOCK + "experts.2.down_proj.weight": random(HIDDEN, 8)})
     refused(tmp_path, ValueError, "experts.2.down_proj is unquantized [256, 8], but|[256, 128]")
+    write(tmp_path, plain() | {BLOCK + "experts.1.up_proj.bias": random(5)})
+    refused(tmp_path, ValueError, f"experts.1.up_proj.bias has shape [5]; expected [{WIDTH}]")
     write(tmp_path, plain() | {BLOCK + "norm.weight": random(HIDDEN)})
     refused(tmp_path, ValueError, f"the block has {BLOCK}norm.weight|experts_only=True")
     write(tmp_path, others() | {BLOCK + "experts.mlp.v1": random(8, 8)})
@@ -323,6 +340,7 @@ def test_bench_takes_a_checkpoint(backend, tmp_path, monkeypatch, capsys, quanti
         (["bench", "--checkpoint", ".", "--device", "cpu"], "expert 1 is missing"),
         (["bench", "--checkpoint", ".", "--format", "int4"], "--checkpoint decides --format"),
         (["bench", "--checkpoint", ".", "--row-major"], "--checkpoint decides --column-major"),
+        (["bench", "--checkpoint", ".", "--config", "."], "--checkpoint or --config, not both"),
         (["tune", "--config", ".", "--layer", "0", "--out", "a"], "--layer needs --checkpoint"),
         (["tune", "--checkpoint", ".", "--out", "a", "--device", "cpu"], "needs an NVIDIA GPU"),
     ],

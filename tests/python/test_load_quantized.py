@@ -210,6 +210,26 @@ def test_an_unsupported_quantization(tmp_path, settings, words):
 
 
 @pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("fp8", "quantization_config must be a JSON object, got 'fp8'"),
+        (FP8 | {"weight_block_size": 128}, "weight_block_size must be two positive integers, got 128"),
+        (FP8 | {"weight_block_size": [128, 0]}, "weight_block_size must be two positive integers"),
+        ({"config_groups": ["a"]}, "config_groups must be a JSON object"),
+        ({"config_groups": {"a": {"weights": "fp8"}}}, "weights in config_groups must be a JSON object"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 8}, "targets": 1}}}, "targets|must be a JSON list"),
+        ({"config_groups": {"a": {"weights": {"num_bits": 8}, "targets": ["re:("]}}}, "'re:('|no pattern"),
+    ],
+)
+def test_a_malformed_setting_is_named(tmp_path, settings, words):
+    if "config_groups" in settings:
+        settings = compressed() | settings
+    tensors, *_ = quantized(SCHEMES["compressed fp8"][1])
+    with raises(ValueError, words):
+        moiety.load_layer(write(tmp_path, tensors, quantization_config=settings))
+
+
+@pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"weight_scale_inv": None}, "experts.1.down_proj.weight_scale is missing"),

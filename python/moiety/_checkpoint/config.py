@@ -3,11 +3,10 @@
 import json
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NoReturn
 
 from moiety._activation import Activation
-from moiety._checkpoint.files import Files, is_hub_id, read_json
+from moiety._checkpoint.files import Files, is_hub_id, local_path, read_json
 
 # Each option's keys; the first that is set counts. Beside an expert's width, `intermediate_size` is that of
 # the dense layers, and beside a latent width, `hidden_size` is not what the experts see.
@@ -52,7 +51,7 @@ _UNGATED = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 _GATED = {"silu": "swiglu", "relu": "reglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
-_DTYPES = ("bfloat16", "float16", "float32")
+DTYPES = ("bfloat16", "float16", "float32")
 _SHARED_KEYS = (
     "n_shared_experts",
     "num_shared_experts",
@@ -119,7 +118,7 @@ class Config:
 
     @classmethod
     def load(cls, name: str) -> "Config":
-        path = Path(name).expanduser()
+        path = local_path(name)
         if is_hub_id(name) or path.is_dir():
             path = Files(name).path("config.json")
         return cls(read_json(path), name)
@@ -148,8 +147,9 @@ class Config:
         key, value = self._first(_SIZES[option], None)
         if key is None:
             keys = ", ".join(_SIZES[option])
+            dense = ", as a dense model does" * (option == "experts")
             advice = self._advice("; if the model has experts, pass", option)
-            raise ValueError(f"{self._source} sets none of {keys}{advice}")
+            raise ValueError(f"{self._source} sets none of {keys}{dense}{advice}")
         if isinstance(value, list) and value:
             # ERNIE lists the text experts' width, then the image experts'. Other lists go by layer.
             is_ernie = str(self._values.get("model_type")).startswith("ernie")
@@ -160,8 +160,8 @@ class Config:
 
     def dtype(self) -> str:
         key, value = self._first(("dtype", "torch_dtype"), "bfloat16")
-        if value not in _DTYPES:
-            self._refuse(key, " or ".join(_DTYPES), "dtype")
+        if value not in DTYPES:
+            self._refuse(key, " or ".join(DTYPES), "dtype")
         return str(value)
 
     def activation(self, layer: int | None = None, *, shared: bool = False) -> Activation:
@@ -169,9 +169,9 @@ class Config:
         if self.family.activation is not None:
             return self.family.activation
         if layer is not None:
-            limits = [self.setting((key,), list, [])[layer:][:1] for key in _LIMITS_BY_LAYER]
-            if any(any(limit) for limit in limits):
-                return Activation("swiglu_step", limit=sum(limits[shared]) or math.inf)
+            limits = [self._limit_of_layer(key, layer) for key in _LIMITS_BY_LAYER]
+            if any(limits):
+                return Activation("swiglu_step", limit=limits[shared] or math.inf)
         key, name = self._first(_ACTIVATION_KEYS, "silu")
         if name in ("situ", "swigluoai"):
             return self._activation_with_settings(name)
@@ -181,13 +181,23 @@ class Config:
         if kind is None:
             known = (name for name, plain in _UNGATED.items() if plain in _GATED or not self.family.gated)
             self._refuse(key, f"one of {', '.join(known)}", "activation")
-        limit = self._values.get("swiglu_limit") if kind == "swiglu" else None
+        limit = self._number("swiglu_limit") if kind == "swiglu" else None
         if shared and not self.family.clamps_shared:
             limit = None
         return Activation(kind, limit=limit or None)
 
+    def _number(self, key: str, default: float | None = None) -> float | None:
+        number: float | None = self.setting((key,), float, default)
+        return number
+
+    def _limit_of_layer(self, key: str, layer: int) -> float | None:
+        limits: list[float | None] = self.setting((key,), list, [])
+        if not all(limit is None or type(limit) in (int, float) for limit in limits):
+            self._refuse(key, "a list of numbers", "activation")
+        return limits[layer] if layer < len(limits) else None
+
     def _activation_with_settings(self, name: str) -> Activation:
-        get = self._values.get
+        get = self._number
         if name == "situ":
             return Activation(
                 name, alpha=get("activation_situ_beta"), beta=get("activation_situ_linear_beta")

@@ -1,6 +1,7 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,15 @@ def read_json(path: Path, most_bytes: int = _MOST_BYTES) -> dict[str, Any]:
             values = json.loads(file.read(most_bytes))  # from bytes, it detects a BOM and UTF-16
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+    except (RecursionError, ValueError) as error:
         raise ValueError(f"{path} is not JSON: {error}") from error
     if not isinstance(values, dict):
         raise ValueError(f"{path} must hold a JSON object, got a {type(values).__name__}")
     return values
+
+
+def local_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # Path's own method raises for an unknown user
 
 
 def is_hub_id(name: str) -> bool:
@@ -37,7 +42,7 @@ class Files:
 
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self._revision = name, revision
-        self.folder = None if is_hub_id(name) else Path(name).expanduser()
+        self.folder = None if is_hub_id(name) else local_path(name)
         if self.folder is None:
             self._hub = require("huggingface_hub", f"{name} is no file or folder, and a Hub id", "hub")
         elif self.folder.is_file():

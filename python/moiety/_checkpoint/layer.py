@@ -8,7 +8,7 @@ import torch
 from moiety import _native
 from moiety._checkpoint import routers
 from moiety._checkpoint.block import Block, blocks, runs
-from moiety._checkpoint.config import Config
+from moiety._checkpoint.config import DTYPES, Config
 from moiety._checkpoint.files import Files, read_json
 from moiety._checkpoint.matrices import Reader
 from moiety._checkpoint.quantization import Quantization
@@ -17,7 +17,6 @@ from moiety._layer import MoE, SharedExpert
 from moiety._quantized import QuantizedWeights
 from moiety._shard import slice_experts
 
-_DTYPES = ("bfloat16", "float16", "float32")
 _ROUTER_WEIGHTS = (
     "gate.weight",
     "router.weight",
@@ -33,7 +32,7 @@ _SELECTION_BIASES = (
     "router_bias",  # Step's
 )
 _SHARD_SETTINGS = {"first_expert", "num_experts", "expert_map", "tensor_parallel"}
-_NONE_IS_UNSET = ("dtype", "top_k", "activation", "expert_parallel")
+_NONE_IS_UNSET = ("dtype", "top_k", "activation", "expert_parallel", "score", "renormalize")
 _SETTINGS = {field.name for field in fields(MoE) if field.init} - _SHARD_SETTINGS
 
 
@@ -49,8 +48,8 @@ def _device(given: object) -> torch.device:
 
 def _dtype(given: object) -> torch.dtype:
     name = str(given).removeprefix("torch.")
-    if name not in _DTYPES:
-        raise ValueError(f"dtype must be {' or '.join(_DTYPES)}, got {given!r}")
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be {' or '.join(DTYPES)}, got {given!r}")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 

@@ -104,6 +104,10 @@ class Reader:
             raise ValueError(f"{name} must be {'[E,N,K]' if stack else '[N,K]'}, got {list(weight.shape)}")
         elif not stack:
             weight = weight[None]
+        if bias is not None:
+            expected = list(weight.shape[0 if stack else 1 : 2])
+            if list(bias.shape) != expected:
+                raise ValueError(f"{parts['bias']} has shape {list(bias.shape)}; expected {expected}")
         return Projection(name, weight, bias if stack or bias is None else bias[None], scale)
 
     def _read(self, name: str, stack: tuple[int, slice] | None) -> Any:

@@ -1,9 +1,9 @@
 """From a checkpoint's quantization_config and one projection's tensors to an importer."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -11,6 +11,7 @@ from moiety._checkpoint.files import Files, read_json
 from moiety._quantized import QuantizedWeights
 
 Tensors = dict[str, torch.Tensor]
+_Container = TypeVar("_Container", dict[str, Any], list[Any])
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
 _METHODS = ("awq", "compressed-tensors", *_FP8_METHODS, "gptq", "modelopt", "mxfp4")
@@ -19,10 +20,30 @@ _SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")  # all of t
 _COMPRESSED = ("weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 
 
+def _typed(name: str, value: object, kind: type[_Container]) -> _Container:
+    """None counts as empty."""
+    if value is None:
+        return kind()
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be a JSON {'object' if kind is dict else 'list'}, got {value!r}")
+    return value
+
+
+def _names(target: object, projection: str) -> bool:
+    """Whether a target of compressed-tensors is that projection, or a pattern for it."""
+    if not str(target).startswith("re:"):
+        return target == projection
+    try:
+        return bool(re.match(str(target).removeprefix("re:"), projection))
+    except re.error as error:
+        raise ValueError(f"the target {target!r} in config_groups is no pattern: {error}") from None
+
+
 def _older_settings(files: Files) -> dict[str, Any]:
     """ModelOpt and AutoGPTQ once wrote them only to files of their own."""
     if path := files.find("hf_quant_config.json"):
-        return {"quant_method": "modelopt"} | (read_json(path).get("quantization") or {})
+        settings = _typed(f"quantization in {path.name}", read_json(path).get("quantization"), dict)
+        return {"quant_method": "modelopt"} | settings
     if path := files.find("quantize_config.json"):
         return {"quant_method": "gptq"} | read_json(path)
     return {}
@@ -36,9 +57,7 @@ class Quantization:
     """The method says how to read a matrix that is quantized. Any matrix may have been left as it was."""
 
     def __init__(self, settings: object, files: Files) -> None:
-        if not isinstance(settings, dict | None):
-            raise ValueError(f"quantization_config must be a JSON object, got {settings!r}")
-        self._settings: dict[str, Any] = settings or _older_settings(files)
+        self._settings = _typed("quantization_config", settings, dict) or _older_settings(files)
         method = self._settings.get("quant_method", "modelopt" if "quant_algo" in self._settings else None)
         self._method = str(method).lower().replace("_tensors", "-tensors") if self._settings else None
         if self._method is not None and self._method not in _METHODS:
@@ -56,6 +75,11 @@ class Quantization:
             self._check("quant_algo", _MODELOPT_ALGORITHMS)
         elif self._settings.get("transform_config"):
             _refuse("it has a transform_config", "weights that are not rotated")
+        block = self._settings.get("weight_block_size")
+        if block is not None and not (
+            isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
+        ):
+            raise ValueError(f"weight_block_size must be two positive integers, got {block!r}")
 
     def _check(self, key: str, known: tuple[object, ...]) -> None:
         value = self._settings.get(key)
@@ -117,22 +141,30 @@ class Quantization:
             return partial(QuantizedWeights.from_nvfp4, weight, scale, take("weight_scale_2"))
         if not weight.is_floating_point() and scale.itemsize == 1:  # DeepSeek-V4's experts
             return partial(QuantizedWeights.from_mxfp4, weight.view(torch.uint8), scale)
-        return partial(QuantizedWeights.from_fp8, weight, scale, block=get("weight_block_size"))
+        block = get("weight_block_size")
+        return partial(QuantizedWeights.from_fp8, weight, _as_grid(scale, weight, block), block=block)
 
     def _scheme(self, name: str) -> dict[str, Any]:
         """A group that names the projection comes before one for every Linear."""
 
         def rank(group: dict[str, Any]) -> int:
-            targets = group.get("targets") or []
-            named = name in targets or any(t.startswith("re:") and re.match(t[3:], name) for t in targets)
-            return 2 if named else "Linear" in targets
+            targets = _typed("targets in config_groups", group.get("targets"), list)
+            return 2 if any(_names(target, name) for target in targets) else "Linear" in targets
 
-        groups = (self._settings.get("config_groups") or {}).values()
+        groups = _typed("config_groups", self._settings.get("config_groups"), dict).values()
         schemes = [group for group in groups if isinstance(group, dict) and group.get("weights")]
-        scheme: dict[str, Any] = max(schemes, key=rank)["weights"] if schemes else {}
+        scheme = _typed("weights in config_groups", max(schemes, key=rank, default={}).get("weights"), dict)
         if scheme.get("num_bits", 8) not in (4, 8):
             _refuse(f"compressed-tensors with num_bits {scheme['num_bits']}", "4 or 8")
         return scheme
+
+
+def _as_grid(scale: torch.Tensor, weight: torch.Tensor, block: Sequence[int] | None) -> torch.Tensor:
+    """save_pretrained of transformers 5.17 drops an axis that has one block."""
+    if block is None or weight.ndim != 2 or scale.ndim > 1:
+        return scale
+    grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
+    return scale.reshape(grid) if 1 in grid and scale.numel() == max(grid) else scale
 
 
 def _listed(tensors: Tensors) -> str:

@@ -1,6 +1,8 @@
 """The tensors of a safetensors checkpoint, by name."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +32,18 @@ class Tensors:
 
     def read(self, name: str, rows: slice | None = None) -> Any:
         """The tensor, or some of its first axis. It may be a view of the mapped file."""
-        file = self._places[name]
-        opened = self._open(file)
-        try:
+        with self._holding(name) as opened:
             return opened.get_tensor(name) if rows is None else opened.get_slice(name)[rows]
-        except self._safetensors.SafetensorError as error:
-            raise ValueError(f"cannot read {name} from {file}: {one_line(error)}") from error
 
     def shape(self, name: str) -> tuple[int, ...]:
+        with self._holding(name) as opened:
+            return tuple(opened.get_slice(name).get_shape())
+
+    @contextmanager
+    def _holding(self, name: str) -> Iterator[Any]:
         file = self._places[name]
         try:
-            return tuple(self._open(file).get_slice(name).get_shape())
+            yield self._open(file)
         except self._safetensors.SafetensorError as error:
             raise ValueError(f"cannot read {name} from {file}: {one_line(error)}") from error
 

@@ -81,6 +81,8 @@ def read_source(
         if layer is not None:
             raise ValueError("--layer needs --checkpoint")
         return read_model(**options)
+    if options["config"] is not None:
+        raise ValueError("give --checkpoint or --config, not both")
     given = {name: v for name, v in options.items() if v is not None and (v or name not in _FLAGS)}
     if fixed := [name.replace("_", "-") for name in given if name not in _OVERRIDES]:
         raise ValueError(f"--checkpoint decides --{fixed[0]}; for random weights, use --config in its place")
