@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -309,11 +310,24 @@ def test_fp8_experts_are_copied_again_when_they_change_and_can_be_packed():
     assert torch.equal(module(*call), 2 * before)
 
 
+def test_the_copy_of_fp8_experts_is_freed_with_its_source():
+    """Offloading puts meta tensors in the parameters' place after each call."""
+    module, call = fp8_experts(), inputs(hidden=256)
+    expected, state = module(*call), copy.deepcopy(module.state_dict())
+    copies = [weakref.ref(a) for a in vars(module).values() if isinstance(a, moiety.QuantizedWeights)]
+    module.to("meta")
+    assert [each() for each in copies] == [None, None]
+    module.load_state_dict(state, assign=True)
+    assert torch.equal(module(*call), expected)
+
+
 @pytest.mark.slow
 def test_fp8_experts_compile_before_any_eager_call():
     torch.compiler.reset()
     module, call = fp8_experts(), inputs(hidden=256)
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    assert_near(compiled(*call), fp8_reference(module, *call))
+    module.down_proj_scale_inv.data = 2 * module.down_proj_scale_inv.data
     assert_near(compiled(*call), fp8_reference(module, *call))
     pack_experts(module)
     assert torch.equal(compiled(*call), module(*call))
@@ -342,8 +356,56 @@ def test_a_quantized_model_is_the_eager_model_of_the_rounded_weights(family, for
     assert all(parameter.ndim < 3 for parameter in model.parameters())
     assert_near(model(ids).logits, expected["output"])
     assert_near(families.outputs_and_gradients(model, "moiety", ids), expected, 5 * FP32)
-    with raises(RuntimeError, "save_pretrained would leave out the experts"):
-        model.save_pretrained("unused")
+
+
+def quantized(family="qwen3_moe"):
+    model = families.build(family)
+    quantize_experts(model, "int8")
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("changed", "saved"), [("", ""), ("", "model"), ("model.layers.1", "")])
+def test_no_checkpoint_is_written_without_the_experts(tmp_path, family, changed, saved):
+    model = families.build(family)
+    quantize_experts(model.get_submodule(changed), "int8")
+    with raises((AttributeError, TypeError), "quantized by Moiety|save_pretrained cannot write them"):
+        model.get_submodule(saved).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_wrapper_that_saves_only_an_adapter_still_can():
+    """As PEFT's does."""
+
+    class Adapted(torch.nn.ModuleDict):
+        def save_pretrained(self):
+            return [name for name in self.state_dict() if name.startswith("adapter")]
+
+    model = Adapted({"base": families.build("qwen3_moe"), "adapter": torch.nn.Linear(2, 2, bias=False)})
+    quantize_experts(model, "int8")
+    assert model.save_pretrained() == ["adapter.weight"]
+
+
+def test_copies_pickles_and_state_dicts_hold_the_quantized_experts(tmp_path):
+    model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    torch.save([model, model.state_dict()], tmp_path / "saved")
+    whole, state = torch.load(tmp_path / "saved", weights_only=False)
+    other.load_state_dict(state)
+    for each in (whole, other, copy.deepcopy(model).to("cpu", torch.float32)):
+        assert torch.equal(each(ids).logits, model(ids).logits)
+
+    narrow = families.build("qwen3_moe", moe_intermediate_size=16)
+    quantize_experts(narrow, "int8")
+    with raises(ValueError, "expected experts of shape (4, 32, 64)|(4, 64, 64)"):
+        narrow.load_state_dict(state)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_another_implementation_is_told_why_it_cannot_run_them(implementation):
+    model = quantized()
+    model.set_experts_implementation(implementation)
+    with raises((AttributeError, TypeError), 'only experts_implementation="moiety" runs them'):
+        model(torch.ones(1, 2, dtype=torch.long))
 
 
 def test_what_cannot_be_quantized_is_named_and_left_as_it_was():

@@ -1,5 +1,7 @@
-"""Whole transformers models against their eager experts: every family, and the example."""
+"""Whole models against their eager experts: every family, FP8 checkpoints, training, and the example."""
 
+import copy
+import json
 import os
 import runpy
 import sys
@@ -8,10 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from support import families
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
-from moiety.transformers import activation_of
+from moiety import load_layer
+from moiety.transformers import activation_of, pack_experts
 
 EXAMPLE = Path(__file__).parents[2] / "examples/generate.py"
 ERROR = 1e-4  # relative L2 between two float32 runs of a whole model
@@ -36,6 +41,71 @@ def test_a_family_matches_eager_in_logits_and_gradients(family):
     for name, value in expected.items():
         size = value.norm() if name == "output" else max(value.norm(), least)
         assert (actual[name] - value).norm() <= ERROR * size, name
+
+
+def save_in_fp8(model, folder):
+    """Its experts in blocks of 32 by 32, as Qwen's and DeepSeek's are named. Returns their rounded values."""
+    model.save_pretrained(folder)
+    tensors = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    rounded = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        w = tensors[name]
+        scale = (1 + torch.rand(len(w) // 32, w.shape[1] // 32)) * w.abs().max() / 448
+        each = torch.kron(scale, torch.ones(32, 32))
+        tensors |= {name: (w / each).to(torch.float8_e4m3fn), name + "_scale_inv": scale}
+        rounded[name] = tensors[name].float() * each
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "modules_to_not_convert": linears}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return rounded
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
+def test_an_fp8_checkpoint_through_from_pretrained_and_save_pretrained(tmp_path, monkeypatch, family):
+    # With no GPU, this check would have the checkpoint dequantized.
+    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+    first, second, plain = (tmp_path / name for name in ("first", "second", "plain"))
+    model, ids = families.build(family), torch.randint(3, families.VOCABULARY, (2, 9))
+    model.save_pretrained(plain)
+    save_file(save_in_fp8(model, first), plain / "model.safetensors")
+    eager = type(model).from_pretrained(plain, experts_implementation="eager")
+    expected = eager(ids).logits
+
+    loaded = type(model).from_pretrained(first, experts_implementation="moiety")
+    assert {module.down_proj.dtype for module in families.experts_of(loaded)} == {torch.float8_e4m3fn}
+    logits = loaded(ids).logits
+    assert (logits - expected).norm() <= ERROR * expected.norm()
+    assert torch.equal(*(m.generate(ids, max_new_tokens=4, do_sample=False) for m in (loaded, eager)))
+
+    loaded.save_pretrained(second)
+    again = type(model).from_pretrained(second, experts_implementation="moiety")
+    assert torch.equal(again(ids).logits, logits)
+    pack_experts(again)
+    assert torch.equal(again(ids).logits, logits)
+    for name in ("w1", "w2"):
+        assert torch.equal(*(getattr(load_layer(f), name).dequantize() for f in (first, second)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_fine_tuning_under_autocast_and_checkpointing_then_saving(tmp_path, reentrant):
+    model, ids = families.build("qwen3_moe"), torch.randint(3, families.VOCABULARY, (2, 9))
+    model.set_experts_implementation("moiety")
+    model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+    trained = [parameter for module in families.experts_of(model) for parameter in module.parameters()]
+    optimizer, losses = torch.optim.Adam(trained, lr=1e-2), []
+    for _ in range(8):
+        with torch.autocast("cpu", torch.bfloat16):
+            losses.append(model(ids, labels=ids, use_cache=False).loss)
+        optimizer.zero_grad()
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < 0.8 * losses[0]
+
+    model.eval().save_pretrained(tmp_path)
+    expected = type(model).from_pretrained(tmp_path, experts_implementation="eager")(ids).logits
+    assert (copy.deepcopy(model)(ids).logits - expected).norm() <= ERROR * expected.norm()
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ def imported(w: Tensor, scale: Tensor, block: Sequence[int] | None, halves: bool
     if block is None:  # one scale for each expert, or for each half of one
         return QuantizedWeights.from_fp8(w, scale.float().reshape(len(w), -1))
     rows, columns = block
+    if scale.ndim < 3:  # save_pretrained of transformers 5.17 drops an axis that has one block
+        scale = scale.reshape(len(w), -1, -(-w.shape[2] // columns))
     if (rows, columns) == _MX_BLOCK and scale.dtype == torch.float8_e8m0fnu:
         return QuantizedWeights.from_fp8(w, scale)
     if halves and scale.shape[1] != -(-w.shape[1] // rows):  # each half ends in a partial block of its own

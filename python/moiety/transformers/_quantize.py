@@ -1,7 +1,7 @@
 """Replacing a loaded model's expert parameters with QuantizedWeights."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from torch import Tensor
 from moiety._quantized import QuantizedWeights, quantize
 from moiety.transformers import _weights
 from moiety.transformers._forward import NAME
+from moiety.transformers._packed import Packed
 
 
 def quantize_experts(
@@ -35,7 +36,7 @@ def pack_experts(model: torch.nn.Module) -> None:
 
 
 def _is_quantized(stored: Any) -> bool:
-    return isinstance(stored, _weights.Packed) or stored.dtype.itemsize == 1
+    return isinstance(stored, Packed) or stored.dtype.itemsize == 1
 
 
 def _experts(operation: str, model: torch.nn.Module) -> list[Any]:
@@ -66,15 +67,7 @@ def _replace(
             _weights.drop_copy(module, name)
             for parameter in (name, name + "_scale_inv"):
                 module._parameters.pop(parameter, None)
-            setattr(module, name, _weights.Packed(weights))
+            setattr(module, name, Packed(weights))
         module.config._experts_implementation = NAME
-        if hasattr(model, "save_pretrained"):
-            model.save_pretrained = _refuse_to_save
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(NAME)
-
-
-def _refuse_to_save(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        "save_pretrained would leave out the experts that Moiety holds: save before quantizing"
-    )

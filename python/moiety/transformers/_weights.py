@@ -1,30 +1,17 @@
 """An experts module's projections, as Moiety takes them."""
 
-from collections.abc import Callable
-from typing import Any, Self
+import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from moiety._quantized import QuantizedWeights
 from moiety.transformers import _fp8, _tracing
+from moiety.transformers._packed import Packed
 
-
-class Packed(torch.nn.Module):
-    """Stands where a projection's parameter stood, and follows the model from device to device."""
-
-    def __init__(self, weights: QuantizedWeights) -> None:
-        super().__init__()
-        self.weights = weights
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = str(fn(torch.empty(0, device=self.weights.device)).device)
-        if device != self.weights.device:
-            self.weights = self.weights.to(device)
-        return self
-
-    def extra_repr(self) -> str:
-        return repr(self.weights)
+# What each copy of a module's weights was made from. The copy is an attribute, which torch.compile can read.
+_SOURCES: weakref.WeakKeyDictionary[Any, dict[str, list[tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
 
 
 def up_name(module: Any) -> str:
@@ -55,8 +42,8 @@ def matrices(module: Any, name: str) -> Tensor | QuantizedWeights:
 
 
 def drop_copy(module: Any, name: str) -> None:
-    for key in (f"_moiety_{name}", f"_moiety_{name}_source"):
-        vars(module).pop(key, None)
+    vars(module).pop("_moiety_" + name, None)
+    _SOURCES.get(module, {}).pop(name, None)
 
 
 def _state(tensor: Tensor) -> tuple[int, int]:
@@ -64,11 +51,19 @@ def _state(tensor: Tensor) -> tuple[int, int]:
 
 
 def _copy_if_changed(module: Any, name: str) -> None:
+    """The copy goes when its source's memory does, as when the module is moved or offloaded."""
     w, scale = local(getattr(module, name)), local(getattr(module, name + "_scale_inv", None))
     if scale is None:
         raise ValueError(f"{type(module).__name__}.{name} is {w.dtype}, but has no {name}_scale_inv")
-    source = _state(w), _state(scale)
-    if vars(module).get(f"_moiety_{name}_source") != source:
-        drop_copy(module, name)  # first, to free its memory
-        copy = _fp8.imported(w.detach(), scale.detach(), module.block_size, halves=name == "gate_up_proj")
-        vars(module).update({f"_moiety_{name}": copy, f"_moiety_{name}_source": source})
+    sources = _SOURCES.setdefault(module, {})
+    if [state for state, _ in sources.get(name, ())] == [_state(w), _state(scale)]:
+        return
+    drop_copy(module, name)  # first, to free its memory
+    copy = _fp8.imported(w.detach(), scale.detach(), module.block_size, halves=name == "gate_up_proj")
+    vars(module)["_moiety_" + name], owner = copy, weakref.ref(module)
+
+    def freed(_: object) -> None:
+        if (alive := owner()) is not None:
+            drop_copy(alive, name)
+
+    sources[name] = [(_state(t), weakref.ref(t.untyped_storage(), freed)) for t in (w, scale)]
