@@ -1,50 +1,25 @@
-"""A grouped GEMM's preactivation, and the backward pass from it."""
-
-from contextlib import contextmanager
+"""The backward GEMM that has the activation's derivative in its epilogue."""
 
 import numpy as np
 import pytest
 import torch
 from support import backward_gemms as expected
 from support import oracle
-from support.arrays import BF16, FP16, FP32, Guarded, integers, offsets_of, place, powers_of_two
-from support.backends import FAMILIES, every_device, every_family, every_gpu_tactic, every_tactic, native, on
-from support.backward_gemms import COUNTS, block_scaled, place_codes, with_nan_tail
-from support.calls import integer_gemm, separated
+from support.arrays import BF16, FP16, FP32, integers, offsets_of, place, powers_of_two
+from support.backends import FAMILIES, every_device, every_family, every_gpu_tactic, every_tactic, on
+from support.backward_gemms import COUNTS, TAIL, block_scaled, place_codes, with_nan_tail
+from support.calls import separated
 from support.card import half
 from support.compare import assert_close, assert_exact, assert_rows_are, raises
 from support.formats import E4M3, FORMATS, same_bits
+from support.gradients import run_on
 from support.oracle import Activation
 
 import moiety
 
-TAIL = 70  # rows of NaN past the last offset
-
-
-@contextmanager
-def poisoned_results():
-    """In this mode torch fills the floats that it allocates with NaN."""
-    mode = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("warn")
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-
-
-def run(backend, operation, call):
-    call = native(call)
-    workspace = Guarded(
-        (1, backend.explain(operation, call).workspace_bytes), torch.uint8, backend.device, "odd"
-    )
-    with poisoned_results():
-        results = operation(**call, workspace=workspace.array[0], tactic=backend.tactic)
-    workspace.assert_intact("the workspace")
-    return results
-
 
 def dglu(backend, call):
-    return run(backend, moiety.grouped_dglu, call)
+    return run_on(backend, moiety.grouped_dglu, call)
 
 
 def integer_dglu(device, counts=COUNTS, hidden=72, width=136, activation="reglu", dtype=None, order="row"):
@@ -310,62 +285,6 @@ def test_numpy_in_gives_numpy_out():
     assert_gradients(moiety.DgluGradients(*map(torch.from_numpy, results)), call)
 
 
-def check_preactivation(backend, call, **options):
-    out, z = run(backend, moiety.grouped_gemm, call | options | {"return_preactivation": True})
-    assert z.dtype == out.dtype
-    assert_exact(out, oracle.grouped_gemm(**call), call["offsets"])
-    assert_exact(z, oracle.grouped_gemm(**call | {"activation": None, "row_scale": None}), call["offsets"])
-    return out
-
-
-@pytest.mark.per_card
-@pytest.mark.parametrize(("counts", "n"), [(COUNTS, 272), ([3, 2701, 0, 41], 80), ([2, 70], 4176)])
-@every_tactic
-def test_a_gemm_returns_its_preactivation(backend, counts, n):
-    check_preactivation(backend, integer_gemm(backend.device, counts, n, tail=TAIL) | {"activation": "reglu"})
-
-
-@pytest.mark.parametrize(
-    ("activation", "n"),
-    [
-        (Activation("reglu", layout="up_gate"), 150),
-        (Activation("reglu", layout="interleaved"), 272),
-        (Activation("reglu", layout="interleaved32"), 272),
-        (Activation("relu"), 136),
-    ],
-    ids=str,
-)
-@every_family
-def test_the_preactivation_has_alpha_and_bias_but_no_row_scale(backend, activation, n):
-    call = integer_gemm(backend.device, COUNTS, n, tail=TAIL)
-    call |= {
-        "activation": activation,
-        "alpha": powers_of_two(len(COUNTS)).to(backend.device),
-        "bias": place(integers(len(COUNTS), n, bound=3), call["x"].dtype, backend.device),
-        "row_scale": powers_of_two(len(call["x"])).to(backend.device),
-    }
-    check_preactivation(backend, call)
-
-
-@every_device
-def test_the_preactivation_beside_a_given_out(backend):
-    call = integer_gemm(backend.device) | {"activation": "reglu"}
-    out = Guarded((len(call["x"]), 68), FP32, backend.device)
-    given = out.array
-    assert check_preactivation(backend, call, out=given) is given
-    out.assert_intact("out")
-
-
-@pytest.mark.parametrize("format", ["fp8_block", "int4"])
-@every_device
-def test_the_preactivation_of_quantized_weights(backend, format):
-    call = integer_gemm(backend.device, n=256, k=256)
-    call |= {"w": moiety.quantize(torch.randn(4, 256, 256), format).to(backend.device)}
-    out, z = run(backend, moiety.grouped_gemm, call | {"activation": "reglu", "return_preactivation": True})
-    assert_close(z, moiety.grouped_gemm(**call).double(), call["offsets"], roundings=2)
-    assert_close(out, oracle.activate("reglu", z.double()), call["offsets"], roundings=3)
-
-
 @every_device
 def test_the_backward_gemms_together_match_autograd(backend):
     offsets = offsets_of([40, 0, 100], backend.device)
@@ -428,10 +347,3 @@ def test_refusals(error, words, change):
     }
     with raises(error, f"grouped_dglu|{words}"):
         moiety.grouped_dglu(**call | change)
-
-
-def test_a_gemm_that_accumulates_returns_no_preactivation():
-    with raises(ValueError, "grouped_gemm|accumulate is set, and the preactivation is asked for"):
-        moiety.grouped_gemm(
-            **integer_gemm("cpu"), out=zeros(215, 136), accumulate=True, return_preactivation=True
-        )

@@ -8,44 +8,30 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.arrays import BF16, FP16, FP32, integers, offsets_of, place, sparse_integers
+from support.arrays import BF16, FP16, FP32, place, sparse_integers
 from support.backends import Backend, every_device, every_family, keep_busy
 from support.calls import ids_with_counts, integer_layer, random_ids, random_layer, separated, unit_layer
-from support.card import half
-from support.compare import assert_close, assert_exact, assert_layer_close, raises
-from support.formats import FORMATS, same_bits
-from support.gradients import NAMES, assert_gradient_close, backward, expected_gradients, forward, run_guarded
+from support.compare import assert_exact, raises
+from support.formats import same_bits
+from support.gradients import (
+    NAMES,
+    backward,
+    backward_steps,
+    check_gradients,
+    expected_gradients,
+    forward,
+    random_like,
+    run_guarded,
+    with_biases,
+)
 
 import moiety
 
 CPU = Backend("cpu")
 
 
-def random_like(x):
-    return place(torch.randn(x.shape), x.dtype, x.device)
-
-
 def sparse_like(x):
     return place(sparse_integers(*x.shape), x.dtype, x.device)
-
-
-def with_biases(call):
-    w1, w2 = call["w1"], call["w2"]
-    return call | {"bias1": random_like(w1[..., 0]), "bias2": random_like(w2[..., 0])}
-
-
-def check(backend, call, dout=None, values=None, needs=NAMES):
-    """`values` stand in for quantized weights in the oracle."""
-    dout = random_like(call["x"]) if dout is None else dout
-    gradients = backward(backend, call, dout, needs=needs)
-    expected = expected_gradients(call | (values or {}), dout)
-    for name, actual in gradients._asdict().items():
-        if name not in needs or name not in call or name in (values or {}):
-            assert actual is None, name
-            continue
-        assert actual.dtype == (call[name][0] if isinstance(call[name], list) else call[name]).dtype
-        assert_gradient_close(actual, expected[name], name, 1e-4 if call["x"].dtype == FP32 else 1e-2)
-    return gradients
 
 
 def check_exact(backend, call, dout=None, needs=NAMES):
@@ -66,13 +52,6 @@ def assert_all_exact(gradients, call, dout, needs=NAMES):
             assert actual is None, name
 
 
-def steps(call, dout=None, **options):
-    _, z = moiety.fused_moe(**call, return_preactivation=True)
-    dout = call["x"] if dout is None else dout
-    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z, **options)
-    return [kernel.step for kernel in explanation.kernels]
-
-
 @pytest.mark.per_card
 @every_family
 def test_integer_gradients_are_exact(backend):
@@ -84,44 +63,9 @@ def test_integer_gradients_are_exact(backend):
 def test_random_gradients_are_close_and_repeat_their_bits(backend):
     call = random_layer(backend.device, random_ids(700, 4, 6), hidden=264, width=200)
     dout = random_like(call["x"])
-    first = check(backend, call, dout)
+    first = check_gradients(backend, call, dout)
     for _ in range(3):
         assert all(map(same_bits, backward(backend, call, dout)[:4], first[:4]))
-
-
-@pytest.mark.per_card
-@every_family
-def test_saving_leaves_the_result_right_and_writes_every_element(backend):
-    call = integer_layer(backend.device, random_ids(90, 3, 8) - 1)
-    out, z = forward(backend, call)
-    assert_exact(out, oracle.fused_moe(**call))
-
-    x, offsets, _ = oracle.permute(call["x"], call["ids"], 6)
-    assert_exact(z, oracle.grouped_gemm(x, call["w1"], offsets, bias=call["bias1"]), offsets)
-    assert offsets[-1] < 270
-    assert not z[offsets[-1] :].any()
-
-
-@every_device
-def test_a_call_that_saves_is_sorted_and_in_one_chunk(backend):
-    call = random_layer(backend.device, random_ids(1, 3, 6))
-    explanation = moiety.explain(moiety.fused_moe, **call, return_preactivation=True)
-    assert [kernel.step for kernel in explanation.kernels] == ["sort", "up", "down", "combine"]
-    check(backend, call)
-    with raises(ValueError, "small_batch|saves nothing"):
-        moiety.fused_moe(**call, return_preactivation=True, tactic="small_batch")
-    with raises(ValueError, "max_workspace_bytes is 20000; expected at least|all its tokens at once"):
-        moiety.fused_moe(**random_layer(backend.device), return_preactivation=True, max_workspace_bytes=20000)
-
-
-@every_device
-def test_a_call_that_saves_may_be_given_its_out(backend):
-    call = random_layer(backend.device)
-    out = torch.empty_like(call["x"])
-    result, z = moiety.fused_moe(**call, out=out, return_preactivation=True)
-    assert result is out
-    assert z.shape == (270, 144)
-    assert_layer_close(out, oracle.fused_moe(**call))
 
 
 @every_device
@@ -149,7 +93,7 @@ def test_separate_weights_get_one_stacked_gradient(backend):
 def test_the_tables_of_separate_weights_are_uploaded(backend):
     call = integer_layer(backend.device)
     call["w2"] = separated(call["w2"])
-    assert steps(call, needs=("x",)) == ["sort", "upload", "dglu", "dx", "combine"]
+    assert backward_steps(call, needs=("x",)) == ["sort", "upload", "dglu", "dx", "combine"]
 
 
 @pytest.mark.parametrize("orders", list(itertools.product(["row", "column", "odd"], repeat=2)), ids="-".join)
@@ -206,7 +150,9 @@ def test_weight_on_input(backend, order):
 @every_device
 def test_parameters_for_each_expert(backend):
     parameters = torch.rand(6, 3) + torch.tensor([0.5, 0, 20])
-    check(backend, random_layer(backend.device) | {"expert_activation": parameters.to(backend.device)})
+    check_gradients(
+        backend, random_layer(backend.device) | {"expert_activation": parameters.to(backend.device)}
+    )
 
 
 @pytest.mark.parametrize(
@@ -223,7 +169,7 @@ def test_parameters_for_each_expert(backend):
 @pytest.mark.parametrize("weight_on_input", [False, True])
 def test_every_activation(activation, weight_on_input):
     call = with_biases(random_layer("cpu", activation=activation, dtype=FP32))
-    check(CPU, call | {"weight_on_input": weight_on_input})
+    check_gradients(CPU, call | {"weight_on_input": weight_on_input})
 
 
 @every_device
@@ -231,12 +177,12 @@ def test_every_activation(activation, weight_on_input):
     "activation", ["relu2", oracle.Activation("swiglu", 1.702, 1, layout="interleaved")], ids=str
 )
 def test_an_ungated_and_an_interleaved_layer(backend, activation):
-    check(backend, with_biases(random_layer(backend.device, activation=activation)))
+    check_gradients(backend, with_biases(random_layer(backend.device, activation=activation)))
 
 
 @every_device
 def test_float32_with_odd_widths(backend):
-    check(backend, with_biases(random_layer(backend.device, hidden=141, width=83, dtype=FP32)))
+    check_gradients(backend, with_biases(random_layer(backend.device, hidden=141, width=83, dtype=FP32)))
 
 
 @every_device
@@ -334,7 +280,7 @@ NEEDED_STEPS = {
 @pytest.mark.parametrize("needs", NEEDED_STEPS, ids="+".join)
 def test_only_what_is_needed_is_computed(backend, needs):
     call = integer_layer(backend.device)
-    assert steps(call, needs=needs) == NEEDED_STEPS[needs]
+    assert backward_steps(call, needs=needs) == NEEDED_STEPS[needs]
     check_exact(backend, call, needs=needs)
 
 
@@ -350,75 +296,13 @@ def test_every_choice_of_gradients(weight_on_input):
 @every_device
 def test_a_usual_layer_takes_seven_steps_and_shares_their_workspace(backend):
     call = random_layer(backend.device, random_ids(512, 8, 6), hidden=256, width=128)
-    assert steps(call) == ["sort", "dglu", "d_weights", "d_w2", "d_w1", "dx", "combine"]
+    assert backward_steps(call) == ["sort", "dglu", "d_weights", "d_w2", "d_w1", "dx", "combine"]
     _, z = moiety.fused_moe(**call, return_preactivation=True)
     assert z.nbytes == 4096 * 256 * 2
     explanation = moiety.explain(
         moiety.fused_moe_backward, call["x"], **call, preactivation=z, needs=("x", "weights")
     )
     assert explanation.workspace_bytes <= 4096 * ((256 + 256) * 2 + 12) + 1024
-
-
-def quantized(call, form):
-    """The call with quantized weights, and their values."""
-    weights = {name: moiety.quantize(call[name], form) for name in ("w1", "w2")}
-    return call | weights, {name: w.dequantize() for name, w in weights.items()}
-
-
-@pytest.mark.parametrize("form", FORMATS)
-def test_gradients_flow_through_every_format(form):
-    call, values = quantized(with_biases(random_layer("cpu", hidden=256, width=160)), form)
-    check(CPU, call, values=values)
-
-
-@pytest.mark.per_card
-@every_device
-@pytest.mark.parametrize("form", ["int4", "mxfp4"])
-def test_gradients_flow_through_packed_weights(backend, form):
-    call, values = quantized(random_layer(backend.device, hidden=264, width=200), form)
-    check(backend, call, values=values)
-    assert steps(call) == ["sort", "dequantize", "dglu", "d_weights", "dequantize", "dx", "combine"]
-
-
-@every_device
-def test_gradients_flow_through_fp8_weights(backend):
-    """A card with FP8 quantizes x in the forward pass, which changes none of these values."""
-    call = random_layer(backend.device, hidden=256, width=128)
-    call["x"] = place(integers(90, 256), half(backend.device), backend.device)
-    frozen, values = quantized(call, "fp8_block")
-    check(backend, frozen, values=values)
-
-    codes = {name: call[name].to(torch.float8_e4m3fn) for name in ("w1", "w2")}
-    check(backend, call | codes, values=codes)
-    check(backend, call | {name: [matrix.clone() for matrix in w] for name, w in codes.items()}, values=codes)
-
-
-@every_device
-def test_one_quantized_weight_beside_a_trained_one(backend):
-    call = random_layer(backend.device, hidden=264, width=200)
-    frozen, values = quantized(call, "int4")
-    for name in ("w1", "w2"):
-        check(backend, call | {name: frozen[name]}, values={name: values[name]})
-
-
-@pytest.mark.slow
-@every_device
-def test_large_quantized_weights_are_dequantized_a_few_experts_at_a_time(backend):
-    """w1 would take 140 MiB in 16 bits, and w2 70 MiB. Their 35 experts repeat four."""
-    few = random_layer(backend.device, random_ids(40, 2, 36), 4, hidden=1024, width=1024)
-    few["expert_activation"] = (2 * torch.rand(4, 3) + torch.tensor([0.5, 0, 20])).to(backend.device)
-    frozen, values = quantized(few, "int4")
-    repeated = [e % 4 for e in range(35)]
-    call = few | {name: frozen[name][repeated] for name in ("w1", "w2", "expert_activation")}
-    dout = random_like(call["x"])
-    gradients = backward(backend, call, dout)
-    expected = expected_gradients(
-        few | values | {"ids": torch.where(call["ids"] < 35, call["ids"] % 4, -1)}, dout
-    )
-    for name in ("x", "weights"):
-        assert_gradient_close(getattr(gradients, name), expected[name], name)
-    _, z = forward(backend, call)
-    assert moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z).workspace_bytes < 65 << 20
 
 
 @every_device
@@ -499,60 +383,6 @@ def test_bad_arguments_are_refused_by_name():
         with raises(error, f"fused_moe_backward|{words}"):
             moiety.fused_moe_backward(**call | {"dout": call["x"], "preactivation": z} | changes)
 
-    frozen, _ = quantized(call, "fp8")
+    frozen = call | {name: moiety.quantize(call[name], "fp8") for name in ("w1", "w2")}
     with raises(TypeError, "x of a call that saves for a backward pass|float8_e4m3fn"):
         moiety.fused_moe(**frozen | {"x": call["x"].to(torch.float8_e4m3fn)}, return_preactivation=True)
-
-
-def group_sums(y, offsets):
-    ends = offsets.tolist()
-    return torch.stack([y[start:end].double().sum(0) for start, end in zip([0, *ends], ends, strict=False)])
-
-
-@pytest.mark.per_card
-@every_device
-@pytest.mark.parametrize(
-    ("dtype", "columns", "order"), [(BF16, 520, "row"), (FP32, 8, "row"), (FP16, 77, "odd")]
-)
-def test_grouped_sum_is_exact_for_any_groups(backend, dtype, columns, order):
-    counts = [0, 1, 127, 128, 129, 0, 0, 256, 5000, *range(70), 0]
-    y = place(integers(sum(counts) + 200, columns, bound=5), dtype, backend.device, order)
-    y[sum(counts) :] = torch.nan
-    for index_type, max_sms in [(torch.int32, None), (torch.int64, 2)]:
-        offsets = offsets_of(counts, backend.device, index_type)
-        sums = run_guarded(moiety.grouped_sum, backend.device, y=y, offsets=offsets, max_sms=max_sms)
-        assert sums.dtype == FP32
-        assert_exact(sums, group_sums(y, offsets))
-
-
-@every_device
-def test_grouped_sum_repeats_its_bits_wherever_a_group_lies(backend):
-    y = place(torch.randn(3000, 264), BF16, backend.device)
-    sums = moiety.grouped_sum(y, offsets_of([37, 2963], backend.device))
-    assert_close(sums, group_sums(y, offsets_of([37, 2963], "cpu")))
-    assert same_bits(moiety.grouped_sum(y[37:], offsets_of([2963], backend.device)), sums[1:])
-
-
-@every_device
-def test_grouped_sum_of_nothing(backend):
-    offsets = offsets_of([0, 0], backend.device)
-    for shape, groups in [((0, 8), 2), ((4, 0), 2), ((4, 8), 0)]:
-        y = torch.ones(shape, dtype=BF16, device=backend.device)
-        sums = run_guarded(moiety.grouped_sum, backend.device, y=y, offsets=offsets[:groups])
-        assert sums.shape == (groups, shape[1])
-        assert not sums.any()
-
-
-@pytest.mark.gpu
-def test_grouped_sum_clamps_offsets_on_a_gpu(monkeypatch):
-    monkeypatch.delenv("MOIETY_CHECK", raising=False)
-    y = place(integers(300, 8), BF16, "cuda")
-    sums = run_guarded(moiety.grouped_sum, "cuda", y=y, offsets=torch.tensor([-5, 200, 100, 2**40, 7]).cuda())
-    assert_exact(sums, group_sums(y, torch.tensor([0, 200, 200, 300, 300])))
-
-
-def test_grouped_sum_refuses_bad_offsets():
-    with raises(ValueError, "grouped_sum|offsets[1] is 9"):
-        moiety.grouped_sum(torch.ones(8, 4), torch.tensor([2, 9]))
-    with raises(ValueError, "offsets has shape [4097]; expected at most 4096"):
-        moiety.grouped_sum(torch.ones(8, 4), torch.zeros(4097, dtype=torch.int32))

@@ -7,15 +7,13 @@ from support import backward_gemms as expected
 from support import process
 from support.arrays import BF16, FP16, FP32, Guarded, integers, name_of, offsets_of, poison
 from support.backends import Backend, every_device, first_of_each_family, offered_for, on
-from support.backward_gemms import COUNTS, block_scaled, place_codes, with_nan_tail
+from support.backward_gemms import COUNTS, TAIL, block_scaled, place_codes, with_nan_tail
 from support.calls import separated
 from support.card import half
 from support.compare import assert_close, assert_exact, raises
 from support.formats import E4M3, same_bits
 
 import moiety
-
-TAIL = 70  # rows of NaN past the last offset
 
 
 def operands(device, counts, n, k, dtype=None, orders=("row", "row"), draw=integers):

@@ -1,13 +1,17 @@
 """Gradients through torch's autograd, of the product and of the float64 oracle."""
 
+from functools import partial
+
 import torch
 from torch.utils import _pytree as pytree
 
 import moiety
 from support import oracle
-from support.arrays import BF16, FP16, FP32
+from support.arrays import BF16, FP16, FP32, offsets_of, place
 from support.backends import native
+from support.calls import random_gemm, random_ids, random_layer
 
+COUNTS, N, K = (5, 0, 77, 130), 144, 72
 LIMITS = {BF16: 1e-2, FP16: 1.5e-3, FP32: 2e-5}  # relative L2 error of a gradient
 
 
@@ -81,3 +85,21 @@ def grouped_gemm(x, w, offsets, bias=None, row_bias=None, alpha=1.0, row_scale=N
         z = z + (0 if bias is None else bias[e]) + (0 if row_bias is None else row_bias[rows])
         out[rows] = oracle.activate(activation, z) * (1 if row_scale is None else row_scale[rows, None])
     return out
+
+
+def ragged_gemm(device, n=N, **options):
+    """With an empty group, and NaN in the rows past the last offset."""
+    call = random_gemm(device, (*COUNTS[:-1], COUNTS[-1] + 3), n, K, **options)
+    call["x"][sum(COUNTS) :] = torch.nan
+    return call | {"offsets": offsets_of(COUNTS, device)}
+
+
+def biased_layer(device, **options):
+    """Expert 5 has no tokens, and some slots have no expert."""
+    call = random_layer(device, random_ids(90, 3, 6) - 1, **options)
+    biases = {f"bias{i}": torch.randn(call[f"w{i}"].shape[:2]) / 2 for i in (1, 2)}
+    return call | {name: place(bias, call["x"].dtype, device) for name, bias in biases.items()}
+
+
+assert_gemm_matches = partial(assert_gradients_match, moiety.grouped_gemm, grouped_gemm)
+assert_layer_matches = partial(assert_gradients_match, moiety.fused_moe, oracle.fused_moe)

@@ -8,6 +8,7 @@ from support.formats import E4M3, E5M2, E8M0
 
 # A group at every edge of an MMA's depth and of a stage's.
 COUNTS = [0, 1, 15, 16, 17, 0, 63, 64, 65, 333]
+TAIL = 70  # rows of NaN past the last offset
 
 
 def groups_of(offsets):

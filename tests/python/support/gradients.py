@@ -7,7 +7,7 @@ import torch
 
 import moiety
 from support import oracle
-from support.arrays import Guarded
+from support.arrays import FP32, Guarded, place
 from support.backends import native
 
 NAMES = ("x", "w1", "w2", "weights", "bias1", "bias2")
@@ -32,6 +32,13 @@ def run_guarded(operation, device, **call):
         result = operation(**call, workspace=workspace.array[0])
     workspace.assert_intact("the workspace")
     return result
+
+
+def run_on(backend, operation, call):
+    """Likewise, for an operation of one GEMM, in the back end's tactic."""
+    call = native(call)
+    backend.explain(operation, call)
+    return run_guarded(operation, backend.device, **call, tactic=backend.tactic)
 
 
 def tactic_in_family(backend, explanation, steps):
@@ -91,3 +98,33 @@ def assert_gradient_close(actual, expected, name="", limit=1e-2):
             f"{name}, matrix {index}: {wrong.norm() / right.norm():.3g}"
         )
     assert not actual[expected.eq(0).all(-1)].any(), name
+
+
+def random_like(x):
+    return place(torch.randn(x.shape), x.dtype, x.device)
+
+
+def with_biases(call):
+    w1, w2 = call["w1"], call["w2"]
+    return call | {"bias1": random_like(w1[..., 0]), "bias2": random_like(w2[..., 0])}
+
+
+def check_gradients(backend, call, dout=None, values=None, needs=NAMES):
+    """`values` stand in for quantized weights in the oracle."""
+    dout = random_like(call["x"]) if dout is None else dout
+    gradients = backward(backend, call, dout, needs=needs)
+    expected = expected_gradients(call | (values or {}), dout)
+    for name, actual in gradients._asdict().items():
+        if name not in needs or name not in call or name in (values or {}):
+            assert actual is None, name
+            continue
+        assert actual.dtype == (call[name][0] if isinstance(call[name], list) else call[name]).dtype
+        assert_gradient_close(actual, expected[name], name, 1e-4 if call["x"].dtype == FP32 else 1e-2)
+    return gradients
+
+
+def backward_steps(call, dout=None, **options):
+    _, z = moiety.fused_moe(**call, return_preactivation=True)
+    dout = call["x"] if dout is None else dout
+    explanation = moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z, **options)
+    return [kernel.step for kernel in explanation.kernels]
