@@ -23,6 +23,10 @@ pytest.register_assert_rewrite("support")
 WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=600, help="of test_properties.py in all, on each device")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and is skipped without one")
     config.addinivalue_line("markers", "per_card: worth running again as each emulated card")

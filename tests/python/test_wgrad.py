@@ -6,7 +6,7 @@ import torch
 from support import backward_gemms as expected
 from support import process
 from support.arrays import BF16, FP16, FP32, Guarded, integers, name_of, offsets_of, poison
-from support.backends import Backend, every_device, first_of_each_family, offered_for, on
+from support.backends import every_device, first_of_each_family, on, wgrad_tactics_of
 from support.backward_gemms import COUNTS, TAIL, block_scaled, place_codes, with_nan_tail
 from support.calls import separated
 from support.card import half
@@ -25,13 +25,7 @@ def operands(device, counts, n, k, dtype=None, orders=("row", "row"), draw=integ
     return {"dy": dy, "x": x, "offsets": offsets}
 
 
-def tactics_of(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        return [Backend(device)]
-    return offered_for(device, moiety.explain(moiety.grouped_wgrad, **operands(device, [512] * 4, 256, 256)))
-
-
-TACTICS = {device: tactics_of(device) for device in ("cpu", "cuda")}
+TACTICS = {device: wgrad_tactics_of(device) for device in ("cpu", "cuda")}
 every_tactic = on(TACTICS["cpu"] + TACTICS["cuda"])
 every_family = on(TACTICS["cpu"] + first_of_each_family(TACTICS["cuda"]))
 

@@ -122,6 +122,15 @@ def tactics_of(device, codes=None):
     return offered_for(device, moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
 
 
+def wgrad_tactics_of(device):
+    """Likewise, for a 16-bit wgrad."""
+    if device == "cuda" and not torch.cuda.is_available():
+        return [Backend(device)]
+    rows = torch.zeros(2048, 256, dtype=half(device), device=device)
+    offsets = torch.empty(4, dtype=torch.int32, device=device)
+    return offered_for(device, moiety.explain(moiety.grouped_wgrad, rows, rows, offsets))
+
+
 def offered_for(device, explanation):
     """A back end for each tactic that the call's one GEMM could take, the planner's choice first."""
     [kernel] = gemm_kernels(explanation)
