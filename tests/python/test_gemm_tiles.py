@@ -5,7 +5,7 @@ import torch
 from support import oracle
 from support.arrays import FP16, FP32, integers, place, powers_of_two
 from support.backends import every_gpu_tactic, every_tactic
-from support.calls import integer_gemm, random_gemm, separated
+from support.calls import BAD_OFFSETS, integer_gemm, random_gemm, separated
 from support.card import half
 from support.compare import assert_close, assert_exact, assert_rows_are
 
@@ -143,17 +143,8 @@ def test_random_swiglu_is_accurate_in_every_strip_and_repeats_its_bits(backend):
         assert_exact(backend.grouped_gemm(**call), out, call["offsets"])
 
 
-@pytest.mark.parametrize(
-    ("given", "clamped"),
-    [
-        ([50, 20, 90, 120], [50, 50, 90, 120]),
-        ([-7, 30, -1, 60], [0, 30, 30, 60]),
-        ([10, 10**6, 40, 90], [10, 150, 150, 150]),
-        ([-(2**40), 2**32 + 5, 2**62, 0], [0, 150, 150, 150]),
-        ([100, *range(70), 130], [100] * 71 + [130]),  # the running end crosses a batch of 32 groups
-    ],
-    ids=["decreasing", "negative", "oversized", "beyond-int32", "decreasing-for-long"],
-)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(("given", "clamped"), BAD_OFFSETS.values(), ids=BAD_OFFSETS)
 @every_gpu_tactic
 def test_bad_offsets_are_clamped_on_a_gpu(backend, given, clamped):
     call = integer_gemm(backend.device, [150] + [0] * (len(given) - 1), tail=0)

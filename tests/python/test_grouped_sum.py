@@ -47,6 +47,7 @@ def test_grouped_sum_of_nothing(backend):
 
 
 @pytest.mark.gpu
+@pytest.mark.sanitizer
 def test_grouped_sum_clamps_offsets_on_a_gpu(monkeypatch):
     monkeypatch.delenv("MOIETY_CHECK", raising=False)
     y = place(integers(300, 8), BF16, "cuda")

@@ -87,6 +87,26 @@ def test_a_read_only_folder_costs_only_compilation(tmp_path):
     assert not entries(tmp_path)
 
 
+def test_a_full_folder_costs_one_warning_and_is_used_again_once_it_has_room(tmp_path):
+    """Under a limit on the size of files, a write fails part of the way, as it does on a full disk."""
+    program = """
+        import os, resource, torch, moiety
+        os.dup2(1, 2)
+        x, w, offsets = torch.ones(2, 8).cuda(), torch.ones(1, 8, 8).cuda(), torch.tensor([2]).cuda()
+        usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+        for activation, most_bytes in [("identity", 1024), ("relu", 1024), ("relu2", usual[0])]:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, usual[1]))
+            out = moiety.grouped_gemm(x, w, offsets, activation=activation).cpu()
+            print("result", out.unique().item(), len(os.listdir(os.environ["MOIETY_CACHE_DIR"])))
+    """
+    lines = process.run(program, MOIETY_CACHE_DIR=tmp_path, MOIETY_LOG="warning").splitlines()
+    [warning] = (line for line in lines if line.startswith("moiety: warning"))
+    assert str(tmp_path) in warning
+    assert "MOIETY_CACHE_DIR" in warning
+    results = [line.split()[1:] for line in lines if line.startswith("result")]
+    assert results == [["8.0", "0"], ["8.0", "0"], ["64.0", "1"]]
+
+
 def test_a_missing_nvrtc_says_what_to_install_and_leaves_the_process_usable(tmp_path):
     program = """
         import torch, moiety

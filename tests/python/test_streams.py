@@ -9,8 +9,17 @@ import torch
 from support import oracle, process
 from support.arrays import offsets_of
 from support.backends import every_device, every_gpu_tactic, keep_busy, through_parts
-from support.calls import integer_gemm, integer_layer, random_ids, separated, unit_layer
+from support.calls import (
+    integer_gemm,
+    integer_layer,
+    random_gemm,
+    random_ids,
+    random_layer,
+    separated,
+    unit_layer,
+)
 from support.compare import assert_exact, assert_rows_are
+from support.formats import same_bits
 
 import moiety
 
@@ -128,6 +137,41 @@ def test_threads_and_streams_do_not_disturb_each_other(backend):
     with ThreadPoolExecutor(len(calls)) as pool:
         for outs, right in zip(pool.map(repeat, calls), expected, strict=True):
             assert_exact(outs, right.repeat(20, 1))
+
+
+def both_passes(call):
+    out, z = moiety.fused_moe(**call, return_preactivation=True)
+    return [out, *moiety.fused_moe_backward(out, **call, preactivation=z)[:4]]
+
+
+@every_device
+def test_eight_threads_on_eight_streams_get_the_bits_of_serial_calls(backend):
+    """Each thread takes all eight jobs, from its own on, so the same job and different ones both meet."""
+    small, medium, large = (random_layer(backend.device, random_ids(tokens, 3, 6)) for tokens in (1, 90, 700))
+    int4 = medium | {name: moiety.quantize(medium[name], "int4") for name in ("w1", "w2")}
+    gemm = random_gemm(backend.device, n=136, k=72)
+    jobs = [
+        lambda: [moiety.fused_moe(**small)],
+        lambda: [moiety.fused_moe(**large)],
+        lambda: [moiety.fused_moe(**large, max_workspace_bytes=200_000)],
+        lambda: [moiety.fused_moe(**int4)],
+        lambda: [through_parts(medium | {"bias1": None, "bias2": None})],
+        lambda: [moiety.grouped_gemm(**gemm | {"w": list(gemm["w"])})],
+        lambda: [moiety.grouped_wgrad(gemm["x"], gemm["x"], gemm["offsets"])],
+        lambda: both_passes(medium),
+    ]
+    serial = [[result.cpu() for result in job()] for job in jobs]
+    together = threading.Barrier(len(jobs))
+
+    def take_turns(first):
+        turns = [(first + turn) % len(jobs) for turn in range(3 * len(jobs))]
+        together.wait()
+        with torch.cuda.stream(torch.cuda.Stream()) if backend.device == "cuda" else nullcontext():
+            queued = [(turn, jobs[turn]()) for turn in turns]
+            return [turn for turn, results in queued if not all(map(same_bits, results, serial[turn]))]
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        assert list(pool.map(take_turns, range(len(jobs)))) == [[]] * len(jobs)
 
 
 def test_a_forked_child_computes_whoever_started_the_parents_threads():

@@ -6,6 +6,16 @@ from support import oracle
 from support.arrays import FP16, integers, offsets_of, place, powers_of_two, sparse_integers
 from support.card import half
 
+# For 150 rows: what is given, and what a GPU makes of it.
+BAD_OFFSETS = {
+    "decreasing": ([50, 20, 90, 120], [50, 50, 90, 120]),
+    "negative": ([-7, 30, -1, 60], [0, 30, 30, 60]),
+    "oversized": ([10, 10**6, 40, 90], [10, 150, 150, 150]),
+    "beyond-int32": ([-(2**40), 2**32 + 5, 2**62, 0], [0, 150, 150, 150]),
+    # The running end crosses a batch of 32 groups.
+    "decreasing-for-long": ([100, *range(70), 130], [100] * 71 + [130]),
+}
+
 
 def integer_gemm(device, counts=(5, 0, 77, 130), n=136, k=72, dtype=None, order="row", tail=3):
     """Exact in FP32. The `tail` rows past the last offset hold NaN."""

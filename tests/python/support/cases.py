@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies
-from hypothesis.strategies import booleans, integers, lists, none, sampled_from
+from hypothesis.strategies import booleans, integers, none, sampled_from
 
 from support import oracle
 from support.compare import STRIP
 
-MOST_WEIGHTS = 2**18  # in one operand, unless it has one expert
+MOST_WEIGHTS = 2**18  # experts times depth times width
 FEWEST_ROWS = 24  # of a result that is not exact
 SMALL_BATCH = 8  # tokens
 
@@ -54,6 +54,7 @@ class Routing(NamedTuple):
 
 
 def extents(recipe, ragged, most):
+    """Beyond the widest tile, only every fifth is drawn."""
     least, step = 1, 8
     if recipe.family != "simt":  # a column-major matrix with an extent of 1 counts as strided
         least = 2
@@ -61,13 +62,12 @@ def extents(recipe, ragged, most):
         least = 64
     if recipe.format and recipe.family != "simt":  # weights of one block have another form
         least, step = 144, 16
-    return sampled_from(
-        [
-            extent
-            for extent in range(least, most + 1)
-            if (extent % 8 if ragged else extent % step == 0) and (recipe.exact or -extent % STRIP <= 8)
-        ]
-    )
+    fitting = [
+        extent
+        for extent in range(least, most + 1)
+        if (extent % 8 if ragged else extent % step == 0) and (recipe.exact or -extent % STRIP <= 8)
+    ]
+    return sampled_from([extent for index, extent in enumerate(fitting) if extent <= 288 or index % 5 == 0])
 
 
 def activations(recipe):
@@ -80,12 +80,12 @@ def activations(recipe):
 @strategies.composite
 def cases(draw, recipe):
     """The greatest depth takes more stages than a ring of 16-bit weights has."""
-    depth = draw(extents(recipe, recipe.ragged_depth, draw(sampled_from([160, 272, 720]))))
-    width = draw(extents(recipe, recipe.ragged_width, draw(sampled_from([160, 288]))))
-    fitting = max(1, MOST_WEIGHTS // (depth * width))
+    depth = draw(extents(recipe, recipe.ragged_depth, 784))
+    width = draw(extents(recipe, recipe.ragged_width, 288))
+    fitting = MOST_WEIGHTS // (depth * width)
     return Case(
         seed=draw(integers(0, 2**16)),
-        experts=min(draw(sampled_from([1, 2, 3, 4, 5, 8, 33, 70])), fitting),
+        experts=draw(sampled_from([count for count in (2, 1, 3, 4, 5, 8, 33, 70) if count <= fitting])),
         depth=depth,
         width=width,
         activation=draw(activations(recipe)),
@@ -99,13 +99,11 @@ def cases(draw, recipe):
 def grouped_cases(draw, recipe):
     """Up to four groups are tall. A wgrad's may be so tall that they are cut."""
     case = draw(cases(recipe))
-    counts = draw(lists(integers(0, 3), min_size=case.experts, max_size=case.experts))
     heights = sampled_from(EDGES + [1030, 2100] * (recipe.operation == "wgrad")) | integers(0, 300)
-    experts = integers(0, case.experts - 1)
-    for expert, height in draw(lists(strategies.tuples(experts, heights), min_size=1, max_size=4)):
-        counts[expert] = height
+    tall = draw(strategies.dictionaries(integers(0, case.experts - 1), heights, min_size=1, max_size=4))
+    counts = [tall[expert] if expert in tall else draw(integers(0, 3)) for expert in range(case.experts)]
     if not recipe.exact and 0 < sum(counts) < FEWEST_ROWS:
-        counts[draw(experts)] += FEWEST_ROWS
+        counts[min(tall)] += FEWEST_ROWS
     return case, Groups(counts, draw(sampled_from([0, 1, 19])))
 
 
@@ -116,7 +114,7 @@ def routed_cases(draw, recipe):
         part = draw(integers(1, SMALL_BATCH))
         tokens = max(part, least)
     else:
-        tokens = max(draw(sampled_from(EDGES) | integers(0, 2 * SMALL_BATCH)), least)
+        tokens = draw(sampled_from([count for count in (*EDGES, *range(2, 15)) if count >= least]))
         part = draw(none() | integers(1, 64)) if recipe.operation == "layer" else None
     return draw(cases(recipe)), Routing(
         tokens=tokens,
