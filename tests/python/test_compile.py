@@ -10,6 +10,7 @@ from support.calls import random_gemm, random_ids, random_layer, random_moe
 from support.card import half
 from support.layers import make, tokens_for
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moiety
@@ -216,8 +217,8 @@ def test_a_programs_first_call_may_be_compiled():
 def test_only_a_call_that_is_intercepted_pays_for_the_dispatcher():
     call, _ = leaves_of(layer("cpu"))
     assert moiety.fused_moe(**call).grad_fn.name() == "MoietyFusedMoeBackward"
-    on_meta = {name: value.to("meta") if torch.is_tensor(value) else value for name, value in call.items()}
-    assert moiety.fused_moe(**on_meta).is_meta
+    wrapped = TwoTensor(call["x"].detach(), call["x"].detach().clone())
+    assert_same_bits(moiety.fused_moe(**call | {"x": wrapped}).b, moiety.fused_moe(**call))
     with Recorder() as recorder:
         moiety.fused_moe(**call).sum().backward()
     assert len(recorder.calls) == 2

@@ -17,7 +17,7 @@ from moiety._arrays.torch_autocast import OPERANDS, autocast
 _LIBRARY = torch.library.Library("moiety", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))  # a subclass may intercept operators
 
 Lengths = list[int | None]
 
@@ -65,7 +65,7 @@ class Operator:
         """The caller has applied autocast."""
         if not (torch.compiler.is_compiling() or has_dispatch_mode()):
             flat, lengths = flatten(inputs)
-            if all(value is None or (type(value) in _PLAIN and not value.is_meta) for value in flat):
+            if all(type(value) in _PLAIN for value in flat):
                 if not torch.is_grad_enabled():
                     return self._function(*inputs, **options)
                 if self._eager is not None:
