@@ -45,3 +45,8 @@ class Activation:
     def __reduce__(self) -> tuple[object, ...]:
         # Copies and pickles are built from the fields, since the parsed form is a C struct.
         return partial(type(self), **asdict(self)), ()
+
+
+def rows_per_column(activation: str | Activation | None) -> int:
+    """2 if it is gated, and else 1."""
+    return _native.slice_width(1, (0, 1), activation, 1)[1][1]

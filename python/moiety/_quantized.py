@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from moiety import _native
-from moiety._activation import Activation
+from moiety._activation import Activation, rows_per_column
 from moiety._arrays.library import LIBRARIES, Array, Library, named_library, usual_library
 from moiety._files import Path
 from moiety._shard import Rank, slice_experts, slice_width
@@ -196,10 +196,10 @@ class QuantizedWeights:
             raise ValueError(f"shard: axis must be 0, 1 or 2, got {axis!r}")
         if activation is None:
             raise ValueError('shard: axis 1 needs an activation, such as "swiglu" or "identity"')
-        rows_per_column = _native.slice_width(1, (0, 1), activation, 1)[1][1]
-        if self.shape[1] % rows_per_column:
+        width, odd = divmod(self.shape[1], rows_per_column(activation))
+        if odd:
             raise ValueError(f"shard: a gated activation needs an even number of rows, got {self.shape[1]}")
-        return self[:, slice_width(self.shape[1] // rows_per_column, rank, activation, multiple=CUT).rows]
+        return self[:, slice_width(width, rank, activation, multiple=CUT).rows]
 
     def __getitem__(self, index: Any) -> "QuantizedWeights":
         """A copy with all three axes. Experts and rows may be chosen by lists; columns must be one run."""

@@ -7,10 +7,9 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from moiety._activation import Activation
+from moiety._activation import Activation, rows_per_column
 from moiety._layer import SharedExpert
 from moiety._operations import fused_moe, route
-from moiety._torch.arguments import pack_activation, rows_per_column
 from moiety._torch.layer import linear, shared_expert
 
 __all__ = ["MoE", "load_balancing_loss"]
@@ -119,7 +118,7 @@ class MoE(torch.nn.Module):
         on_host = torch.zeros(num_experts, device="cpu") if selection_bias else None
         self._route(torch.empty(0, num_experts, device="cpu"), on_host)  # checks the router's settings
 
-        gates, shared = rows_per_column(pack_activation(activation)), shared_intermediate > 0
+        gates, shared = rows_per_column(activation), shared_intermediate > 0
         for name, shape, present in (
             ("router_weight", (num_experts, hidden), True),
             ("w1", (num_experts, gates * intermediate, hidden), True),

@@ -26,8 +26,9 @@ Layout usual_layout(Format format, i32 experts, i32 n, i32 k) {
     case Format::int4: return with(int4x2, fp32, 1, kInt4Group);
     case Format::mxfp8: return with(e4m3, e8m0, 1, kMicroBlock);
     case Format::mxfp4: return with(e2m1x2, e8m0, 1, kMicroBlock);
-    default: return with(e2m1x2, e4m3, 1, kNvfp4Block, kWhole);
+    case Format::nvfp4: break;
   }
+  return with(e2m1x2, e4m3, 1, kNvfp4Block, kWhole);
 }
 
 // Each expert's largest magnitude.

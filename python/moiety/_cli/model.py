@@ -6,11 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from moiety import _native
-from moiety._activation import Activation
+from moiety._activation import Activation, rows_per_column
 from moiety._checkpoint.config import Config
 from moiety._explain import Explanation, parse_explanation
-
-_GATED = ("swiglu", "swiglu_step", "situ", "geglu", "geglu_tanh", "reglu")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Model:
 
     @property
     def up_rows(self) -> int:
-        return self.intermediate * (2 if self.activation.kind in _GATED else 1)
+        return self.intermediate * rows_per_column(self.activation)
 
     def plan(self, device: str, tokens: int) -> Explanation:
         return parse_explanation(_native.explain_model(self, device, tokens))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moiety import _native
 from moiety._activation import Activation
 from moiety._arrays.torch_autocast import FLOATS
 from moiety._operations import Weights
@@ -83,11 +82,6 @@ def unpack_activation(text: str) -> Activation:
     kind, layout, *numbers = text.split(",")
     alpha, beta, limit = (None if number == "None" else float(number) for number in numbers)
     return Activation(kind, alpha=alpha, beta=beta, limit=limit, layout=layout)
-
-
-def rows_per_column(activation: str) -> int:
-    """2 if it is gated, and else 1."""
-    return _native.slice_width(1, (0, 1), unpack_activation(activation), 1)[1][1]
 
 
 def pack_dtype(dtype: object) -> torch.dtype | None:

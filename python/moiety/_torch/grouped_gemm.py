@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import moiety
+from moiety._activation import rows_per_column
 from moiety._torch import arguments, rules
 from moiety._torch.activation_gradient import activation_gradient
 from moiety._torch.operator import operator, without_autocast
@@ -55,7 +56,7 @@ def grouped_gemm(
 @grouped_gemm.register_fake
 def _(x: Tensor, w: list[Tensor], *_: Any, **options: Any) -> tuple[Tensor, Tensor]:
     rows, n = x.shape[0], arguments.shape_of(w)[1]
-    columns = n // arguments.rows_per_column(options["activation"])
+    columns = n // rows_per_column(arguments.unpack_activation(options["activation"]))
     out = x.new_empty(rows, columns, dtype=arguments.result_dtype(x, options["out_dtype"]))
     return out, out.new_empty((rows, n) if options["save"] else (0,))
 
