@@ -4,12 +4,15 @@
 #   make test     the C++ and Python tests; PYTEST_ARGS goes to pytest
 #   make lint     clang-format and clang-tidy (lint-cpp); ruff and mypy (lint-python)
 #   make format   apply clang-format and ruff
+#   make sanitize the C++ tests under ASan and UBSan
+#   make fuzz     each fuzzer for FUZZ_SECONDS; it needs Clang and libFuzzer
 
 PYTHON ?= python3
 VENV ?= .venv
 BUILD ?= build/make
 JOBS ?= $(shell nproc)
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
+FUZZ_SECONDS ?= 60
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(abspath $(BUILD))/python"
@@ -17,7 +20,7 @@ HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 CXX_FILES = $(shell find include src kernels python tests tools examples \
                       -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
 
-.PHONY: demo test lint lint-cpp lint-python format clean build build-tests googletest test-packages
+.PHONY: demo test sanitize fuzz lint lint-cpp lint-python format clean build build-tests googletest test-packages
 # The targets share one pip and one build folder; Ninja supplies the parallelism.
 .NOTPARALLEL:
 
@@ -27,6 +30,16 @@ demo: build $(VENV)/has-demo $(if $(HAS_GPU),$(VENV)/has-torch)
 test: build-tests test-packages
 	$(RUN) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(RUN) python -m pytest $(PYTEST_ARGS)
+
+sanitize: googletest $(VENV)/has-build
+	$(RUN) cmake --preset sanitize -G Ninja --log-level=WARNING
+	$(RUN) cmake --build --preset sanitize --parallel $(JOBS)
+	$(RUN) ctest --test-dir build/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
+
+fuzz: $(VENV)/has-build
+	$(RUN) cmake --preset fuzz -G Ninja --log-level=WARNING -DMOIETY_FUZZ_SECONDS=$(FUZZ_SECONDS)
+	$(RUN) cmake --build --preset fuzz --parallel $(JOBS)
+	$(RUN) ctest --test-dir build/fuzz --parallel $(JOBS) --output-on-failure --no-tests=error
 
 lint: lint-cpp lint-python
 
