@@ -374,6 +374,18 @@ def test_no_checkpoint_is_written_without_the_experts(tmp_path, family, changed,
     assert not list(tmp_path.glob("*.safetensors"))
 
 
+def test_a_refused_save_leaves_an_earlier_checkpoint_as_it_was(tmp_path):
+    model = families.build("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    quantize_experts(model, "int8")
+    model.resize_token_embeddings(80, mean_resizing=False)
+    for each in (model, model.model, copy.deepcopy(model)):
+        with raises(TypeError, "save_pretrained cannot write them"):
+            each.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
 def test_a_wrapper_that_saves_only_an_adapter_still_can():
     """As PEFT's does."""
 

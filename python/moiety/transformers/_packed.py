@@ -1,10 +1,12 @@
 """What stands in a model, and in its state dict, where quantized experts' parameter stood."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from moiety._quantized import QuantizedWeights
 
@@ -57,3 +59,17 @@ class Packed(torch.nn.Module):
     @classmethod
     def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
         raise TypeError(_NO_TENSOR)
+
+
+def guard_saving(model: torch.nn.Module) -> None:
+    """`save_pretrained` rewrites a folder's configs before it meets the experts, so it is stopped sooner."""
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and any(isinstance(module, Packed) for module in part.modules()):
+            vars(part)["save_pretrained"] = partial(_save_an_adapter, part)
+
+
+def _save_an_adapter(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
+    """After `add_adapter`, transformers writes nothing else."""
+    if not getattr(model, "_hf_peft_config_loaded", False):
+        raise TypeError(_NO_TENSOR)
+    return type(model).save_pretrained(model, *arguments, **keywords)

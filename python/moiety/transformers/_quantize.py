@@ -9,7 +9,7 @@ from torch import Tensor
 from moiety._quantized import QuantizedWeights, quantize
 from moiety.transformers import _weights
 from moiety.transformers._forward import NAME
-from moiety.transformers._packed import Packed
+from moiety.transformers._packed import Packed, guard_saving
 
 
 def quantize_experts(
@@ -69,5 +69,6 @@ def _replace(
                 module._parameters.pop(parameter, None)
             setattr(module, name, Packed(weights))
         module.config._experts_implementation = NAME
+    guard_saving(model)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(NAME)
