@@ -1,5 +1,6 @@
 """Several processes give what one gives. support/ranks.py is what each of them runs."""
 
+import inspect
 import os
 import re
 import signal
@@ -173,6 +174,13 @@ def test_torch_compile_keeps_the_gradients(one_rank):
     values = whole(Case(), 1)
     actual = one_process(torch.compile(layer, backend="aot_eager"), Case(), values)
     torch.testing.assert_close(actual, one_process(moiety.fused_moe, Case(), values), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["first_expert", "expert_map", "out", "return_preactivation"])
+def test_an_option_of_the_local_layer_alone_is_refused_before_any_exchange(name):
+    assert name in inspect.signature(moiety.fused_moe).parameters
+    with pytest.raises(TypeError, match=f"takes no {name}"):
+        moiety.distributed.fused_moe(*[None] * 6, **{name: True})
 
 
 def test_a_process_group_is_needed():

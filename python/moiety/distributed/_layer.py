@@ -16,7 +16,7 @@ from moiety.distributed._autograd import Combine, Dispatch
 from moiety.distributed._plan import Group, Plan, make_plan
 
 _MAX_TOP_K = 64
-_LOCAL_ONLY = ("first_expert", "expert_map", "out", "return_saved")
+_LOCAL_ONLY = ("first_expert", "expert_map", "out", "return_preactivation")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -159,7 +159,7 @@ def fused_moe(
         x, ids, weights, num_experts, group: As in `dispatch`.
         w1, w2: This rank's `own_experts`. Their gradients sum over the tokens of all ranks.
         options: Those of `moiety.fused_moe`, for this rank's experts, but not first_expert, expert_map, out
-            or return_saved.
+            or return_preactivation.
     """
     for name in _LOCAL_ONLY:
         if name in options:
