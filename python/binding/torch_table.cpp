@@ -27,6 +27,7 @@ TorchTable::TorchTable(const nb::module_& torch)
     : tensor_type_(torch.attr("Tensor")),
       empty_like_(torch.attr("empty_like")),
       is_neg_(tensor_type_.attr("is_neg")),
+      is_zero_(tensor_type_.attr("_is_zerotensor")),
       plain_dispatch_(tensor_type_.attr("__torch_dispatch__")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
       interceptors_{internal(torch, "_is_tracing"), internal(torch, "_is_any_autocast_enabled"),
@@ -72,7 +73,9 @@ bool TorchTable::holds_its_values(nb::handle array) const {
 
 bool TorchTable::describe(nb::handle array, moiety_tensor& tensor) const {
   if (table_ == nullptr || !is_tensor(array) || !holds_its_values(array)) return false;
-  if (table_->describe(array.ptr(), &tensor) == 0) return true;
+  // Autograd has gradients of zeros with no memory.
+  if (table_->describe(array.ptr(), &tensor) == 0)
+    return tensor.data != nullptr || is_zero_(array).is(Py_False);
   PyErr_Clear();
   return false;
 }

@@ -42,7 +42,7 @@ class TorchTable {
   bool holds_its_values(nb::handle array) const;
 
   // Looked up once: by name, each use would cost more than the call that it leads to.
-  nb::object tensor_type_, empty_like_, is_neg_, plain_dispatch_, is_grad_enabled_;
+  nb::object tensor_type_, empty_like_, is_neg_, is_zero_, plain_dispatch_, is_grad_enabled_;
   std::array<nb::object, 3> interceptors_;           // None if this torch lacks them
   nb::object current_gpu_, raw_alloc_, raw_delete_;  // likewise
   nb::object requires_grad_name_ = interned("requires_grad"), dispatch_name_ = interned("__torch_dispatch__");

@@ -25,6 +25,7 @@ from support.compare import assert_rows_are
 from support.layers import MANY, all_shards, make, tokens_for
 
 import moiety
+from moiety.compat import grouped_mm
 
 ROWS = sum(COUNTS) + 3
 
@@ -214,6 +215,23 @@ def test_an_incoming_gradient_may_have_any_strides(backend, order):
         row = torch.randn(out.shape[1]).to(out).expand(out.shape)
         dout = row if order == "expanded" else place(torch.randn(out.shape), out.dtype, out.device, order)
         assert_same_bits(gradients(function, call, dout), gradients(function, call, dout.contiguous()))
+
+
+@every_device
+def test_an_incoming_gradient_may_be_zeros_with_no_memory(backend):
+    """As that of `sgn` is."""
+    layer, gemm = biased_layer(backend.device), random_gemm(backend.device, COUNTS, 32, 32)
+    for function, call in (
+        (moiety.grouped_gemm, gemm),
+        (lambda x, w, offsets: grouped_mm(x, w.mT, offs=offsets), gemm),
+        (moiety.fused_moe, layer),
+        (in_parts, layer),
+        (lambda x: moiety.permute(x, layer["ids"], 6).x, {"x": layer["x"]}),
+        (lambda logits: moiety.route(logits, 3).weights, {"logits": torch.randn(9, 8).to(backend.device)}),
+    ):
+        call, leaves = leaves_of(call)
+        found = torch.autograd.grad(function(**call).sgn().sum(), list(leaves.values()))
+        assert not any(gradient.any() for gradient in found)
 
 
 @every_device

@@ -79,6 +79,29 @@ def test_quantized_weights_live_as_long_as_a_graph_needs_them():
     assert held() is None
 
 
+def test_quantized_weights_outlive_a_hook_that_saves_copies():
+    call, leaves = leaves_of(random_gemm("cpu", COUNTS, 32, 32), ["x"])
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        out = moiety.grouped_gemm(**call | {"w": moiety.quantize(call["w"], "int8")})
+    for retained in (True, False):
+        gc.collect()
+        assert torch.autograd.grad(out.sum(), list(leaves.values()), retain_graph=retained)[0].any()
+
+
+def test_a_call_may_lie_inside_a_transform_of_other_tensors():
+    call, _ = leaves_of(random_layer("cpu"))
+    out, scales = moiety.fused_moe(**call), torch.tensor([1.0, 2.0]).to(call["x"])
+    scaled = torch.vmap(lambda scale: moiety.fused_moe(**call) * scale)(scales)
+    assert_same_bits(scaled, out * scales[:, None, None])
+
+
+def test_a_vectorized_jacobian():
+    jacobian = partial(
+        torch.autograd.functional.jacobian, lambda logits: moiety.route(logits, 2).weights, torch.randn(3, 8)
+    )
+    assert_same_bits(jacobian(vectorize=True), jacobian())
+
+
 def test_what_is_returned_for_a_backward_pass_by_hand_is_detached():
     call, _ = leaves_of(ragged_gemm("cpu"))
     out, preactivation = moiety.grouped_gemm(**call, activation="swiglu", return_preactivation=True)

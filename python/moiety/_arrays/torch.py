@@ -82,6 +82,8 @@ class Torch(Library):
             raise ValueError(f"{label} must be on the CPU or a CUDA device, got {array.device}")
         if written and array.is_neg():
             raise ValueError(f"{label} must be writable, got a lazily negated view")
+        if array._is_zerotensor() and not written:  # it has no memory
+            array = torch.zeros(array.shape, dtype=array.dtype, device=array.device)
         with torch.cuda.device_of(array):  # torch exports only from the current device
             return super().export(label, array.detach().resolve_neg(), stream, written)
 

@@ -24,23 +24,19 @@ def pack_weights(w: Any) -> list[Tensor]:
     return [w] if isinstance(w, Tensor) else list(w)
 
 
-def _is_ticket(w: Sequence[Tensor]) -> bool:
-    return len(w) == 2 and w[0].dtype == torch.int64 and w[1].ndim == 4
-
-
 def _is_stacked(w: Sequence[Tensor]) -> bool:
     return len(w) == 1 and w[0].ndim != 2
 
 
 def unpack_weights(w: Sequence[Tensor]) -> Weights:
-    if _is_ticket(w):
+    if tickets.is_ticket(w):
         return tickets.redeem(w[0])
     return w[0] if _is_stacked(w) else w
 
 
 def shape_of(w: Sequence[Tensor]) -> tuple[int, ...]:
     """(E, N, K)."""
-    if _is_ticket(w):
+    if tickets.is_ticket(w):
         return tuple(w[1].shape[:3])
     return tuple(w[0].shape) if _is_stacked(w) else (len(w), *w[0].shape)
 

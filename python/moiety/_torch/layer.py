@@ -20,7 +20,7 @@ def _one_expert(array: Any) -> Any:
 
 def linear(x: Tensor, weight: Any, bias: Any = None, max_sms: int | None = None) -> Tensor:
     """`x @ weight.T + bias`, in float32."""
-    offsets = torch.full((1,), x.shape[0], dtype=torch.int32, device=x.device)
+    offsets = torch.full((1,), x.shape[0], device=x.device)  # int32 would bound a dynamic size
     result: Tensor = grouped_gemm(
         x, weight[None], offsets, bias=_one_expert(bias), out_dtype=torch.float32, max_sms=max_sms
     )

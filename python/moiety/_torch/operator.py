@@ -17,13 +17,22 @@ from moiety._arrays.torch_autocast import OPERANDS, autocast
 _LIBRARY = torch.library.Library("moiety", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))  # a subclass may intercept operators
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 Lengths = list[int | None]
 
 
 def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or has_dispatch_mode() or torch._C._are_functorch_transforms_active()
+
+
+def _is_plain(value: Tensor | None) -> bool:
+    """A subclass may intercept operators, and so does what a vectorized Jacobian passes for a gradient."""
+    return value is None or (type(value) in _PLAIN and not torch._C._functorch.is_legacy_batchedtensor(value))
 
 
 def flatten(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
@@ -63,9 +72,9 @@ class Operator:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """The caller has applied autocast."""
-        if not (torch.compiler.is_compiling() or has_dispatch_mode()):
+        if not _is_traced():
             flat, lengths = flatten(inputs)
-            if all(type(value) in _PLAIN for value in flat):
+            if all(map(_is_plain, flat)):
                 if not torch.is_grad_enabled():
                     return self._function(*inputs, **options)
                 if self._eager is not None:

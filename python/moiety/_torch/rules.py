@@ -3,20 +3,28 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from moiety._torch.operator import Operator, flatten, nest
+from moiety._torch.tickets import is_ticket
 
 
 def keep_for_backward(ctx: Any, *inputs: Tensor | list[Tensor] | None) -> None:
     """Like `save_for_backward`, but it also takes lists. No zeros are made for outputs with no gradient."""
     flat, ctx.kept_lengths = flatten(inputs)
     ctx.save_for_backward(*flat)
+    # A hook may save a copy of a key, which would not keep its weights alive.
+    ctx.tickets = {i: w for i, w in enumerate(inputs) if isinstance(w, list) and is_ticket(w)}
     ctx.set_materialize_grads(False)
 
 
 def kept(ctx: Any) -> list[Any]:
-    return nest(ctx.saved_tensors, ctx.kept_lengths)
+    """Like saved tensors, tickets are let go unless the graph is retained."""
+    values = [ctx.tickets.get(i, value) for i, value in enumerate(nest(ctx.saved_tensors, ctx.kept_lengths))]
+    if ctx.tickets and not torch._C._autograd._get_current_graph_task_keep_graph():
+        ctx.tickets = {}
+    return values
 
 
 def gradients(

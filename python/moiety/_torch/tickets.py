@@ -6,6 +6,7 @@ of a graph, they let one compiled function serve the weights of every layer.
 
 import os
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,6 +30,10 @@ def issue(weights: "QuantizedWeights") -> tuple[Tensor, Tensor]:
     memory.weights = _ISSUED[memoryview(memory).cast("q")[0]] = weights
     with torch.inference_mode(False):
         return torch.frombuffer(memory, dtype=torch.int64), torch.empty(*weights.shape, 0, device="cpu")
+
+
+def is_ticket(w: Sequence[Tensor]) -> bool:
+    return len(w) == 2 and w[0].dtype == torch.int64 and w[1].ndim == 4
 
 
 def redeem(key: Tensor) -> "QuantizedWeights":
