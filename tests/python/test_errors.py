@@ -250,6 +250,7 @@ def test_a_workspace_that_overlaps_is_refused(backend, name):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_tracing_is_refused():
     call = integer_gemm("cpu")
     with pytest.raises(RuntimeError, match=in_order("grouped_gemm", "torch.jit.trace")):

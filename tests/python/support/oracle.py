@@ -34,6 +34,15 @@ def rows_per_column(activation):
     return 2 if described(activation).kind in GATED else 1
 
 
+def at_most(z, limit):
+    """On the limit the gradient passes. That of `torch.clamp` depends on torch's version."""
+    return torch.where(z > limit, limit, z)
+
+
+def within(z, limit):
+    return -at_most(-at_most(z, limit), limit)
+
+
 def plain(kind, z):
     match kind:
         case "identity":
@@ -76,11 +85,11 @@ def activate(activation, z):
 
     if kind == "swiglu":
         alpha, beta, limit = given(alpha, 1), given(beta, 0), given(limit, math.inf)
-        g = g.clamp(max=limit)
-        return g * (alpha * g).sigmoid() * (u.clamp(-limit, limit) + beta)
+        g = at_most(g, limit)
+        return g * (alpha * g).sigmoid() * (within(u, limit) + beta)
     if kind == "swiglu_step":
         limit = given(limit, 7)
-        return plain("silu", g).clamp(max=limit) * u.clamp(-limit, limit)
+        return at_most(plain("silu", g), limit) * within(u, limit)
     if kind == "situ":
         alpha, beta = given(alpha, 4), given(beta, 25)
         return alpha * (g / alpha).tanh() * g.sigmoid() * beta * (u / beta).tanh()
