@@ -14,8 +14,11 @@ void name_tactic(Args& args, const char* tactic) {
   if constexpr (requires { args.up_tactic; }) args.up_tactic = args.down_tactic = tactic;
 }
 
-std::function<std::string()> explainer(const auto& plan) {
-  return [plan] { return std::string(plan.explain()); };
+Planned planned(const auto& plan, const auto& run) {
+  Planned result;
+  result.explain = [plan] { return std::string(plan.explain()); };
+  result.run = run;
+  return result;
 }
 
 std::span<std::byte> workspace_of(const auto& plan) {
@@ -31,9 +34,8 @@ Call call_of(const char* name, const decltype(arguments_of(std::declval<AnyPlan>
             auto args = given;
             name_tactic(args, tactic);
             const AnyPlan plan(args);
-            return Planned{explainer(plan), [plan, args](mock::Stream& stream) {
-                             plan.run(args, workspace_of(plan), &stream);
-                           }};
+            return planned(
+                plan, [plan, args](mock::Stream& stream) { plan.run(args, workspace_of(plan), &stream); });
           }};
 }
 
@@ -127,9 +129,9 @@ Call Calls::whole_layer(int64_t tokens) {
   const moiety_layer_args args{.x = rows(tokens, m.hidden), .out = rows(tokens, m.hidden)};
   return {"MoE", [&moe, args](const char* /*tactic*/) {
             const LayerPlan plan = moe.plan(args);
-            return Planned{explainer(plan), [&moe, args, plan](mock::Stream& stream) {
-                             moe.run(args, workspace_of(plan), &stream);
-                           }};
+            return planned(plan, [&moe, args, plan](mock::Stream& stream) {
+              moe.run(args, workspace_of(plan), &stream);
+            });
           }};
 }
 

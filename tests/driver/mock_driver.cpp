@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <exception>
 #include <map>
 #include <mutex>
 #include <span>
@@ -41,7 +42,7 @@ struct Machine {
   std::deque<CUctx_st> gpus;
   std::deque<CUlib_st> libraries;
   std::map<CUdeviceptr, std::pair<CUcontext, size_t>> allocations;
-} machine;
+} machine;  // NOLINT(bugprone-throwing-static-initialization): a test may end so
 
 thread_local struct {
   std::vector<CUcontext> contexts;
@@ -51,7 +52,9 @@ thread_local struct {
   const char* refusal = "";
 } this_thread;
 
-struct Refusal {
+struct Refusal : std::exception {
+  explicit Refusal(const char* why) : reason(why) {}
+
   const char* reason;
 };
 
@@ -62,8 +65,9 @@ void require(bool holds, const char* reason) {
 template <class Body>
 CUresult call(const char* name, const Body& body) {
   this_thread.calls.emplace_back(name);
-  if (this_thread.calls_before_failure >= 0 && this_thread.calls_before_failure-- == 0)
-    return CUDA_ERROR_OUT_OF_MEMORY;
+  const int before_failure = this_thread.calls_before_failure;
+  if (before_failure >= 0) --this_thread.calls_before_failure;
+  if (before_failure == 0) return CUDA_ERROR_OUT_OF_MEMORY;
   try {
     const std::scoped_lock lock(machine.mutex);
     body();

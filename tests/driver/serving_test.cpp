@@ -42,8 +42,8 @@ TEST_F(Serving, APlanThatRunsOnlyLaunches) {
 TEST_F(Serving, EightThreadsLaunchWhatOneWould) {
   constexpr size_t kThreads = 8;
   Calls calls(gpu, {.biases = true});
-  std::vector<std::vector<Call>> work;
-  for (size_t thread = 0; thread < kThreads; ++thread) work.push_back(calls.all(1 << thread / 2 * 4));
+  std::vector<std::vector<Call>> work(kThreads);
+  for (size_t thread = 0; thread < kThreads; ++thread) work[thread] = calls.all(1 << thread / 2 * 4);
 
   // Two threads meet each plan, and more each kernel, before it exists.
   std::vector<std::vector<mock::Launch>> together(kThreads);

@@ -90,7 +90,8 @@ void save_and_pack(const moiety_quantized& weights, const Values& values, Draw& 
 
 void cut_and_join(const moiety_quantized& weights, const Values& values, Draw& draw) {
   const auto some = [&](i64 extent) {
-    std::vector<i64> indices(extent == 0 ? 0 : draw.below(lesser<i64>(extent + 2, 40)));
+    if (extent == 0) return std::vector<i64>();
+    std::vector<i64> indices(draw.below(lesser<i64>(extent + 2, 40)));
     const i64 first = draw.below(extent), step = draw.one_of<i64>({1, 1, 0, 3});
     for (i64 i = 0; i < std::ssize(indices); ++i) indices[i] = (first + i * step) % extent;
     return indices;
