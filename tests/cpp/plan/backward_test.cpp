@@ -4,6 +4,7 @@
 #include "src/ops/fused_moe_backward.h"
 #include "src/ops/profile_backend.h"
 #include "src/plan/profiles.h"
+#include "tests/cpp/plan/usual_layer.h"
 
 namespace moiety::ops {
 namespace {
@@ -12,20 +13,8 @@ using enum DType;
 
 constexpr size_t kMiB = size_t{1} << 20;
 
-constexpr FusedMoe::Problem kLayer{.device = Device::first_gpu,
-                                   .tokens = 16384,
-                                   .top_k = 8,
-                                   .experts = 128,
-                                   .hidden = 2048,
-                                   .w1_rows = 1536,
-                                   .input = fp16,
-                                   .output = fp16,
-                                   .weights = fp32,
-                                   .activation = Activation::swiglu,
-                                   .saves = true};
-
-constexpr FusedMoeBackward::Problem kBackward{
-    .device = Device::first_gpu, .layer = kLayer, .dout = fp16, .gradients = {fp16, fp16, fp16, fp32}};
+constexpr FusedMoe::Problem kLayer = usual_layer(16384, 128);
+constexpr FusedMoeBackward::Problem kBackward = backward_of(kLayer);
 
 std::string family_of(const Plan& plan, const std::string& step) {
   const std::string& json = plan.explanation();

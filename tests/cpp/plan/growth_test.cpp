@@ -4,32 +4,19 @@
 #include "src/ops/fused_moe_backward.h"
 #include "src/ops/profile_backend.h"
 #include "src/plan/profiles.h"
+#include "tests/cpp/plan/usual_layer.h"
 
 namespace moiety::ops {
 namespace {
-
-using enum DType;
 
 struct Workspaces {
   size_t forward, backward;
 };
 
 Workspaces workspaces(const Backend& backend, i32 tokens, i32 experts) {
-  const FusedMoe::Problem layer{.device = Device::first_gpu,
-                                .tokens = tokens,
-                                .top_k = 8,
-                                .experts = experts,
-                                .hidden = 2048,
-                                .w1_rows = 1536,
-                                .input = fp16,
-                                .output = fp16,
-                                .weights = fp32,
-                                .activation = Activation::swiglu,
-                                .saves = true};
-  const FusedMoeBackward::Problem backward{
-      .device = Device::first_gpu, .layer = layer, .dout = fp16, .gradients = {fp16, fp16, fp16, fp32}};
+  const FusedMoe::Problem layer = usual_layer(tokens, experts);
   return {FusedMoe(backend, layer, {}).workspace_bytes(),
-          FusedMoeBackward(backend, backward, {}).workspace_bytes()};
+          FusedMoeBackward(backend, backward_of(layer), {}).workspace_bytes()};
 }
 
 TEST(Workspace, GrowsNoFasterThanTheTokens) {
