@@ -83,13 +83,13 @@ MOIETY_INLINE const ActivationParams& parameters_of(const GemmSpec& spec, const 
   return spec.expert_activation != DType::none ? column.activation : p.activation;
 }
 
-MOIETY_INLINE float scale_row(const GemmSpec& spec, const GemmParams& p, i32 row, float value) {
-  return spec.row_scale != DType::none ? value * p.row_scale.load(spec.row_scale, row) : value;
+MOIETY_INLINE float row_scale_of(const GemmSpec& spec, const GemmParams& p, i32 row) {
+  return spec.row_scale != DType::none ? p.row_scale.load(spec.row_scale, row) : 1;
 }
 
 MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column, i32 row,
                            GateAndUp z) {
-  return scale_row(spec, p, row, activate(spec.activation, parameters_of(spec, p, column), z.gate, z.up));
+  return activate(spec.activation, parameters_of(spec, p, column), z.gate, z.up) * row_scale_of(spec, p, row);
 }
 
 MOIETY_INLINE float finish(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column, i32 row,
@@ -130,13 +130,12 @@ MOIETY_INLINE constexpr GateRows gradient_columns(const GradientSpec& spec, i32 
 
 // `z` is as it is stored.
 MOIETY_INLINE Gradient differentiate(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column,
-                                     i32 row, float sum, GateAndUp z) {
+                                     float row_scale, float sum, GateAndUp z) {
   const float r = spec.alpha != DType::none ? sum * column.alpha : sum;
   if (spec.gradient.beta != DType::none) z = {z.gate * column.beta, z.up * column.beta};
   const Slopes slopes = slopes_of(spec.gradient.activation, parameters_of(spec, p, column), z.gate, z.up);
-  const float scaled = scale_row(spec, p, row, r);
-  return {
-      {scaled * slopes.gate, scaled * slopes.up}, scale_row(spec, p, row, slopes.value), r * slopes.value};
+  const float scaled = r * row_scale;
+  return {{scaled * slopes.gate, scaled * slopes.up}, slopes.value * row_scale, r * slopes.value};
 }
 
 // All that one sum, or one gate and up, leads to, by single elements. Returns its part of the row's sum.
@@ -155,7 +154,7 @@ MOIETY_INLINE float store_all(const GemmSpec& spec, const GemmParams& p, const E
     return 0;
   }
   const GateRows at = gradient_columns(spec.gradient, column, p.columns);
-  const Gradient gradient = differentiate(spec, p, terms, row, gate,
+  const Gradient gradient = differentiate(spec, p, terms, row_scale_of(spec, p, row), gate,
                                           {p.preactivation.load(spec.preactivation, row, at.gate),
                                            p.preactivation.load(spec.preactivation, row, at.up)});
   p.out.store(spec.output, row, at.gate, gradient.input.gate);

@@ -15,8 +15,7 @@ class Elements {
     } else {
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
-        const uint4 vector =
-            __ldcs(reinterpret_cast<const uint4*>(matrix.address(kType, row, column)) + i / 4);
+        const uint4 vector = __ldcs(vectors_at(matrix, row, column) + i / 4);
         words_[i] = vector.x, words_[i + 1] = vector.y, words_[i + 2] = vector.z, words_[i + 3] = vector.w;
       }
     }
@@ -39,7 +38,7 @@ class Elements {
     if constexpr (kLength == 1) {
       matrix.store(kType, row, column, values[0]);
     } else {
-      auto* to = reinterpret_cast<uint4*>(matrix.address(kType, row, column));
+      uint4* const to = vectors_at(matrix, row, column);
 #pragma unroll
       for (int i = 0; i < kWords; i += 4) {
         to[i / 4] = {word(values, i), word(values, i + 1), word(values, i + 2), word(values, i + 3)};
@@ -50,6 +49,11 @@ class Elements {
  private:
   static constexpr int kPerWord = kType == DType::fp32 ? 1 : 2;
   static constexpr int kWords = ceil_div(kLength, kPerWord);
+
+  // Adjacent columns need no stride.
+  static MOIETY_DEVICE uint4* vectors_at(const Matrix& matrix, i64 row, i64 column) {
+    return reinterpret_cast<uint4*>(matrix.address(kType, row, 0) + column * bytes_of(kType));
+  }
 
   static MOIETY_DEVICE u32 word(const float* values, int i) {
     if constexpr (kType == DType::fp32) return bits_of(values[i]);

@@ -64,6 +64,12 @@ class VectorStore {
   static constexpr int kGateStride = gates_alternate(kSpec) ? 2 : 1;
   using Preactivation = GatesAndUps<kSpec.preactivation != DType::none ? kSpec.preactivation : kSpec.output>;
 
+  // What a gradient reads of a row.
+  struct Row {
+    Preactivation z;
+    float scale = 1;
+  };
+
   MOIETY_DEVICE VectorStore(const GemmParams& p, i32 group, i32 column)
       : p_(p), group_(group), column_(column) {
 #pragma unroll
@@ -71,9 +77,11 @@ class VectorStore {
       held_[i] = load_column(kSpec, p, group, lesser(column + i, p.columns - 1));
   }
 
-  // What a gradient reads of a row. Asking early hides the wait.
-  MOIETY_DEVICE void fetch(Preactivation& z, i32 row) const {
-    if (kSpec.gradient.present && is_whole()) z.load(p_.preactivation, row, starts());
+  // Asking early hides the wait.
+  MOIETY_DEVICE void fetch(Row& fetched, i32 row) const {
+    if (!kSpec.gradient.present || !is_whole()) return;
+    fetched.z.load(p_.preactivation, row, starts());
+    fetched.scale = row_scale_of(kSpec, p_, row);
   }
 
   // Earlier still, this brings it into L2.
@@ -85,11 +93,10 @@ class VectorStore {
   }
 
   // `sums` starts at the first gate. Returns a gradient's part of the row's sum.
-  MOIETY_DEVICE float store(i32 row, const float* sums, const Preactivation& z) const {
+  MOIETY_DEVICE float store(i32 row, const float* sums, const Row& fetched) const {
     if (is_whole()) {
-      const auto* aligned = static_cast<const float*>(__builtin_assume_aligned(sums, kVectorBytes));
-      if constexpr (kSpec.gradient.present) return store_gradients(row, aligned, z);
-      store_outputs(row, aligned);
+      if constexpr (kSpec.gradient.present) return store_gradients(row, sums, fetched);
+      store_outputs(row, sums);
       return 0;
     }
     float row_sum = 0;
@@ -115,6 +122,12 @@ class VectorStore {
     return kHoldsTerms ? held_[i % kHeld] : load_column(kSpec, p_, group_, column_ + i);
   }
 
+  // Four neighbours share one load.
+  static MOIETY_DEVICE float sum_at(const float* sums, int i) {
+    const float4 four = reinterpret_cast<const float4*>(sums)[i / 4];
+    return i % 4 < 2 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
+  }
+
   MOIETY_DEVICE void store_outputs(i32 row, const float* sums) const {
     Output old;
     if constexpr (kSpec.accumulate) old.load(p_.out, row, column_);
@@ -123,23 +136,33 @@ class VectorStore {
 #pragma unroll
     for (int i = 0; i < kVectorLength; ++i) {
       const EpilogueColumn column = terms(i);
-      z[i] = preactivate(kSpec, p_, column, row, sums[i * kGateStride], sums[i * kGateStride + kUp]);
+      z[i] = preactivate(kSpec, p_, column, row, sum_at(sums, i * kGateStride),
+                         sum_at(sums, i * kGateStride + kUp));
       values[i] = finish(kSpec, p_, column, row, z[i]);
-      z[i] = for_keeping(kSpec.activation, parameters_of(kSpec, p_, column), kSpec.preactivation, z[i]);
       if constexpr (kSpec.accumulate) values[i] += old[i];
     }
-    if constexpr (kSpec.preactivation != DType::none)
-      Preactivation::store(p_.preactivation, row, starts(), z);
     Output::store(p_.out, row, column_, values);
+    if constexpr (kSpec.preactivation != DType::none) keep(row, z);
   }
 
-  MOIETY_DEVICE float store_gradients(i32 row, const float* sums, const Preactivation& z) const {
+  MOIETY_DEVICE void keep(i32 row, GateAndUp (&z)[kVectorLength]) const {
+    const ActivationParams parameters = parameters_of(kSpec, p_, terms(0));
+    // Most models have no clamp, and then save a third of the arithmetic.
+    if (bits_of(parameters.limit) != kFloatInfinity) {
+#pragma unroll
+      for (GateAndUp& pair : z) pair = for_keeping(kSpec.activation, parameters, kSpec.preactivation, pair);
+    }
+    Preactivation::store(p_.preactivation, row, starts(), z);
+  }
+
+  MOIETY_DEVICE float store_gradients(i32 row, const float* sums, const Row& fetched) const {
     GateAndUp inputs[kVectorLength];
     float kept[kVectorLength];
     float row_sum = 0;
 #pragma unroll
     for (int i = 0; i < kVectorLength; ++i) {
-      const Gradient gradient = differentiate(kSpec, p_, terms(i), row, sums[i], z[i]);
+      const Gradient gradient =
+          differentiate(kSpec, p_, terms(i), fetched.scale, sum_at(sums, i), fetched.z[i]);
       inputs[i] = gradient.input;
       kept[i] = gradient.kept_activation;
       row_sum += gradient.row_sum;

@@ -15,13 +15,12 @@ template <Activation kKind>
 void differentiate_row(const EpilogueColumn column, const float row_scale, const float* __restrict sums,
                        i32 columns, GradientStage& stage) {
   constexpr GemmSpec kSpec{.alpha = DType::fp32,
-                           .row_scale = DType::fp32,
                            .gradient = {.present = true, .activation = kKind, .beta = DType::fp32}};
-  const GemmParams staged{.row_scale = {&row_scale, 0}, .activation = column.activation};
+  const GemmParams staged{.activation = column.activation};
   for (i32 i = 0; i < columns; ++i) {
     const GateRows at = Pairs::rows_of(i);
     const Gradient gradient =
-        differentiate(kSpec, staged, column, 0, sums[i],
+        differentiate(kSpec, staged, column, row_scale, sums[i],
                       {stage.z.values[at.gate], is_gated(kKind) ? stage.z.values[at.up] : 0});
     stage.gradient.set(i, gradient.input.gate, gradient.input.up);
     stage.kept_activation[i] = gradient.kept_activation;
@@ -54,7 +53,7 @@ inline void finish_gradient(const Block& block) {
     const i32 row = block.first_row + i;
     pairs.load(spec.preactivation, p.preactivation, row, stage.z.values);
     with_constant<Activation::identity, kLastActivation>(spec.gradient.activation, [&]<Activation kKind>() {
-      differentiate_row<kKind>(column, scale_row(spec, p, row, 1), block.sums(i), block.columns, stage);
+      differentiate_row<kKind>(column, row_scale_of(spec, p, row), block.sums(i), block.columns, stage);
     });
     pairs.store(spec.output, p.out, row, stage.gradient.values);
     if (spec.gradient.keeps_activation)

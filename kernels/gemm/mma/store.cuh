@@ -52,9 +52,9 @@ MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile&
       const i32 row = tile.first_row + share.token(step) + token;
       float row_sum = 0;
       if (token < tokens) {
-        Columns::Preactivation z;
-        columns.fetch(z, row);
-        row_sum = columns.store(row, slice.sums[token] + first_gate, z);
+        Columns::Row fetched;
+        columns.fetch(fetched, row);
+        row_sum = columns.store(row, slice.sums[token] + first_gate, fetched);
       }
       store_row_sum<kLanesPerRow>(kSpec, p, token < tokens, row, part, row_sum);
     }

@@ -41,27 +41,28 @@ class ThreadStore {
     const int place = thread % kRowLanes * kVectorLength;
     const Columns columns(p, tile.group, tile.first_column + place);
 
-    // A gradient reads each row of the preactivation a slice ahead, and asks L2 for it a few slices before.
+    // A gradient asks L2 for all its rows, and fetches each a pass ahead. Not two: the loads would
+    // share a scoreboard, and waiting for the older would wait for the newer.
     const auto row_at = [&](int row) { return tile.first_row + lesser(row + own_row, tile.rows - 1); };
-    Columns::Preactivation z[kPasses];
+    Columns::Row next;
+    columns.fetch(next, row_at(0));
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) columns.fetch(z[pass], row_at(pass * kPassRows));
-#pragma unroll
-    for (int row = kRawSliceRows; row < kPrefetchRows; row += kPassRows) columns.prefetch(row_at(row));
+    for (int row = kPassRows; row < kTactic.max_tokens; row += kLineLanes * kPassRows)
+      columns.prefetch(row_at(row + thread % kLineLanes * kPassRows));
 
 #pragma unroll 1
     for (int first = 0; first < tile.rows; first += kRawSliceRows) {
       sync_consumer(consumer_);
       write_raw_slice(slice, sums, first, thread);
       sync_consumer(consumer_);
-#pragma unroll
+#pragma unroll 1
       for (int pass = 0; pass < kPasses; ++pass) {
         const int row = first + pass * kPassRows;
         const bool inside = row + own_row < tile.rows;
         const float* const own = slice[pass * kPassRows + own_row] + place * Columns::kGateStride;
-        const float row_sum = inside ? columns.store(row_at(row), own, z[pass]) : 0;
-        columns.fetch(z[pass], row_at(row + kRawSliceRows));
-        columns.prefetch(row_at(row + kPrefetchRows));
+        const Columns::Row fetched = next;
+        columns.fetch(next, row_at(row + kPassRows));
+        const float row_sum = inside ? columns.store(row_at(row), own, fetched) : 0;
         store_row_sum<kRowLanes>(kSpec, p, inside, row_at(row), tile.first_column / kConsumerColumns,
                                  row_sum);
       }
@@ -75,7 +76,7 @@ class ThreadStore {
   static constexpr int kRowLanes = kConsumerColumns / kVectorLength;
   static constexpr int kPassRows = kWarpgroupThreads / kRowLanes;
   static constexpr int kPasses = kRawSliceRows / kPassRows;
-  static constexpr int kPrefetchRows = 3 * kRawSliceRows;
+  static constexpr int kLineLanes = 4;  // that share their cache lines in any gate layout
 
   int consumer_;
 };
