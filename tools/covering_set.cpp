@@ -266,9 +266,12 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
   constexpr auto kRecodings = std::to_array<recode::Spec>({{bf16, e4m3, ScaleSpan::block, true},
                                                            {fp16, e4m3, ScaleSpan::row, false},
                                                            {e5m2, e5m2, ScaleSpan::block, false}});
-  if (device.has_fp8())
+  if (device.has_fp8()) {
     jobs.push_back(
         {"recode to FP8", device.target(), cuda::recode_source(kRecodings[turn % kRecodings.size()])});
+    const RecodeProblem recoding{kRecodings[(turn + 1) % kRecodings.size()]};
+    jobs.push_back({"recode and sort", device.target(), cuda::sort_source({.recoding = recoding})});
+  }
   jobs.push_back({"recode to 16 bits", device.target(),
                   cuda::recode_source({turn % 2 == 0 ? e4m3 : e2m1x2, bf16, ScaleSpan::none, turn % 4 < 2})});
   const auto bit = [turn](size_t place) { return (turn >> place & 1) != 0; };

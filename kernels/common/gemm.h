@@ -72,6 +72,9 @@ struct GemmParams {
   bool only_x_pending;
   // GPU: a zeroed word through which blocks share out the tiles. If null they take turns.
   u32* tile_counter;
+  // GPU: null, or a zeroed word for each group, shared by a GEMM that gathers and the next launch, whose x is
+  // its out. The second may then start on a group before the first has ended; see wgmma/handover.cuh.
+  u32* progress;
 
   // Read only if the spec has codes.
   WeightScales w_scales;

@@ -1,7 +1,7 @@
 // The steps around a layer's GEMMs. A slot is one of a token's top_k choices, numbered token * top_k + j.
 #pragma once
 
-#include "kernels/common/operands.h"
+#include "kernels/common/recode.h"
 
 namespace moiety {
 
@@ -40,12 +40,15 @@ struct SortParams {
   i32* row_of_slot;      // [tokens * top_k]: -1 for a slot with no expert here
   i32* token_of_row;     // written up to the last offset; may be null
   float* weight_of_row;  // likewise
-  u32* counters;         // GPU: kSortCounters words to zero for the GEMMs that follow; may be null
+  u32* counters;         // GPU: sort_counters(experts) words to zero for the GEMMs that follow; may be null
   i32* histograms;       // GPU: scratch of sort_scratch_words(slots)
   bool zero_tail;        // of token_of_row and weight_of_row, which must then both be given
+  recode::Params recoding;  // GPU: done beside the sort, if that was planned
 };
 
-constexpr int kSortCounters = 2;
+// Two GEMMs' tile counters, and then GemmParams::progress.
+constexpr u32 kTileCounters = 2;
+MOIETY_INLINE constexpr u32 sort_counters(i32 experts) { return kTileCounters + experts; }
 
 // A GPU sorts few slots in one launch, and many in two that pass histograms.
 MOIETY_INLINE constexpr int sort_scratch_words(i64 slots) { return slots > 12288 ? 32768 : 0; }
@@ -85,6 +88,8 @@ struct CombineParams {
   // afterwards.
   bool consumes_y;
   Matrix addend;
+  // GPU: the preceding launch on the stream is a GEMM of Moiety's, which writes neither rows nor weights.
+  bool only_y_pending;
 
   MOIETY_INLINE float weight(DType type, i64 token, i64 choice) const {
     return weights.data != nullptr ? weights.load(type, token, choice) : 1;

@@ -13,6 +13,7 @@ enum class SortPass : u8 { whole, count, place };
 struct SortArguments {
   SortParams params;
   SortPass pass;
+  u32 blocks;  // that sort
 };
 
 MOIETY_INLINE constexpr bool sorts_in_two_passes(int slots, int experts) {

@@ -90,6 +90,8 @@ struct Arguments {
   GemmParams params;
   // Weights that are read only once are marked to leave L2 first.
   bool streams_weights;
+  // How far along K each block asks L2 for a guess at its first weights, before the offsets are known.
+  i32 guessed_depth;
 };
 
 }  // namespace moiety::wgmma

@@ -30,14 +30,17 @@ MOIETY_DEVICE void sync_all_blocks() {
 //
 //   full[s]    the loads have landed; consumers wait on it
 //   empty[s]   every consumer warp of the cluster has finished reading; loaders wait on it
-template <int kStages, int kCluster, u32 kFull, u32 kEmpty>
+//
+// One lane arrives for its warp, or with `kEveryLane` all do in their own block.
+template <int kStages, int kCluster, u32 kFull, u32 kEmpty, bool kEveryLane = false>
 class RingPlace {
  public:
   static_assert(kStages < kQueueDepth);  // see Queue
 
   static MOIETY_DEVICE void init_barriers(u32 index, int loads, int consumers) {
     barrier_at(kFull, index).init(loads);
-    barrier_at(kEmpty, index).init(kCluster * consumers * kWarpgroupWarps);
+    barrier_at(kEmpty, index)
+        .init((kCluster - 1 + (kEveryLane ? kWarpSize : 1)) * consumers * kWarpgroupWarps);
   }
 
   MOIETY_DEVICE u32 index() const { return index_; }
@@ -48,7 +51,11 @@ class RingPlace {
 
   // Called by every consumer warp. Each block of a cluster writes into all, so all are told.
   MOIETY_DEVICE void release() const {
-    if constexpr (kCluster > 1) {
+    if constexpr (kEveryLane) {
+      static_assert(kCluster <= 2);
+      empty().arrive();
+      if (kCluster > 1 && lane_index() == 0) ptx::arrive_in_block(empty(), blockIdx.x % kCluster ^ 1);
+    } else if constexpr (kCluster > 1) {
       if (lane_index() < kCluster) ptx::arrive_in_block(empty(), lane_index());
     } else {
       if (lane_index() == 0) empty().arrive();
@@ -95,6 +102,8 @@ class Queue {
     ++count_;
     return {first_lane(words.x), first_lane(words.y), first_lane(words.z), first_lane(words.w)};
   }
+
+  MOIETY_DEVICE u32 popped() const { return count_; }
 
  private:
   MOIETY_DEVICE uint4* entry() const {

@@ -32,21 +32,27 @@ struct Task {
   }
 };
 
-MOIETY_DEVICE void combine(const CombineParams& p, Task task) {
+// Lane j reads slot `first` + j for the warp.
+struct OwnSlot {
+  i32 row = -1;
+  float weight = 0;
+
+  MOIETY_DEVICE OwnSlot(const CombineParams& p, i64 token, int first) {
+    if (token >= p.tokens || lane_index() >= lesser(p.top_k - first, int{kBatch})) return;
+    const i64 given_row = p.rows(token, first + lane_index());
+    const float given_weight = p.weight(kSpec.weights, token, first + lane_index());
+    if (given_row >= 0 && given_row < p.y_rows) row = static_cast<i32>(given_row), weight = given_weight;
+  }
+};
+
+// `own` is of the token's first batch.
+MOIETY_DEVICE void combine(const CombineParams& p, Task task, OwnSlot own) {
   const auto [token, first_column] = task;
   const i32 column = first_column + lane_index() * kLength;
   float sums[kLength] = {};
   for (int first = 0; first < p.top_k; first += kBatch) {
-    // Lane j reads slot j for the warp.
-    i32 own_row = -1;
-    float own_weight = 0;
-    if (lane_index() < lesser(p.top_k - first, int{kBatch})) {
-      const i64 row = p.rows(token, first + lane_index());
-      own_weight = p.weight(kSpec.weights, token, first + lane_index());
-      if (row >= 0 && row < p.y_rows) own_row = static_cast<i32>(row);
-    }
-    if (own_row < 0) own_weight = 0;
-
+    const auto [own_row, own_weight] = own;
+    own = {p, token, first + kBatch};
     Elements<kSpec.input, kLength> rows[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {
@@ -76,8 +82,10 @@ extern "C" __global__ void __launch_bounds__(kRowKernelThreads)
     moiety_combine(const __grid_constant__ CombineParams p) {
   const Task task = Task::of(p, u64{blockIdx.x} * kRowKernelWarps + warp_index());
   ptx::allow_next_kernel();
-  ptx::wait_for_previous_kernel();
-  if (task.token < p.tokens) combine(p, task);
+  if (!p.only_y_pending) ptx::wait_for_previous_kernel();
+  const OwnSlot own(p, task.token, 0);
+  if (p.only_y_pending) ptx::wait_for_previous_kernel();
+  if (task.token < p.tokens) combine(p, task, own);
 }
 
 extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads, 1)
@@ -88,7 +96,7 @@ extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads, 1)
   for (u64 index = blockIdx.x * kCappedRowKernelWarps + warp_index();; index += warps) {
     const Task task = Task::of(p, index);
     if (task.token >= p.tokens) return;
-    combine(p, task);
+    combine(p, task, {p, task.token, 0});
   }
 }
 

@@ -74,4 +74,7 @@ MOIETY_DEVICE void sync_threads(u32 barrier, u32 threads) {
 // TMA and wgmma reach shared memory through a path of their own. This orders them after ordinary accesses.
 MOIETY_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The same for what TMA reads from global memory.
+MOIETY_DEVICE void fence_async_proxy_global() { asm volatile("fence.proxy.async.global;" ::: "memory"); }
+
 }  // namespace moiety::ptx

@@ -48,6 +48,14 @@ MOIETY_DEVICE void multicast_box(u32 to, const TensorMap& map, int4 at, Barrier 
       : "memory");
 }
 
+// Starts to bring a box into L2.
+MOIETY_DEVICE void prefetch_box(const TensorMap& map, int4 at, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy.bits)
+      : "memory");
+}
+
 // What lies outside the tensor is dropped.
 MOIETY_DEVICE void store_box(const TensorMap& map, int3 at, u32 from) {
   asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
@@ -69,6 +77,9 @@ template <int kPending>
 MOIETY_DEVICE void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
+
+// Returns when all of them have also been written.
+MOIETY_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 // Stores four 8x8 matrices of 16-bit values, each transposed. Lane l holds elements 2(l % 4) and 2(l % 4) + 1
 // of row l / 4 of every matrix, and gives the address for column l % 8 of matrix l / 8.

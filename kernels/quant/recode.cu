@@ -1,127 +1,14 @@
-// Rewrites the rows of x; see recode::Spec. A warp takes one task after another, and a lane 16 columns of it.
-#include "configuration.h"  // generated: kSpec
 #include "kernels/common/moe_plan.h"
-#include "kernels/device/elements.cuh"
-#include "kernels/device/fp8.cuh"
-#include "kernels/device/reduce.cuh"
 #include "kernels/ptx/grid.cuh"
+#include "kernels/quant/recode.cuh"
 
 namespace moiety::recode {
 
-using Values = float[kLength];
-
-// Like InputScales::start_of, for the group that holds `row`, and by a whole warp.
-MOIETY_DEVICE GroupStart start_of_row(const Params& p, i32 row) {
-  GroupStart start{};
-  for (i32 first = 0; p.x_scales.swizzled_bytes > 0 && first < p.groups; first += kWarpSize) {
-    const i32 group = first + lane_index();
-    const i64 offset = group < p.groups ? p.offsets[group] : p.rows;
-    const i32 end = running_max(static_cast<i32>(lesser<i64>(greater<i64>(offset, start.row), p.rows)));
-    const i32 previous = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 rows = end > row ? 0 : end - (lane_index() == 0 ? start.row : previous);
-    start.row += last_lane(running_sum(rows));
-    start.padded_row += last_lane(running_sum<i64>(round_up(rows, scale_layout::kTileRows)));
-    if (last_lane(end) > row) break;
-  }
-  return start;
-}
-
-// The bytes of a lane's narrow codes. Past the end of the row they are 0.
-MOIETY_DEVICE uint4 load_codes(const Params& p, i32 row, i32 column) {
-  constexpr int kPerByte = is_paired(kSpec.input) ? 2 : 1;
-  const char* const from = p.x.address(kSpec.input, row, column / kPerByte);
-  if (kSpec.vectorized && kPerByte == 1) return *reinterpret_cast<const uint4*>(from);
-  if (kSpec.vectorized) {
-    const uint2 half = *reinterpret_cast<const uint2*>(from);
-    return {half.x, half.y};
-  }
-  u32 words[4] = {};
-#pragma unroll
-  for (int i = 0; i < kLength / kPerByte; ++i) {
-    if (column + i * kPerByte < p.columns)
-      words[i / 4] |= u32{static_cast<u8>(from[i * p.x.column_stride])} << i % 4 * 8;
-  }
-  return {words[0], words[1], words[2], words[3]};
-}
-
-MOIETY_DEVICE void load_values(const Params& p, i32 row, i32 column, Values& values) {
-  Elements<kSpec.input, kLength> elements;
-  if (kSpec.vectorized && column < p.columns) elements.load(p.x, row, column);
-#pragma unroll
-  for (int i = 0; i < kLength; ++i) {
-    values[i] = kSpec.vectorized         ? elements[i]
-                : column + i < p.columns ? p.x.load(kSpec.input, row, column + i)
-                                         : 0;
-  }
-}
-
-MOIETY_DEVICE void store_codes(const Params& p, i32 row, i32 column, uint4 codes, float scale) {
-  *reinterpret_cast<uint4*>(p.out.address(kSpec.output, row, column)) = codes;
-  if (kSpec.span == ScaleSpan::row ? column == 0 : column % kFp8Block == 0)
-    p.out_scales.store(DType::fp32, row, column / kFp8Block, scale);
-}
-
-MOIETY_DEVICE void quantize_block(const Params& p, i32 row, i32 column) {
-  Values values;
-  load_values(p, row, column, values);
-  const float scale = p.x_scales.single_or(fp8::scale_for<fp8::kBlockLanes>(fp8::peak_of(values)));
-  if (column < p.columns) store_codes(p, row, column, fp8::quantize(values, scale), scale);
-}
-
-// The second pass finds the row in L2.
-MOIETY_DEVICE void quantize_row(const Params& p, i32 row, i32 first_column) {
-  Values values;
-  float peak = 0;
-#pragma unroll(kSpec.vectorized ? 2 : 1)
-  for (i32 column = first_column; !p.x_scales.present() && column < p.columns; column += kSegment) {
-    load_values(p, row, column, values);
-    peak = fp8::peak_of(values, peak);
-  }
-  const float scale = p.x_scales.single_or(fp8::scale_for<kWarpSize>(peak));
-#pragma unroll(kSpec.vectorized ? 2 : 1)
-  for (i32 column = first_column; column < p.columns; column += kSegment) {
-    load_values(p, row, column, values);
-    store_codes(p, row, column, fp8::quantize(values, scale), scale);
-  }
-}
-
-// No block of scales is narrower than a lane's columns.
-MOIETY_DEVICE void rescale(const Params& p, i32 row, i32 column) {
-  const GroupStart start = start_of_row(p, row);
-  if (column >= p.columns) return;
-  const uint4 codes = load_codes(p, row, column);
-  const float scale = p.x_scales.at(start, row, column, p.columns);
-  if constexpr (is_narrow(kSpec.output)) {
-    store_codes(p, row, column, codes, scale);
-  } else {
-    constexpr int kBits = is_paired(kSpec.input) ? 4 : 8;
-    const u32 words[] = {codes.x, codes.y, codes.z, codes.w};
-    Values values;
-#pragma unroll
-    for (int i = 0; i < kLength; ++i)
-      values[i] = decode(kSpec.input, (words[i * kBits / 32] >> i * kBits % 32) % (1U << kBits)) * scale;
-    Elements<kSpec.output, kLength>::store(p.out, row, column, values);
-  }
-}
-
 extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads)
     moiety_recode(const __grid_constant__ Params p) {
-  const u32 warps = blockDim.x / kWarpSize;
-  const u32 per_row = tasks_per_row(kSpec, p.columns);
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
-  for (u64 task = u64{blockIdx.x} * warps + warp_index(); task < u64{per_row} * p.rows;
-       task += u64{gridDim.x} * warps) {
-    const auto row = static_cast<i32>(task / per_row);
-    const i32 column = static_cast<i32>(task % per_row) * kSegment + lane_index() * kLength;
-    if constexpr (!kSpec.quantizes()) {
-      rescale(p, row, column);
-    } else if constexpr (kSpec.span == ScaleSpan::row) {
-      quantize_row(p, row, column);
-    } else {
-      quantize_block(p, row, column);
-    }
-  }
+  take_tasks(p, blockIdx.x);
 }
 
 }  // namespace moiety::recode

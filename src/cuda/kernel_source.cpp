@@ -121,7 +121,11 @@ KernelSource small_batch_source(GemmSpec spec) {
   return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch", configuration("gemm.h", constant(spec))};
 }
 
-KernelSource sort_source() { return {"kernels/moe/sort.cu", "moiety_sort", ""}; }
+KernelSource sort_source(const SortProblem& problem) {
+  if (!problem.recoding) return {"kernels/moe/sort.cu", "moiety_sort", ""};
+  return {"kernels/moe/recode_and_sort.cu", "moiety_recode_and_sort",
+          recode_source(problem.recoding->spec).configuration};
+}
 
 KernelSource spread_source(const SpreadSpec& spec) {
   const auto& [type, vectorized] = spec;

@@ -26,7 +26,7 @@ KernelSource wgrad_segments_source();
 KernelSource wgrad_sum_source(const WgradSpec& spec);
 KernelSource route_source(int experts);
 KernelSource small_batch_source(GemmSpec spec);
-KernelSource sort_source();
+KernelSource sort_source(const SortProblem& problem = {});
 KernelSource spread_source(const SpreadSpec& spec);
 KernelSource recode_source(const recode::Spec& spec);
 KernelSource combine_source(const CombineSpec& spec);

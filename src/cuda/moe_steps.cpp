@@ -18,24 +18,28 @@ class Sort final : public PlainStep<SortParams> {
  public:
   // Plans share a loaded kernel, so it is allowed the shared memory of the largest.
   Sort(const Device& device, const SortProblem& problem)
-      : PlainStep(device, sort_source(), launch_shape(problem, device.profile()),
+      : PlainStep(device, sort_source(problem), launch_shape(problem, device.profile()),
                   {sort_shared_bytes(kMaxExperts)}),
-        max_sms_(problem.max_sms) {}
+        problem_(problem) {}
 
   void run(const SortParams& params, Stream stream) const override {
-    const SortProblem problem{params.slots.tokens * params.slots.top_k, params.slots.experts, max_sms_};
-    const LaunchShape shape = launch_shape(problem, profile());
-    SortArguments arguments{params, SortPass::whole};
+    SortProblem problem = problem_;
+    problem.slots = params.slots.tokens * params.slots.top_k;
+    problem.experts = params.slots.experts;
+    if (problem.recoding) problem.recoding->rows = params.recoding.rows;
+    LaunchShape shape = launch_shape(problem, profile());
+    SortArguments arguments{params, SortPass::whole, static_cast<u32>(sorting_blocks(problem, profile()))};
     if (sorts_in_two_passes(problem.slots, problem.experts)) {
       arguments.pass = SortPass::count;
       launch(shape, &arguments, stream);
       arguments.pass = SortPass::place;
+      shape.blocks = arguments.blocks;
     }
     launch(shape, &arguments, stream);
   }
 
  private:
-  int max_sms_;
+  SortProblem problem_;
 };
 
 // Calls with fewer tokens keep the planned launch.

@@ -54,6 +54,19 @@ bool should_stream_weights(const GemmSpec& spec, const GemmParams& p, const Devi
          1.1 * device.l2_bytes;
 }
 
+// As much as memory delivers during a sort. That pays if most groups have rows, but so few that reading the
+// weights is all the work. Separate weights are found through a table, which is not yet there.
+i32 guessed_depth(const GemmSpec& spec, const wgmma::Tactic& tactic, const GemmParams& p,
+                  const DeviceProfile& device) {
+  constexpr double kSortSeconds = 4e-6;
+  if (!spec.gather || p.rows < p.groups || p.rows / p.groups > 2 * kTokenStep || p.w.table != nullptr)
+    return 0;
+  const int blocks = device.sms * tactic.blocks_per_sm;
+  const double stage_bytes = 1.0 * weight_bytes(spec, tactic.weight_rows()) * blocks / tactic.cluster;
+  return std::min(
+      p.k, static_cast<i32>(kSortSeconds * device.memory_bytes_per_second / stage_bytes) * stage_depth(spec));
+}
+
 // With wide fetches a miss brings the next box's line too, while their DRAM page is open. That pays only if
 // the two lines belong to the same row, and the second is not evicted before its turn.
 CUtensorMapL2promotion fetch_width(bool wide, const void* base, i64 pitch_bytes) {
@@ -101,7 +114,9 @@ void encode_weights(TensorMap& map, const GemmSpec& spec, const GemmParams& p, b
 
 Arguments wgmma_arguments(const GemmSpec& spec, const wgmma::Tactic& tactic, const GemmParams& p,
                           const DeviceProfile& device) {
-  Arguments args{.params = p, .streams_weights = should_stream_weights(spec, p, device)};
+  Arguments args{.params = p,
+                 .streams_weights = should_stream_weights(spec, p, device),
+                 .guessed_depth = guessed_depth(spec, tactic, p, device)};
   encode_weights(args.weights, spec, p, args.streams_weights);
   if (!spec.gather) {
     const int bytes = bytes_of(spec.input);

@@ -49,7 +49,7 @@ class Collector final : public ops::ProfileBackend {
     return {};
   }
   std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override {
-    want(sort_source());
+    want(sort_source(problem));
     return ProfileBackend::sort(problem);
   }
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override {

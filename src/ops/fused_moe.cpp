@@ -58,8 +58,12 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
   hidden = layout.reserve<std::byte>(rows * hidden_stride * bytes_of(problem.input));
   fp8_hidden = layout.reserve<std::byte>(
       problem.w2_form.is_fp8() ? RecodedInput::fp8_bytes(static_cast<i64>(rows), intermediate) : 0);
-  // Until the down GEMM fills it, y is room for a copy of x.
-  y = layout.reserve<std::byte>(greater<size_t>(rows, tokens) * y_stride * bytes_of(problem.input));
+  const size_t row_bytes = y_stride * bytes_of(problem.input);
+  const bool may_copy_x = problem.x_codes != DType::none || problem.x_storage != Storage::row_major;
+  x = layout.reserve<std::byte>(may_copy_x                 ? tokens * row_bytes
+                                : problem.w1_form.is_fp8() ? RecodedInput::fp8_bytes(tokens, problem.hidden)
+                                                           : 0);
+  y = layout.reserve<std::byte>(rows * row_bytes);
   bytes = layout.bytes();
 }
 
@@ -153,13 +157,16 @@ void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options&
   up_requantizes_ = up.spec.requantizes =
       up.spec.requantizes && backend().has_tensor_cores_for(up, options.up_tactic);
 
-  if (recoded_x_.needed())
-    recoded_x_.take(add("recode", backend().recode(recoded_x_.problem(scratch_.tokens, options.max_sms))));
-  sort_ = add("sort", backend().sort({up.rows, p.experts, options.max_sms}));
+  SortProblem sort{up.rows, p.experts, options.max_sms};
+  if (recoded_x_.needed()) sort.recoding = recoded_x_.problem(scratch_.tokens, options.max_sms);
+  sort_ = add(sort.recoding ? "recode and sort" : "sort", backend().sort(sort));
   up_ = add("up", make_gemm(backend(), up, "up_tactic", options.up_tactic));
   if (recoded_hidden_.needed() && !up_requantizes_)
     recoded_hidden_.take(
         add("requantize", backend().recode(recoded_hidden_.problem(down.rows, options.max_sms))));
+  // Under a cap, the two GEMMs' blocks together would be too many.
+  overlaps_gemms_ =
+      options.max_sms == 0 && up_requantizes_ == recoded_hidden_.needed() && scratch_.intermediate > 0;
   down_ = add("down", make_gemm(backend(), down, "down_tactic", options.down_tactic));
   combine_ = add("combine", backend().combine({combine, scratch_.tokens, p.hidden, options.max_sms}));
 }
@@ -172,7 +179,7 @@ void FusedMoe::run(Operands operands, const moiety_launch& launch) const {
   for (i32 first = 0; first < operands.tokens;) {
     const i32 tokens = lesser(scratch_.tokens, operands.tokens - first);
     Chunk chunk = chunk_of(operands, first, tokens, workspace);
-    chunk.up.x = x_.of(chunk.up.x, tokens, scratch_.y.in(workspace), launch.stream);
+    chunk.up.x = x_.of(chunk.up.x, tokens, scratch_.x.in(workspace), launch.stream);
     small_up_ != nullptr ? run_small_batch(chunk, launch.stream)
                          : run_sorted(chunk, workspace, launch.stream);
     first += tokens;
@@ -249,12 +256,13 @@ void FusedMoe::run_small_batch(Chunk& chunk, Stream stream) const {
 
 void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) const {
   auto& [slots, up, down, out, addend] = chunk;
-  const SortParams sort = scratch_.sort.params(slots, workspace);
+  SortParams sort = scratch_.sort.params(slots, workspace);
   up.offsets = down.offsets = {sort.offsets, 1, DType::int32};
   up.gather = sort.token_of_row;
   up.x_scale = {sort.weight_of_row, 1};
   up.tile_counter = sort.counters;
   down.tile_counter = sort.counters + 1;
+  if (overlaps_gemms_) up.progress = down.progress = sort.counters + kTileCounters;
   down.out = {scratch_.y.in(workspace), scratch_.y_stride, 1};
 
   if (up_requantizes_) {
@@ -265,7 +273,7 @@ void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) con
     up.out_scales = hidden.out_scales;
   }
 
-  recoded_x_.run(up, slots.tokens, scratch_.y.in(workspace), stream);
+  if (recoded_x_.needed()) sort.recoding = recoded_x_.redirect(up, slots.tokens, scratch_.x.in(workspace));
   sort_->run(sort, stream);
   up_->run(up, stream);
   recoded_hidden_.run(down, down.rows, scratch_.fp8_hidden.in(workspace), stream);
@@ -279,7 +287,8 @@ void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) con
                  .columns = down.columns,
                  .y_rows = down.rows,
                  .consumes_y = true,
-                 .addend = addend},
+                 .addend = addend,
+                 .only_y_pending = down.rows > 0},
                 stream);
 }
 

@@ -122,7 +122,7 @@ class FusedMoe final : public Plan {
     i64 hidden_stride, y_stride;
     size_t table_bytes = 0;
     size_t bytes = 0;
-    Part<std::byte> tables, hidden, fp8_hidden, y;
+    Part<std::byte> tables, x, hidden, fp8_hidden, y;
     SortScratch sort;
   };
 
@@ -146,6 +146,7 @@ class FusedMoe final : public Plan {
   AlignedInput x_;
   RecodedInput recoded_x_, recoded_hidden_;
   bool up_requantizes_ = false;
+  bool overlaps_gemms_ = false;
   const Step<UploadParams>* upload_ = nullptr;
   // Either these two,
   const Step<SmallBatchParams>* small_up_ = nullptr;

@@ -11,7 +11,7 @@ class SortScratch {
   SortScratch() = default;
   // Without `weighted`, SortParams::weight_of_row is null.
   SortScratch(WorkspaceLayout& layout, i32 experts, size_t rows, bool weighted)
-      : counters_(layout.reserve<u32>(kSortCounters)),
+      : counters_(layout.reserve<u32>(sort_counters(experts))),
         histograms_(layout.reserve<i32>(sort_scratch_words(static_cast<i64>(rows)))),
         offsets_(layout.reserve<i32>(experts)),
         row_of_slot_(layout.reserve<i32>(rows)),

@@ -46,7 +46,8 @@ Pace pace_of(const wgmma::Tactic& kernel, const GemmSpec& spec, const DeviceProf
           .macs_per_cycle = 2048 * speed_of(spec),
           // Below it, reading the weights from shared memory takes longer, or decoding them does.
           .fewest_tokens = kernel.flipped || spec.form.is_packed() ? 64.0 : 48.0,
-          .gap_cycles = promotion + (alone ? 240 : 60),  // a second consumer fills most of the gap
+          // A second consumer fills most of the gap.
+          .gap_cycles = promotion + (alone ? 240 : 30 * kernel.consumers),
           .store_cycles = 4.5 * kernel.consumers,
           .memory_stall = 0.05 / (spare_stages * spare_stages)};
 }

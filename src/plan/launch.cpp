@@ -14,6 +14,10 @@ LaunchShape share_among_warps(i64 tasks, int max_sms, const DeviceProfile& devic
   return {std::min<i64>(ceil_div<i64>(tasks, capped_warps), max_sms), capped_warps * kWarpSize};
 }
 
+i64 tasks_of(const RecodeProblem& problem) {
+  return i64{problem.rows} * recode::tasks_per_row(problem.spec, problem.columns);
+}
+
 }  // namespace
 
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device) {
@@ -24,13 +28,21 @@ LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& devic
           warps * route_warp_bytes(per_lane)};
 }
 
-LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device) {
+int sorting_blocks(const SortProblem& problem, const DeviceProfile& device) {
   // A block's warps deal its run one after another, so runs are short until the SMs run out.
   constexpr int kShortRun = 4 * kWarpSize;
-  const auto [slots, experts, max_sms] = problem;
-  int blocks = std::clamp(ceil_div(slots, kShortRun), 1, is_capped(max_sms, device) ? max_sms : device.sms);
-  if (sorts_in_two_passes(slots, experts)) blocks = std::min(blocks, sort_scratch_words(slots) / experts);
-  return {blocks, std::clamp(round_up(std::max(slots, experts), kWarpSize), kWarpSize, kSortMaxThreads),
+  const auto& [slots, experts, max_sms, recoding] = problem;
+  const int blocks =
+      std::clamp(ceil_div(slots, kShortRun), 1, is_capped(max_sms, device) ? max_sms : device.sms);
+  return sorts_in_two_passes(slots, experts) ? std::min(blocks, sort_scratch_words(slots) / experts) : blocks;
+}
+
+LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device) {
+  const auto& [slots, experts, max_sms, recoding] = problem;
+  const int warps = std::clamp(ceil_div(std::max(slots, experts), kWarpSize), 1, kSortMaxThreads / kWarpSize);
+  const i64 blocks =
+      sorting_blocks(problem, device) + (recoding ? ceil_div<i64>(tasks_of(*recoding), warps) : 0);
+  return {is_capped(max_sms, device) ? std::min<i64>(blocks, max_sms) : blocks, warps * kWarpSize,
           sort_shared_bytes(experts)};
 }
 
@@ -39,8 +51,7 @@ LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& devi
 }
 
 LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device) {
-  const i64 tasks = i64{problem.rows} * recode::tasks_per_row(problem.spec, problem.columns);
-  return share_among_warps(tasks, problem.max_sms, device);
+  return share_among_warps(tasks_of(problem), problem.max_sms, device);
 }
 
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device) {

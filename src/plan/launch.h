@@ -21,6 +21,9 @@ inline bool is_capped(int max_sms, const DeviceProfile& device) {
 
 constexpr LaunchShape kUploadShape{1, kUploadThreads};
 
+// The first of a sort's blocks. Any others only recode.
+int sorting_blocks(const SortProblem& problem, const DeviceProfile& device);
+
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& device);

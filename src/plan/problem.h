@@ -1,6 +1,7 @@
 // What a planner is asked, and what it answers. Nothing here holds an address.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "kernels/common/gemm.h"
@@ -48,11 +49,6 @@ struct RouteProblem {
   int max_sms = 0;
 };
 
-struct SortProblem {
-  i32 slots, experts;
-  int max_sms = 0;
-};
-
 struct SpreadProblem {
   SpreadSpec spec;
   i32 slots;
@@ -63,6 +59,12 @@ struct RecodeProblem {
   recode::Spec spec;
   i32 rows, columns;
   int max_sms = 0;
+};
+
+struct SortProblem {
+  i32 slots, experts;
+  int max_sms = 0;
+  std::optional<RecodeProblem> recoding;  // to do in the same launch
 };
 
 struct CombineProblem {

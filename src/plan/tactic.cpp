@@ -35,6 +35,7 @@ constexpr std::array kFp8WgmmaTactics = {
 // One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
 // for a pair to gain by sharing them.
 constexpr std::array kPackedWgmmaTactics = {
+    wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     wgmma::Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 1},

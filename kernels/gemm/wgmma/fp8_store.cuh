@@ -21,7 +21,7 @@ class Fp8Store {
     for (int first = 0; first < kTactic.max_tokens; first += kRows) {
       outputs.fill_slice(shared_at(slice_offset(consumer_, slice_)), sums, first);
       // Whoever has come this far has also read the other slice, which is filled next.
-      ptx::sync_threads(kBothConsumers, 2 * kWarpgroupThreads);
+      sync_all_consumers();
 #pragma unroll
       for (int row = 0; row < kRows; row += kPassRows) {
         if (row == 0 || first + row < tile.rows) quantize_rows(args.params, tile, first, row);
@@ -37,7 +37,6 @@ class Fp8Store {
   static constexpr int kRows = kTactic.flipped ? kBlockRows : kSliceRows;
   static constexpr int kPassRows = 2 * kWarpgroupThreads / fp8::kBlockLanes;
   static_assert(!kSpec.requantizes || kRows % kPassRows == 0);
-  static constexpr u32 kBothConsumers = 3;  // a barrier; see sync_consumer
 
   MOIETY_DEVICE void quantize_rows(const GemmParams& p, const Tile& tile, int first,
                                    int first_of_slice) const {

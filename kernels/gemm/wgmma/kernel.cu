@@ -26,21 +26,31 @@ constexpr int kLoaderRegisters = kSpec.gather ? 56 : 40;
 constexpr int kConsumerRegisters =
     kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
 
-MOIETY_DEVICE void produce(const Arguments& args, int warp) {
-  if (warp == 0) {
-    if (!args.params.only_x_pending) ptx::wait_for_previous_kernel();
-    schedule_and_load_weights(args);
-    return;
-  }
-  // In this order, so that the next kernel can count on everything before this one being complete.
+// In this order, so that the next kernel can count on everything before this one being complete.
+MOIETY_DEVICE void wait_and_allow_next_kernel() {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if constexpr (kSpec.gather) {
-    gather_tokens(args.params, warp - 1);
-  } else if (warp == 1) {
-    load_tokens(args);
-  } else if constexpr (kLoadsScales) {
-    load_scales(args.params, warp - 2);
+}
+
+MOIETY_DEVICE void produce(const Arguments& args, int warp) {
+  const GemmParams& p = args.params;
+  if (warp == 0) {
+    if constexpr (kSpec.gather) prefetch_likely_weights(args);
+    if (!p.only_x_pending) ptx::wait_for_previous_kernel();
+    schedule_and_load_weights(args);
+  } else if constexpr (kSpec.gather) {
+    wait_and_allow_next_kernel();
+    gather_tokens(p, warp - 1);
+  } else if (warp == 1 || kLoadsScales) {
+    // A down GEMM allows the combine only when few tiles are left. Its small blocks would otherwise all crowd
+    // onto the first SM that falls free.
+    if (p.progress == nullptr) wait_and_allow_next_kernel();
+    if (warp == 1) {
+      load_tokens(args);
+    } else if constexpr (kLoadsScales) {
+      load_scales(p, warp - 2);
+    }
+    wait_and_allow_next_kernel();
   }
 }
 
@@ -61,6 +71,7 @@ MOIETY_DEVICE void consume(const Arguments& args, int warp) {
     tile.first_column += consumer * kConsumerColumns;
     multiply(sums, stage, consumer, p, tile);
     if (tile.rows > 0 && (tile.first_column < p.columns || kSpec.requantizes)) store.store(args, tile, sums);
+    if (kSpec.gather && queue.popped() == 1 && p.progress != nullptr) count_outputs(p, tile);
   }
   ptx::wait_for_previous_kernel();
   zero_tail(kSpec, p, tile.first_row, warp, kTactic.consumers * kWarpgroupWarps);

@@ -3,7 +3,7 @@
 
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/gemm/stage_scales.cuh"
-#include "kernels/gemm/wgmma/pipeline.cuh"
+#include "kernels/gemm/wgmma/handover.cuh"
 #include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/tma.cuh"
 
@@ -17,9 +17,24 @@ MOIETY_DEVICE int4 box_at(u32 row, u32 k, int2 expert) {
 }
 
 // Each block of a pair reads half of the boxes, for both.
+constexpr int kBoxRows = weight_box_rows(kSpec);
+constexpr int kBoxes = kTactic.weight_rows() / kBoxRows / kTactic.cluster;
+
+// Memory would be idle while the slots are sorted. So a block asks for the tile that would be its first if
+// every group had one run of rows. Should that guess be off, another block will most likely read it.
+MOIETY_DEVICE void prefetch_likely_weights(const Arguments& args) {
+  constexpr i32 kColumns = tile_shape(kSpec, kTactic).columns;
+  const GemmParams& p = args.params;
+  const u32 number = blockIdx.x / kTactic.cluster, column_tiles = ceil_div(p.columns, kColumns);
+  const int position = (static_cast<int>(cluster_rank()) * kBoxes + lane_index() % kBoxes) * kBoxRows;
+  const i32 row = weight_row(kSpec, p.columns, static_cast<i32>(number % column_tiles) * kColumns, position);
+  for (i32 k = lane_index() / kBoxes * kStageDepth; k < args.guessed_depth;
+       k += kWarpSize / kBoxes * kStageDepth)
+    ptx::prefetch_box(args.weights, box_at(row, k, {static_cast<i32>(number / column_tiles), 0}),
+                      ptx::CachePolicy::evict_first());
+}
+
 MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Stage& stage) {
-  constexpr int kBoxRows = weight_box_rows(kSpec);
-  constexpr int kBoxes = kTactic.weight_rows() / kBoxRows / kTactic.cluster;
   const GemmParams& p = args.params;
   const int2 expert = ptx::expert_digits(p.w, tile.group);
   const int first_position = static_cast<int>(cluster_rank()) * kBoxes * kBoxRows;
@@ -75,7 +90,9 @@ constexpr int kSheetBytes = kTactic.max_tokens * kRowBytes;
 MOIETY_DEVICE void load_tokens(const Arguments& args) {
   TileQueue queue;
   Stage stage;
+  InputGate gate(args.params);
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
+    gate.wait_for(tile);
     const int rows = round_up<int>(tile.rows, kTokenStep);
 #pragma unroll 1
     for (i32 k = 0; k < args.params.k; k += kStageDepth, stage.advance()) {
@@ -97,7 +114,9 @@ MOIETY_DEVICE void load_tokens(const Arguments& args) {
 MOIETY_DEVICE void load_scales(const GemmParams& p, int warp) {
   TileQueue queue;
   Stage stage;
+  InputGate gate(p);
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
+    gate.wait_for(tile);
     ScaleLoader<kScaleWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
 #pragma unroll 1
     for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {

@@ -19,11 +19,18 @@ constexpr bool kPaired = kTactic.cluster == 2;
 
 MOIETY_DEVICE u32 cluster_rank() { return blockIdx.x % kTactic.cluster; }
 
+MOIETY_DEVICE void sync_all_consumers() {
+  constexpr u32 kBarrier = 3;  // after those of sync_consumer
+  ptx::sync_threads(kBarrier, kTactic.consumers * kWarpgroupThreads);
+}
+
 MOIETY_DEVICE u32 slice_offset(int consumer, int slice) {
   return kShared.staging + (consumer * kSlices + slice) * kShared.slice_bytes;
 }
 
-class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kShared.empty> {
+// Every lane reads scales for itself. One could arrive for all after a __syncwarp, but that is no faster, and
+// racecheck does not follow it.
+class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kShared.empty, kLoadsScales> {
  public:
   static MOIETY_DEVICE void init_barriers(u32 index) {
     constexpr int kTokenArrivals =
@@ -37,7 +44,7 @@ class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kS
   MOIETY_DEVICE u32 scales() const { return kShared.scales + index() * kShared.scale_bytes; }  // an offset
 
   MOIETY_DEVICE void release() const {
-    if constexpr (kLoadsScales || kSpec.form.is_packed()) __syncwarp();  // every lane reads those for itself
+    if constexpr (kSpec.form.is_packed()) __syncwarp();  // every lane reads codes for itself
     RingPlace::release();
   }
 };
@@ -45,6 +52,7 @@ class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kS
 class TileQueue : Queue<kTactic.cluster, kShared.tiles, kShared.tile_ready> {
  public:
   using Queue::init_barrier;
+  using Queue::popped;
 
   // `whole` is the cluster's. Called by a whole warp.
   MOIETY_DEVICE void push(const Tile& whole) const {

@@ -88,9 +88,9 @@ TEST_F(Models, InAFormatGetThePassesThatTheCardNeeds) {
   const auto has_step = [&](const char* card, const std::string& step) {
     return test::mentions(explain(model, card), R"("step": ")" + step);
   };
-  EXPECT_TRUE(has_step("H100", "recode") && !has_step("H100", "requantize"));
-  EXPECT_TRUE(has_step("L40S", "recode") && has_step("L40S", "requantize"));
-  EXPECT_FALSE(has_step("A100", "recode") || has_step("cpu", "recode"));
+  EXPECT_TRUE(has_step("H100", "recode and sort") && !has_step("H100", "requantize"));
+  EXPECT_TRUE(has_step("L40S", "recode and sort") && has_step("L40S", "requantize"));
+  EXPECT_FALSE(has_step("A100", "recode and sort") || has_step("cpu", "recode and sort"));
   EXPECT_MENTIONS(model_refusal(&moiety_model::format, "fp6"), "format is 'fp6'");
   EXPECT_MENTIONS(model_refusal(&moiety_model::group_size, 64), "model.format is not");
 }
