@@ -28,7 +28,7 @@ constexpr int kMaxTokens = 8;
 // Quantized weights make smaller stages and more instructions, so they take more warps.
 constexpr int kMaxWarps = 12;
 MOIETY_INLINE constexpr int most_warps(const GemmSpec& spec) {
-  return spec.codes != DType::none ? kMaxWarps : kMaxWarps / 2;
+  return spec.form.is_packed() ? kMaxWarps : spec.form.is_fp8() ? 8 : 6;
 }
 constexpr int kMaxSlots = 192;  // a thread for each
 

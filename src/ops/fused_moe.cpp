@@ -59,10 +59,13 @@ FusedMoe::Scratch::Scratch(const Problem& problem, i32 chunk_tokens)
   fp8_hidden = layout.reserve<std::byte>(
       problem.w2_form.is_fp8() ? RecodedInput::fp8_bytes(static_cast<i64>(rows), intermediate) : 0);
   const size_t row_bytes = y_stride * bytes_of(problem.input);
-  const bool may_copy_x = problem.x_codes != DType::none || problem.x_storage != Storage::row_major;
-  x = layout.reserve<std::byte>(may_copy_x                 ? tokens * row_bytes
-                                : problem.w1_form.is_fp8() ? RecodedInput::fp8_bytes(tokens, problem.hidden)
+  // A copy of x cannot borrow y, which the down GEMM fills while the up GEMM still reads.
+  if (problem.x_codes != DType::none || problem.x_storage != Storage::row_major) {
+    x = layout.reserve<std::byte>(tokens * row_bytes);
+  } else {
+    x = layout.reserve<std::byte>(problem.w1_form.is_fp8() ? RecodedInput::fp8_bytes(tokens, problem.hidden)
                                                            : 0);
+  }
   y = layout.reserve<std::byte>(rows * row_bytes);
   bytes = layout.bytes();
 }
@@ -164,7 +167,7 @@ void FusedMoe::add_sorted_steps(GemmProblem up, GemmProblem down, const Options&
   if (recoded_hidden_.needed() && !up_requantizes_)
     recoded_hidden_.take(
         add("requantize", backend().recode(recoded_hidden_.problem(down.rows, options.max_sms))));
-  // Under a cap, the two GEMMs' blocks together would be too many.
+  // They must follow each other. Under a cap, their blocks together would be too many.
   overlaps_gemms_ =
       options.max_sms == 0 && up_requantizes_ == recoded_hidden_.needed() && scratch_.intermediate > 0;
   down_ = add("down", make_gemm(backend(), down, "down_tactic", options.down_tactic));

@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import oracle
 from support.arrays import BF16, FP16, FP32, integers, name_of, offsets_of, place, powers_of_two
-from support.backends import Backend, families, first_of_each_family, on, tactics_of
+from support.backends import Backend, families, first_of_each_family, gemm_kernels, on, tactics_of
 from support.calls import random_ids, random_layer
 from support.card import CARD
-from support.compare import assert_close, assert_exact
+from support.compare import assert_close, assert_exact, relative_error
 from support.formats import E4M3, E5M2, E8M0, blocks_in, fp8_of_rows, spread
 
 import moiety
@@ -45,10 +45,6 @@ def exact_rows(rows, k, block, dtype=E4M3):
 
 def steps(operation, **call):
     return [kernel.step for kernel in moiety.explain(operation, **call).kernels if kernel.step != "upload"]
-
-
-def relative_error(actual, expected):
-    return float((actual.double() - expected).norm() / expected.norm())
 
 
 @pytest.mark.parametrize("scaling", ["blocks", "rows", "fast rows"])
@@ -157,7 +153,7 @@ def test_the_layer_has_the_bits_of_its_parts(backend):
 def test_requantizing_in_every_layout(layout):
     call, _ = fp8_layer("fp8_block", 300, width=320)
     call["activation"] = moiety.Activation("swiglu", layout=layout)
-    tactic = moiety.explain(moiety.fused_moe, **call).kernels[2].tactic
+    tactic = gemm_kernels(moiety.explain(moiety.fused_moe, **call))[0].tactic
     assert_exact(GPU.fused_moe(**call), by_parts(call, tactic))
 
 

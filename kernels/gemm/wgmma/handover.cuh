@@ -23,7 +23,7 @@ MOIETY_DEVICE void count_outputs(const GemmParams& p, const Tile& tile) {
                           tile.rows * columns);
 }
 
-// A warp's leave to read x.
+// Holds a warp that loads x until its tile's rows are written. With no counts, that warp has already waited.
 class InputGate {
  public:
   explicit MOIETY_DEVICE InputGate(const GemmParams& p) : p_(p), open_(p.progress == nullptr) {}

@@ -6,7 +6,8 @@
 //                    and the scales of an FP8 product, by cp.async
 //   warpgroups 1, 2  each multiply 128 weight rows by all of a tile's tokens, and store the result
 //
-// Every role pops every tile from the queue, and walks the same ring of stages; see device/channels.cuh.
+// Every role pops every tile from the queue, and walks the same ring of stages; see device/channels.cuh. A
+// layer's down GEMM starts before its up GEMM has ended; see handover.cuh.
 //
 // In a cluster of two, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
 // into both.
@@ -22,7 +23,7 @@ namespace moiety::wgmma {
 // With two consumers on an SM, an even share of its registers is too few for the sums, so the loaders hand
 // over what they can spare. With one there are enough for all.
 constexpr bool kMovesRegisters = kTactic.moves_registers();
-constexpr int kLoaderRegisters = kSpec.gather ? 56 : 40;
+constexpr int kLoaderRegisters = !kSpec.gather ? 40 : kTactic.flipped && kTactic.consumers == 2 ? 72 : 56;
 constexpr int kConsumerRegisters =
     kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
 

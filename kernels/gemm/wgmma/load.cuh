@@ -134,7 +134,7 @@ constexpr int kRowsPerCopy = kWarpSize / kRowVectors;
 constexpr int kRowsPerTurn = kGatherWarps * 8;
 
 // The copies share a queue with wgmma's operand reads, and ptxas makes them wait for each other if there is a
-// branch among them or an address register in common. So there is a straight loop for each number of turns.
+// branch among them. So there is a straight loop for each number of turns.
 template <int kTurns>
 MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, Stage& stage) {
   if constexpr (kTurns > 0) {

@@ -25,7 +25,7 @@ class TmaStore {
   static MOIETY_DEVICE void drain() { SliceRing<kSlices>::drain(); }
 
  private:
-  MOIETY_DEVICE u32 slice() const { return shared_at(kShared.staging + ring_.index() * kShared.slice_bytes); }
+  MOIETY_DEVICE u32 slice() const { return shared_at(slice_offset(0, ring_.index())); }
 
   // See Arguments::out for the coordinates.
   MOIETY_DEVICE void store_boxes(const Arguments& args, const Tile& tile, int first) const {

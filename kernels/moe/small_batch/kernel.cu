@@ -18,8 +18,8 @@ namespace moiety::small_batch {
 // block takes to reach its first.
 constexpr u32 kLead = kStages + 2;
 
-// Grouping takes a microsecond, in which memory would be idle. So the first slots ask for that much of their
-// weights at once: each block for a row of its own, whoever reads it later.
+// Grouping and planning take over a microsecond, in which memory would be idle. So the first slots ask for
+// that much of their weights at once: each block for rows of its own, whoever reads them later.
 MOIETY_DEVICE void prefetch_weights(const GemmParams& p, i32 expert) {
   constexpr u32 kSlots = 8, kMostBytes = 4096;
   if (expert < 0 || threadIdx.x >= kSlots) return;
@@ -28,12 +28,13 @@ MOIETY_DEVICE void prefetch_weights(const GemmParams& p, i32 expert) {
   if constexpr (kSpec.form.is_packed()) {
     ptx::prefetch_bytes(packed::unit_at(w, row, 0), lesser<i64>(w.row_stride, kMostBytes));
   } else {
-    ptx::prefetch_bytes(w.address(kSpec.weights(), row, 0),
-                        lesser<u32>(p.k * bytes_of(kSpec.weights()), kMostBytes));
+    const i64 row_bytes = i64{p.k} * bytes_of(kSpec.weights());
+    const i64 bytes = w.row_stride == p.k ? (p.n - row) * row_bytes : row_bytes;  // that follow each other
+    ptx::prefetch_bytes(w.address(kSpec.weights(), row, 0), lesser<i64>(bytes, kMostBytes));
   }
 }
 
-// What a piece's products still need, for a lane's two rows. It is read before they are waited for.
+// What one group's products still need, for a lane's two rows. It is read before they are waited for.
 struct RowTerms {
   float factors[2] = {1, 1};
   float biases[2] = {-0.0F, -0.0F};  // the down GEMM's count once for each slot, and are weighted with it
@@ -44,7 +45,7 @@ struct RowTerms {
     for (int half = 0; half < 2; ++half) {
       const i32 row = lesser(weight_row(p, columns, Sums::row(2 * half)), p.n - 1);
       factors[half] = sum_factor(kSpec, p, expert, row);
-      if (!kUp && kSpec.bias != DType::none && piece.first_k == 0)
+      if (!kUp && kSpec.bias != DType::none && piece.first_k >= p.k - kDepth)
         biases[half] = p.bias.load(kSpec.bias, expert, row);
     }
   }
@@ -118,6 +119,7 @@ extern "C" __global__ void __launch_bounds__(most_warps(kSpec) * kWarpSize, 2)
   Piece ahead = fill_ring(ring, work, next, run.length, x_pending);
 
   Piece piece = next;
+  Sums products = {};  // of the present group, not yet weighted
   Sums sums = {};
   Sums inherited = {};  // of a unit that an earlier warp began
   bool inherits = run.length > 0 && !Work::starts_unit(next);
@@ -127,7 +129,7 @@ extern "C" __global__ void __launch_bounds__(most_warps(kSpec) * kWarpSize, 2)
     if (kUp && left <= kLead) ptx::allow_next_kernel();
     piece = next;
     const RowTerms terms(params.gemm, piece, work.columns_of(piece));
-    const Sums products = ring.multiply(stage);
+    products = products + ring.multiply(stage);
     if (left > kStages) {
       ring.load_weights(stage, ahead, work.columns_of(ahead));
       ring.load_tokens(stage, ahead);
@@ -136,16 +138,21 @@ extern "C" __global__ void __launch_bounds__(most_warps(kSpec) * kWarpSize, 2)
     ptx::commit_copies();
     stage = stage + 1 == kStages ? 0 : stage + 1;
 
-    add_weighted(sums, products, terms, piece);
-    if (inherits) inherited = sums;
     next = work.after(piece);
+    if (next.first_k > 0 && left > 1) continue;
+    add_weighted(sums, products, terms, piece);
+    products = {};
     if (!Work::starts_unit(next)) continue;
-    if (!inherits) store_unit(params, piece, work.columns_of(piece), sums);
+    if (inherits) {
+      inherited = sums;
+    } else {
+      store_unit(params, piece, work.columns_of(piece), sums);
+    }
     sums = {};
     inherits = false;
   }
 
-  ring.mailbox() = inherited;
+  ring.mailbox() = inherits ? sums : inherited;
   if (lane_index() == 0) table().passes_on[warp] = inherits;
   __syncthreads();
   if (run.length == 0 || inherits || Work::starts_unit(next)) return;

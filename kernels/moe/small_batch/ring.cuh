@@ -24,8 +24,8 @@ class Ring {
     const u32 present = __ballot_sync(kAllLanes, slot != Table::kNoSlot) % (1U << kMaxTokens);
 #pragma unroll 1
     for (u32 tokens = present; tokens != 0; tokens &= tokens - 1) {
-      const int token = __ffs(static_cast<int>(tokens)) - 1;
-      const i32 row = kUp ? token : __shfl_sync(kAllLanes, slot, token);
+      const u32 token = __ffs(static_cast<int>(tokens)) - 1;
+      const u32 row = kUp ? token : __shfl_sync(kAllLanes, slot, token);
       ptx::copy_vector(
           shared_at(at(stage).weights + weight_bytes(kSpec) + swizzled<kRowBytes>(token, lane_index())),
           static_cast<const u16*>(p.x.data) + row * p.x.row_stride + k, k >= p.k);

@@ -166,9 +166,14 @@ struct PackedWeights {
     constexpr u32 kLanes = kWarpSize / 2;
     const u32 strip = lane_index() / kLanes;
     const u32 own = lane_index() % kLanes * kVectorBytes;
-    const i32 row = kAlternates ? weight_row(p, columns, 0) + strip * packed::kRows
+    const u32 row = kAlternates ? weight_row(p, columns, 0) + strip * packed::kRows
                                 : weight_row(p, columns, strip * packed::kRows);
-    const char* const from = packed::unit_at(p.w.matrix(kSpec.codes, expert), row, first_k) + own;
+    // Like packed::unit_at in a third of the instructions: these weights are stacked, and no index is
+    // negative.
+    const char* const from = static_cast<const char*>(p.w.first.data) +
+                             static_cast<u32>(expert) * p.w.expert_stride +
+                             row / packed::kRows * p.w.first.row_stride +
+                             u64{static_cast<u32>(first_k) / packed::kDepth} * kUnitBytes + own;
     const bool absent = strip * packed::kRows % kStripColumns >= columns.length;
     const u32 bytes = absent ? 0 : first_k + packed::kDepth < p.k ? 2 * kUnitBytes : kUnitBytes;
 #pragma unroll

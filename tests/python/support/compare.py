@@ -88,6 +88,10 @@ def assert_layer_close(actual, expected):
     assert_close(actual, expected, roundings=2)
 
 
+def relative_error(actual, expected):
+    return float((actual.double() - expected).norm() / expected.norm())
+
+
 def assert_rows_are(actual, values):
     """Each row holds one value, given to four digits, in all its columns."""
     limits = torch.finfo(actual.dtype)
