@@ -17,7 +17,7 @@ class RecodedInput {
     return form.arrangement == Arrangement::fp8_blocks ? ScaleSpan::block : ScaleSpan::row;
   }
 
-  // Room for `rows` rows of FP8 with their scales is never more than for 16-bit rows of whole cache lines.
+  // Of `rows` rows of FP8 with their scales: never more than of 16-bit rows of whole cache lines.
   static size_t fp8_bytes(i64 rows, i32 columns);
   size_t bytes(i32 rows) const;
 

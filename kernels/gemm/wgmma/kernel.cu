@@ -59,7 +59,8 @@ using Store =
     Either<kSpec.requantizes, Fp8Store,
            Either<kTactic.slices == 0, ThreadStore, Either<kTactic.flipped, FlippedTmaStore, TmaStore>>>;
 
-// Consumers need not wait for the previous kernel: they touch global memory only after a loader has.
+// Consumers need not wait for the previous kernel: they touch global memory only after a loader has been let
+// in.
 MOIETY_DEVICE void consume(const Arguments& args, int warp) {
   const GemmParams& p = args.params;
   const int consumer = warp / kWarpgroupWarps;
