@@ -28,12 +28,16 @@ def ids_below(experts):
     return ids.where(ids < experts, -1)
 
 
-def check_against_a_cap(backend, format, share=1, **options):
+def check_against_a_cap(backend, format, share=1, width=976, **options):
     """With many experts the down GEMM finds its first groups long finished; with about a wave of tiles, only
     just. The calls share a workspace, so reading too early gives the last call's values.
     """
     normal = partial(torch.randn, dtype=half("cuda"), device="cuda")
-    call = {"x": normal(700, 2048), "w1": normal(96, 2 * 976, 2048) / 45, "w2": normal(96, 2048, 976) / 31}
+    call = {
+        "x": normal(700, 2048),
+        "w1": normal(96, 2 * width, 2048) / 45,
+        "w2": normal(96, 2048, width) / 31,
+    }
     call = quantized(call, format) | {"ids": ids_below(96), "weights": normal(700, 4)} | options
     room = int(share * backend.explain(moiety.fused_moe, call).workspace_bytes)
     call |= {"tactic": backend.tactic, "workspace": torch.empty(room, dtype=torch.uint8, device="cuda")}
@@ -63,8 +67,9 @@ def test_also_with_packed_weights(backend):
 
 
 @on([backend for backend in wgmma_tactics("fp8") if "256x128" in str(backend)])
-def test_also_with_fp8_weights_and_their_scales(backend):
-    check_against_a_cap(backend, "fp8_block")
+@pytest.mark.parametrize("width", [976, 1024], ids=["tokens on N", "tokens on M"])
+def test_also_with_fp8_weights_and_their_scales(backend, width):
+    check_against_a_cap(backend, "fp8_block", width=width)
 
 
 @pytest.mark.per_card
