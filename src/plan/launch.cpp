@@ -43,7 +43,7 @@ LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device
   const i64 blocks =
       sorting_blocks(problem, device) + (recoding ? ceil_div<i64>(tasks_of(*recoding), warps) : 0);
   return {is_capped(max_sms, device) ? std::min<i64>(blocks, max_sms) : blocks, warps * kWarpSize,
-          sort_shared_bytes(experts)};
+          in_whole_vectors(sort_shared_bytes(experts))};
 }
 
 LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& device) {

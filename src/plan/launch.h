@@ -19,6 +19,9 @@ inline bool is_capped(int max_sms, const DeviceProfile& device) {
   return max_sms > 0 && max_sms < device.sms;
 }
 
+// ptxas may read the tail of an array in shared memory as a whole vector.
+constexpr int in_whole_vectors(int shared_bytes) { return round_up(shared_bytes, kVectorBytes); }
+
 constexpr LaunchShape kUploadShape{1, kUploadThreads};
 
 // The first of a sort's blocks. Any others only recode.

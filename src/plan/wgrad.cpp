@@ -125,7 +125,7 @@ WgradScratch WgradPlan::scratch() const {
 }
 
 LaunchShape WgradPlan::segments_shape() const {
-  return {1, kSegmentThreads, segment_shared_bytes(problem_.groups + most_partials())};
+  return {1, kSegmentThreads, in_whole_vectors(segment_shared_bytes(problem_.groups + most_partials()))};
 }
 
 LaunchShape WgradPlan::main_shape() const {

@@ -1,9 +1,4 @@
-"""A small pass through every kernel, for compute-sanitizer. Run it once without, to fill the cache, then:
-
-    export PYTORCH_NO_CUDA_MEMORY_CACHING=1  # so that memcheck sees each tensor's bounds
-    compute-sanitizer --tool racecheck python -m pytest -m "gpu and sanitizer"
-
-That mark also selects the tests of bad offsets, ids and shapes, which are for `--tool memcheck`.
+"""A small pass through every kernel, for compute-sanitizer. docs/testing.md has the commands.
 
 The oracle runs on the CPU here, so that few of torch's kernels are instrumented. The GEMM kernels are ones
 that the rest of the suite compiles.

@@ -4,6 +4,7 @@
 #include "src/ops/fused_moe_backward.h"
 #include "src/ops/profile_backend.h"
 #include "src/plan/profiles.h"
+#include "src/plan/wgrad.h"
 #include "tests/cpp/plan/usual_layer.h"
 
 namespace moiety::ops {
@@ -66,6 +67,13 @@ TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
   const FusedMoeBackward frozen(backend, problem, {});
   EXPECT_LE(frozen.workspace_bytes(), (384 + 512 + 64 + 2) * kMiB);
   EXPECT_EQ(family_of(frozen, "dglu"), "wgmma");
+}
+
+TEST(BackwardPlan, GivesArraysInSharedMemoryWholeVectors) {
+  const DeviceProfile& device = named_profile("H100");
+  const WgradSpec spec{bf16, bf16};
+  EXPECT_EQ(WgradPlan({spec, 100, 7, 64, 64}, device, {}).segments_shape().shared_bytes, 32);
+  EXPECT_EQ(launch_shape(SortProblem{100, 7}, device).shared_bytes, 192);
 }
 
 }  // namespace
