@@ -398,6 +398,26 @@ def test_a_wrapper_that_saves_only_an_adapter_still_can():
     assert model.save_pretrained() == ["adapter.weight"]
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_lora_adapter_trains_through_quantized_experts_and_is_saved(tmp_path, wrapped):
+    peft = pytest.importorskip("peft")
+    model, ids = quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    restored, config = copy.deepcopy(model), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+    if wrapped:
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+
+    before = model(ids, labels=ids).loss
+    before.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert model(ids, labels=ids).loss < before
+
+    model.save_pretrained(tmp_path)
+    restored.load_adapter(str(tmp_path))
+    assert torch.equal(restored(ids).logits, model(ids).logits)
+
+
 def test_copies_pickles_and_state_dicts_hold_the_quantized_experts(tmp_path):
     model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
     torch.save([model, model.state_dict()], tmp_path / "saved")
