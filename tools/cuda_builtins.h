@@ -40,6 +40,7 @@ __device__ int4 make_int4(int, int, int, int);
 __device__ uint4 make_uint4(unsigned, unsigned, unsigned, unsigned);
 
 __device__ void __syncwarp(unsigned lanes = ~0U);
+__device__ int __any_sync(unsigned lanes, int predicate);
 __device__ unsigned __ballot_sync(unsigned lanes, int predicate);
 __device__ unsigned __match_any_sync(unsigned lanes, int value);
 template <class T>
