@@ -55,13 +55,15 @@ def test_a_signature_is_the_functions_own(name, text):
 
 def commands(*programs):
     """The words of those programs' lines, without comments and settings of the environment."""
-    lines = (shlex.split(line, comments=True) for block in all_blocks("sh") for line in block.splitlines())
+    text = "\n".join(all_blocks("sh")).replace("\\\n", " ")
+    lines = (shlex.split(line.removeprefix("export "), comments=True) for line in text.splitlines())
     lines = ([word for word in words if not re.match(r"[A-Z_]+=", word)] for words in lines)
     return [words for words in lines if words and (not programs or words[0] in programs)]
 
 
 def test_every_command_is_of_a_kind_that_is_checked():
-    assert commands() == commands("moiety", "python", "torchrun", "make", "cmake", "pytest")
+    kinds = ("moiety", "python", "torchrun", "make", "cmake", "pytest", "compute-sanitizer")
+    assert commands() == commands(*kinds)
 
 
 @pytest.mark.parametrize("words", commands("moiety"), ids=" ".join)
@@ -116,7 +118,7 @@ def test_targets_presets_and_test_files_exist():
         if "--preset" in words:
             known = presets["buildPresets" if "--build" in words else "configurePresets"]
             assert words[words.index("--preset") + 1] in [preset["name"] for preset in known]
-    for _, *arguments in commands("pytest"):
+    for _, *arguments in commands("pytest", "compute-sanitizer"):
         assert all((ROOT / word).exists() for word in arguments if word.startswith("tests/"))
 
 
