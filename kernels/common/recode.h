@@ -24,6 +24,7 @@ struct Params {
   Matrix out;            // Storage::row_major, with rows padded to kLength
   Matrix out_scales;
   i32 rows, columns, groups;
+  const i32* used_rows;  // if not null, at most `rows`; the rest are neither read nor written
 };
 
 constexpr int kLength = 16;  // the adjacent columns of one lane

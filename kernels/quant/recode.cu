@@ -4,7 +4,7 @@
 
 namespace moiety::recode {
 
-extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads)
+extern "C" __global__ void __launch_bounds__(kCappedRowKernelThreads, 1)
     moiety_recode(const __grid_constant__ Params p) {
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();

@@ -108,7 +108,8 @@ MOIETY_DEVICE void rescale(const Params& p, i32 row, i32 column) {
 MOIETY_DEVICE void take_tasks(const Params& p, u32 block) {
   const u32 warps = blockDim.x / kWarpSize;
   const u32 per_row = tasks_per_row(kSpec, p.columns);
-  for (u64 task = u64{block} * warps + warp_index(); task < u64{per_row} * p.rows;
+  const i32 rows = p.used_rows != nullptr ? *p.used_rows : p.rows;
+  for (u64 task = u64{block} * warps + warp_index(); task < u64{per_row} * rows;
        task += u64{gridDim.x} * warps) {
     const auto row = static_cast<i32>(task / per_row);
     const i32 column = static_cast<i32>(task % per_row) * kSegment + lane_index() * kLength;

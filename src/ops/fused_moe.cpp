@@ -279,7 +279,8 @@ void FusedMoe::run_sorted(Chunk& chunk, std::byte* workspace, Stream stream) con
   if (recoded_x_.needed()) sort.recoding = recoded_x_.redirect(up, slots.tokens, scratch_.x.in(workspace));
   sort_->run(sort, stream);
   up_->run(up, stream);
-  recoded_hidden_.run(down, down.rows, scratch_.fp8_hidden.in(workspace), stream);
+  recoded_hidden_.run(down, down.rows, scratch_.fp8_hidden.in(workspace), stream,
+                      slots.experts > 0 ? &sort.offsets[slots.experts - 1] : nullptr);
   down_->run(down, stream);
   combine_->run({.y = down.out,
                  .weights = problem_.weight_on_input ? Matrix{} : slots.weights,

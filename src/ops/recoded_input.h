@@ -28,9 +28,12 @@ class RecodedInput {
 
   // Points `gemm` at rows in `room`, and returns what would write them there.
   recode::Params redirect(GemmParams& gemm, i32 rows, std::byte* room) const;
-  // Does both, if it is needed. `rows` are those of x.
-  void run(GemmParams& gemm, i32 rows, std::byte* room, Stream stream) const {
-    if (step_ != nullptr) step_->run(redirect(gemm, rows, room), stream);
+  // Does both, if it is needed. `rows` are those of x; see recode::Params for `used_rows`.
+  void run(GemmParams& gemm, i32 rows, std::byte* room, Stream stream, const i32* used_rows = nullptr) const {
+    if (step_ == nullptr) return;
+    recode::Params params = redirect(gemm, rows, room);
+    params.used_rows = used_rows;
+    step_->run(params, stream);
   }
 
  private:

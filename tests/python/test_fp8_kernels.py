@@ -169,6 +169,18 @@ def test_the_layer_is_as_close_as_e4m3_allows(format, activation):
         assert not out[5].any()
 
 
+def test_the_rows_of_skipped_slots_are_not_requantized():
+    """Otherwise a shard of the experts would pay for every other shard's slots."""
+    call, _ = fp8_layer("fp8_block", 700, activation="relu2")
+    call["ids"][1:] = -1
+    explanation = moiety.explain(moiety.fused_moe, **call)
+    assert "requantize" in [kernel.step for kernel in explanation.kernels]
+    workspace = torch.full((explanation.workspace_bytes,), 0x55, dtype=torch.uint8, device="cuda")
+    moiety.fused_moe(**call, workspace=workspace)
+    quantized_x, all_rows = call["x"].numel(), call["ids"].numel() * 208
+    assert (workspace != 0x55).sum() < quantized_x + all_rows / 2
+
+
 def test_nan_reaches_no_other_token_and_a_token_does_not_depend_on_its_batch():
     call, _ = fp8_layer("fp8_block", 300)
     call["ids"] %= 6
