@@ -37,10 +37,14 @@ class RingPlace {
  public:
   static_assert(kStages < kQueueDepth);  // see Queue
 
-  static MOIETY_DEVICE void init_barriers(u32 index, int loads, int consumers) {
-    barrier_at(kFull, index).init(loads);
-    barrier_at(kEmpty, index)
-        .init((kCluster - 1 + (kEveryLane ? kWarpSize : 1)) * consumers * kWarpgroupWarps);
+  // Called by one thread, and the same one as Queue's: synccheck loses count if several do it at once.
+  static MOIETY_DEVICE void init_barriers(int loads, int consumers) {
+#pragma unroll
+    for (u32 index = 0; index < kStages; ++index) {
+      barrier_at(kFull, index).init(loads);
+      barrier_at(kEmpty, index)
+          .init((kCluster - 1 + (kEveryLane ? kWarpSize : 1)) * consumers * kWarpgroupWarps);
+    }
   }
 
   MOIETY_DEVICE u32 index() const { return index_; }
@@ -80,7 +84,10 @@ class RingPlace {
 template <int kCluster, u32 kEntries, u32 kReady>
 class Queue {
  public:
-  static MOIETY_DEVICE void init_barrier(u32 index) { barrier_at(kReady, index).init(1); }
+  static MOIETY_DEVICE void init_barriers() {
+#pragma unroll
+    for (u32 index = 0; index < kQueueDepth; ++index) barrier_at(kReady, index).init(1);
+  }
 
   // Writes the entry that the next `pop` reads. Called by a whole warp, whose lane r has that of block r.
   MOIETY_DEVICE void push(uint4 words) const {

@@ -82,9 +82,10 @@ MOIETY_DEVICE void consume(const Arguments& args, int consumer) {
 extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
     moiety_wgrad_wgmma(const __grid_constant__ Arguments args) {
   constexpr int kLoaderRegisters = 72, kConsumerRegisters = 216;
-  if (threadIdx.x < kTactic.stages)
-    Stage::init_barriers(threadIdx.x, 1 + kWarpgroupThreads, Shape::kConsumers);
-  if (threadIdx.x < kQueueDepth) TaskQueue::init_barrier(threadIdx.x);
+  if (threadIdx.x == 0) {
+    Stage::init_barriers(1 + kWarpgroupThreads, Shape::kConsumers);
+    TaskQueue::init_barriers();
+  }
   if (threadIdx.x == kWarpSize) {
     ptx::prefetch(args.b_map);
     if (kTactic.slices > 0) ptx::prefetch(args.out_map);

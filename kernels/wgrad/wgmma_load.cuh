@@ -14,7 +14,7 @@ using Stage = RingPlace<kTactic.stages, kTactic.cluster, kTactic.full(), kTactic
 // A task travels as one vector. Its group and its partial fit in 16 bits each, and its place in 32.
 class TaskQueue : Queue<kTactic.cluster, kTactic.tasks(), kTactic.task_ready()> {
  public:
-  using Queue::init_barrier;
+  using Queue::init_barriers;
 
   // `task` is the whole cluster's. Called by a whole warp.
   MOIETY_DEVICE void push(const Task& task) const {

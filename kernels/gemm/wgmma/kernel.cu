@@ -82,8 +82,10 @@ MOIETY_DEVICE void consume(const Arguments& args, int warp) {
 
 extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_per_sm)
     moiety_gemm_wgmma(const __grid_constant__ Arguments args) {
-  if (threadIdx.x < kTactic.stages) Stage::init_barriers(threadIdx.x);
-  if (threadIdx.x < kQueueDepth) TileQueue::init_barrier(threadIdx.x);
+  if (threadIdx.x == 0) {
+    Stage::init_barriers();
+    TileQueue::init_barriers();
+  }
   if (threadIdx.x == kWarpSize) {
     ptx::prefetch(args.weights);
     if (!kSpec.gather) ptx::prefetch(args.tokens);

@@ -32,10 +32,10 @@ MOIETY_DEVICE u32 slice_offset(int consumer, int slice) {
 // racecheck does not follow it.
 class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kShared.empty, kLoadsScales> {
  public:
-  static MOIETY_DEVICE void init_barriers(u32 index) {
+  static MOIETY_DEVICE void init_barriers() {
     constexpr int kTokenArrivals =
         kSpec.gather ? kGatherWarps * kWarpSize : 1 + (kLoadsScales ? kScaleWarps * kWarpSize : 0);
-    RingPlace::init_barriers(index, 1 + kTokenArrivals, kTactic.consumers);
+    RingPlace::init_barriers(1 + kTokenArrivals, kTactic.consumers);
   }
 
   MOIETY_DEVICE u32 offset() const { return index() * kShared.stage_bytes; }
@@ -51,7 +51,7 @@ class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kS
 
 class TileQueue : Queue<kTactic.cluster, kShared.tiles, kShared.tile_ready> {
  public:
-  using Queue::init_barrier;
+  using Queue::init_barriers;
   using Queue::popped;
 
   // `whole` is the cluster's. Called by a whole warp.
