@@ -247,6 +247,24 @@ void add_quantized_gemms(std::vector<Job>& jobs, const DeviceProfile& device, st
   }
 }
 
+// 4-bit weights at a few tokens, whose kernels have the fewest registers to spare.
+void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
+  const Format with_zero_points{"uint4 with zero points", bf16, uint4x2, packed_form(fp16, 128, int16)};
+  for (const Format& format : {kPackedFormats[0], kPackedFormats[1], with_zero_points}) {
+    for (const Variant& variant : std::span(kVariants).first(3)) {
+      const GemmSpec spec = format.in(variant.spec);
+      const std::string name = concat(", ", format.name, ", ", variant.name);
+      jobs.push_back({"small_batch" + name, device.target(), cuda::small_batch_source(spec)});
+      for (const Tactic& tactic : tactics_of(spec, device)) {
+        const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
+        if (kernel != nullptr && kernel->scales_sums)
+          jobs.push_back({tactic.report.name + name, device.target(), cuda::gemm_source(spec, tactic),
+                          required_registers(tactic)});
+      }
+    }
+  }
+}
+
 void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
   size_t next = 3 * turn;
   add_quantized_gemms(jobs, device, kPackedFormats, next);
@@ -301,6 +319,7 @@ std::vector<Job> covering_set() {
     add_quantized(jobs, named_profile(kCards[turn].profile), turn);
     add_small_kernels(jobs, named_profile(kCards[turn].profile).target(), turn);
   }
+  add_decoding(jobs, named_profile("H100"));
   return jobs;
 }
 

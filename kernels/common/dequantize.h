@@ -47,10 +47,10 @@ class Words {
     const int word = is_paired(unit.codes) ? pair / 4 : pair / 2;
     const auto lane = static_cast<int>(static_cast<u32>(row) % packed::kRows * packed::kRowLanes);
     const char* const first = packed::unit_at(codes, row, column) + packed::Unit::word_at(lane, word);
-    const int shift = unit.bit_at(pair - word * unit.word_pairs(), 0);
     MOIETY_UNROLL
     for (int i = 0; i < kPairs; ++i)
-      pairs_[i] = *reinterpret_cast<const u32*>(first + packed::Unit::word_at(i, 0)) >> shift;
+      pairs_[i] = unit.pair_in(*reinterpret_cast<const u32*>(first + packed::Unit::word_at(i, 0)),
+                               pair - word * unit.word_pairs());
   }
 
   template <DType kCodes>
@@ -59,15 +59,14 @@ class Words {
     Run run;
     MOIETY_UNROLL
     for (int i = 0; i < kRun; ++i)
-      run.values[i] =
-          affine(decode(kCodes, pairs_[i / 2] >> kUnit.bit_at(0, i % 2) & ((1U << kUnit.bits()) - 1)));
+      run.values[i] = affine(decode(kCodes, kUnit.code_in(pairs_[i / 2], i % 2)));
     return run;
   }
 
  private:
   static constexpr int kPairs = kRun / 2;
 
-  u32 pairs_[kPairs];  // each where a packed word has its first pair
+  u32 pairs_[kPairs];  // as Unit::pair_in gives them
 };
 
 // Any codes, from `column` up to `end`.

@@ -54,7 +54,11 @@ struct Experts {
   const Matrix* table;  // in the memory of the device that computes; null for stacked weights
 
   MOIETY_INLINE Matrix matrix(DType type, i32 expert) const {
-    if (table != nullptr) return table[expert];
+    return table != nullptr ? table[expert] : stacked(type, expert);
+  }
+
+  // For weights that have no table, as quantized ones never do.
+  MOIETY_INLINE Matrix stacked(DType type, i32 expert) const {
     void* data = static_cast<char*>(first.data) + expert * expert_stride * bytes_of(type);
     return {data, first.row_stride, first.column_stride};
   }

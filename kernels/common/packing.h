@@ -16,8 +16,13 @@ struct UnitRow {
   MOIETY_INLINE void move(const Grid& codes, const WeightScales& scales) const {
     u8* const plain =
         static_cast<u8*>(codes.data) + codes.start_of(expert, row) + first_column / codes.block_columns;
-    is_paired(unit.codes) ? move_codes<kUnpacks, DType::uint4x2>(plain)
-                          : move_codes<kUnpacks, DType::uint8>(plain);
+    if (unit.codes == DType::e2m1x2) {
+      move_codes<kUnpacks, DType::e2m1x2>(plain);
+    } else if (is_paired(unit.codes)) {
+      move_codes<kUnpacks, DType::uint4x2>(plain);
+    } else {
+      move_codes<kUnpacks, DType::uint8>(plain);
+    }
     move_scales<kUnpacks>(scales.scales, unit.form.scales, unit.scales());
     move_scales<kUnpacks>(scales.zeros, unit.form.zeros, unit.zeros());
   }
@@ -38,13 +43,16 @@ struct UnitRow {
         const int pair = i * kPairs / 4;
         const int byte =
             ((index / kRowLanes * kPairs + pair) * kRowLanes + lane) * 4 / kPairs + i % (4 / kPairs);
-        const int low = is_paired(kCodes) ? kUnit.bit_at(pair, 0) : 8 * i;
-        const int high = is_paired(kCodes) ? kUnit.bit_at(pair, 1) : 8 * i + 4;
         if (byte >= bytes) continue;
         if constexpr (kUnpacks) {
-          plain[byte] = (bits >> low & 15) | (bits >> high & 15) << 4;
+          const u32 both = kUnit.pair_in(bits, pair);
+          plain[byte] = is_paired(kCodes) ? kUnit.code_in(both, 0) | kUnit.code_in(both, 1) << 4
+                                          : kUnit.code_in(both, i % 2);
         } else {
-          bits |= (plain[byte] & 15U) << low | u32{plain[byte]} >> 4 << high;
+          const u32 value = plain[byte];
+          bits |= kUnit.as_pair(is_paired(kCodes) ? (value & 15) | value >> 4 << kUnit.second_at()
+                                                  : value << i % 2 * kUnit.second_at(),
+                                pair);
         }
       }
       if constexpr (!kUnpacks) word = bits;

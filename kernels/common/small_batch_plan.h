@@ -40,7 +40,7 @@ constexpr int kDepth = kRowBytes / kElementBytes;
 
 MOIETY_INLINE constexpr int weight_bytes(const GemmSpec& spec) {
   if (spec.form.is_packed())
-    return 2 * round_up(kDepth / packed::kDepth * spec.unit().bytes(), kRowBytes / 2);
+    return round_up(kRows / packed::kRows * kDepth / packed::kDepth * spec.unit().bytes(), kCacheLineBytes);
   const int scales = spec.form.arrangement == Arrangement::fp8_blocks ? kRows * kDepth / kFp8Block : 0;
   return kRows * kDepth * bytes_of(spec.weights()) + scales * static_cast<int>(sizeof(float));
 }
@@ -58,6 +58,7 @@ struct alignas(kCacheLineBytes) Table {
   alignas(8) u8 slot_in_group[kMaxSlots][kMaxTokens];
   float weight_of_slot[kMaxSlots];
   short expert_of_slot[kMaxSlots], expert_of_group[kMaxSlots];
+  u32 groups;
   u32 founders[kMaxWarps];    // a bit for each slot that is the first of its group
   bool passes_on[kMaxWarps];  // the unit that a warp inherited goes on past its run
 };

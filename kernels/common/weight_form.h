@@ -65,17 +65,36 @@ struct Unit {
   static MOIETY_INLINE constexpr int word_at(int lane, int word) {
     return word / 4 * kPlaneBytes + lane * kVectorBytes + word % 4 * 4;
   }
-  // Where in a word the first or the second code of a pair starts. Nibbles lie half a word apart, so that one
-  // mask takes both. Bytes need no such help: one instruction moves them anywhere.
-  MOIETY_INLINE constexpr int bit_at(int pair, int second) const {
-    return is_paired(codes) ? 4 * pair + 16 * second : 16 * pair + 8 * second;
+
+  // Nibbles of a pair lie half a word apart, so that one mask takes both. Bytes need no such help: one
+  // instruction moves them anywhere.
+  MOIETY_INLINE constexpr int second_at() const { return is_paired(codes) ? 16 : 8; }
+
+  // An FP4 code's sign lies apart from its three other bits. The first two pairs have them as far apart as
+  // bfloat16 does, so one mask takes both; no layout allows that for all four.
+  static MOIETY_INLINE constexpr int fp4_magnitude_at(int pair) { return 0x9036 >> 4 * pair & 15; }
+  static MOIETY_INLINE constexpr int fp4_sign_at(int pair) { return 0xedcf >> 4 * pair & 15; }
+
+  // A pair's codes at bit 0 and at `second_at`. Other bits are arbitrary.
+  MOIETY_INLINE constexpr u32 pair_in(u32 word, int pair) const {
+    if (codes != DType::e2m1x2) return word >> (is_paired(codes) ? 4 : 16) * pair;
+    return (word >> fp4_magnitude_at(pair) & 0x70007) | (word >> (fp4_sign_at(pair) - 3) & 0x80008);
+  }
+  // The other way, for a pair with no other bits.
+  MOIETY_INLINE constexpr u32 as_pair(u32 both, int pair) const {
+    if (codes != DType::e2m1x2) return both << (is_paired(codes) ? 4 : 16) * pair;
+    return (both & 0x70007) << fp4_magnitude_at(pair) | (both & 0x80008) << (fp4_sign_at(pair) - 3);
+  }
+
+  MOIETY_INLINE constexpr u32 code_in(u32 both, int second) const {
+    return both >> second * second_at() & ((1U << bits()) - 1);
   }
 
   MOIETY_INLINE u32 code_at(const char* unit, int row, int column) const {
     const int pair = column / 8;
     const u32 word =
         *reinterpret_cast<const u32*>(unit + word_at(row * kRowLanes + column % 8 / 2, pair / word_pairs()));
-    return word >> bit_at(pair % word_pairs(), column % 2) & ((1U << bits()) - 1);
+    return code_in(pair_in(word, pair % word_pairs()), column % 2);
   }
 
  private:
@@ -83,6 +102,13 @@ struct Unit {
     return round_up(groups() * kRows * bytes_of(type), kVectorBytes);
   }
 };
+
+// Whether a kernel may multiply by the integer codes, and scale each group's sums instead of its weights.
+// Float codes need their scale to come into range, and an added zero would need the sums of x.
+MOIETY_INLINE constexpr bool can_scale_sums(Unit unit) {
+  return !is_fp8(unit.codes) && unit.codes != DType::e2m1x2 && unit.form.scales != DType::none &&
+         (unit.form.zeros == DType::none || unit.form.zeros == DType::int16);
+}
 
 // The unit that holds a weight.
 MOIETY_INLINE char* unit_at(const Matrix& units, i32 row, i32 column) {

@@ -25,6 +25,8 @@ struct Tactic {
   // Tokens are on wgmma's M side. There are then two slices of a whole block, and `slice_tokens` is one
   // warp's.
   bool flipped = false;
+  // Each stage's sums are scaled, and not its packed weights. That changes how they round.
+  bool scales_sums = false;
 
   MOIETY_INLINE constexpr int token_step() const { return flipped ? kBlockRows : kTokenStep; }
   MOIETY_INLINE constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }

@@ -33,13 +33,16 @@ struct PairDecoder {
     constexpr u32 kMagnitudes = ((is_fp8(kCodes) ? 0x7fU : 7U) << kShift) * kBoth;
     if constexpr (is_fp8(kCodes)) {
       return widened_bytes(word, pair) << kShift & (kSigns | kMagnitudes);
-    } else if constexpr (kType == DType::bf16) {
-      // One product copies the nibble to both of its places, and leaves the integer pipe to the masks.
-      const u32 nibbles = word >> pair / 2 * 8 & 15 * kBoth << pair % 2 * 4;
-      return nibbles * ((1U << 12 | 1U << kShift) >> pair % 2 * 4) & (kSigns | kMagnitudes);
     } else {
-      const int left = kShift - 4 * pair;
-      return (word << (12 - 4 * pair) & kSigns) | ((left < 0 ? word >> -left : word << left) & kMagnitudes);
+      const int magnitude_at = packed::Unit::fp4_magnitude_at(pair),
+                sign_at = packed::Unit::fp4_sign_at(pair);
+      const int left = kShift - magnitude_at, sign_left = 15 - sign_at;
+      if (left == sign_left) return word << left & (kSigns | kMagnitudes);
+      if (kType == DType::bf16 && left > 0) {  // one product copies the code to both of its places
+        const u32 code = word & (7U << magnitude_at | 1U << sign_at) * kBoth;
+        return code * (1U << left | 1U << sign_left) & (kSigns | kMagnitudes);
+      }
+      return (word << sign_left & kSigns) | ((left < 0 ? word >> -left : word << left) & kMagnitudes);
     }
   }
 
@@ -88,7 +91,8 @@ struct PairDecoder {
 
 // A lane's share of one row of a packed unit in shared memory. Each weight is rounded once, as if it had been
 // dequantized to `kType`; but it is divided by WeightScales::unit_for, which keeps it in that type's range.
-template <DType kType, DType kCodes, WeightForm kForm>
+// With `kScalesSums` the weights are exact integers instead, and the caller scales each group's sums.
+template <DType kType, DType kCodes, WeightForm kForm, bool kScalesSums = false>
 class PackedRow {
  public:
   // `unit` is an offset in shared memory.
@@ -108,6 +112,9 @@ class PackedRow {
     return {value(words_[word % 4], 2 * index % kWordPairs),
             value(words_[word % 4], (2 * index + 1) % kWordPairs)};
   }
+
+  // Of the group that `next` was last called for.
+  MOIETY_DEVICE float scale_of_sums() const { return scale_of_sums_; }
 
  private:
   using Decoder = PairDecoder<kType, kCodes>;
@@ -143,10 +150,12 @@ class PackedRow {
     const auto times_power = [&](float value, int exponent) {
       return value * float_of((127 + exponent - unit_exponent_) << 23);
     };
-    if constexpr (kForm.scales == DType::e8m0 && kType == DType::bf16 && Decoder::kIsFloat) {
+    if constexpr (kScalesSums) {
+      scale_of_sums_ = times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), 0);
+    } else if constexpr (kForm.scales == DType::e8m0 && kType == DType::bf16 && Decoder::kIsFloat) {
       const u32 exponent = reinterpret_cast<const u8*>(unit_ + kUnit.scales())[index];  // with the same bias
-      scale_.high =
-          (exponent + Decoder::kDeficit - unit_exponent_) * (Decoder::kBoth << Decoder::kFractionBits);
+      constexpr u32 kStep = Decoder::kBoth << Decoder::kFractionBits;
+      scale_.high = ptx::multiply_add(exponent, kStep, (Decoder::kDeficit - unit_exponent_) * kStep);
     } else {
       scale_ =
           Term::of(times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), Decoder::kDeficit));
@@ -161,6 +170,7 @@ class PackedRow {
     if constexpr (!kScaled) return Decoder::exact(word, pair);
     const u32 code = Decoder::kIsFloat ? Decoder::moved(word, pair)
                                        : Decoder::template integers<kHasZeroPoints>(word, pair, offset_);
+    if constexpr (kScalesSums) return code;
     if constexpr (!kKeepsRest) return Decoder::fma(code, scale_.high, zero_.high);
     const u32 rest = Decoder::fma(code, scale_.rest, zero_.rest);
     if constexpr (!kAddsZeros) return Decoder::fma(code, scale_.high, rest);
@@ -171,6 +181,7 @@ class PackedRow {
   u32 row_, unit_exponent_;
   u32 words_[4] = {};
   Term scale_, zero_;
+  float scale_of_sums_ = 1;
   u32 offset_ = Decoder::offset_for(0);
 };
 
@@ -183,6 +194,11 @@ struct PackedRows {
     const uint2 above = upper.next(index);
     const uint2 below = lower.next(index);
     return {{above.x, below.x, above.y, below.y}};
+  }
+
+  // For a lane's `index`th sum of these rows.
+  MOIETY_DEVICE float scale_of_sum(int index) const {
+    return (index % 4 < 2 ? upper : lower).scale_of_sums();
   }
 };
 

@@ -9,6 +9,7 @@
 #include "kernels/common/moe_plan.h"
 #include "kernels/common/tiling.h"
 #include "kernels/device/warp.cuh"
+#include "kernels/moe/prefetch_slot.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety {
@@ -138,6 +139,7 @@ MOIETY_DEVICE void sort(const SortArguments& args) {
   __syncthreads();
 
   ptx::allow_next_kernel();
+  if (threadIdx.x < own.length) prefetch_slot(p.slots, own.first + threadIdx.x);
   ptx::wait_for_previous_kernel();
   if (args.pass == SortPass::place) {
     add_histograms(p, args.blocks, counts);

@@ -2,26 +2,51 @@
 #pragma once
 
 #include "kernels/ptx/barrier.cuh"
+#include "kernels/ptx/cache.cuh"
 
 namespace moiety::ptx {
 
-// Copies 16 bytes, bypassing L1. With `zeros` it writes zeros instead, and reads nothing. With `kWide`, a
-// miss brings 256 bytes into L2. There is no form with a cache policy: ptxas 13.0 can make an illegal
-// instruction of it.
-template <bool kWide = true>
+// Copies 16 bytes, bypassing L1. With `zeros` it writes zeros instead, and reads nothing. A miss brings 256
+// bytes into L2.
 MOIETY_DEVICE void copy_vector(u32 to, const void* from, bool zeros) {
-#define MOIETY_COPY(WIDTH)                                                                    \
-  asm volatile("{.reg .pred zeros; setp.ne.u32 zeros, %2, 0; cp.async.cg.shared.global" WIDTH \
-               " [%0], [%1], 16, zeros;}" ::"r"(to),                                          \
-               "l"(from), "r"(u32{zeros})                                                     \
-               : "memory")
-  if constexpr (kWide) {
-    MOIETY_COPY(".L2::256B");
-  } else {
-    MOIETY_COPY("");
-  }
-#undef MOIETY_COPY
+  asm volatile(
+      "{.reg .pred zeros; setp.ne.u32 zeros, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, "
+      "zeros;}" ::"r"(to),
+      "l"(from), "r"(u32{zeros})
+      : "memory");
 }
+
+// A warp's copies of data that is read once. On SM90 its lines leave L2 first, and so do not evict the
+// kernel's own code.
+//
+// ptxas 13.0 makes an illegal instruction of such a copy if it can fold a uniform register into the shared
+// address. So each lane's address comes out of a shuffle, and takes only constants after that.
+class StreamedCopies {
+ public:
+  explicit MOIETY_DEVICE StreamedCopies(u32 to)
+      : to_(__shfl_sync(kAllLanes, to, static_cast<int>(threadIdx.x % kWarpSize))) {}
+
+  // Like copy_vector, to `(to ^ flips) + offset`.
+  MOIETY_DEVICE void copy(u32 flips, u32 offset, const void* from, bool zeros) const {
+    const u32 to = (to_ ^ flips) + offset;
+#if __CUDA_ARCH__ == 900
+    asm volatile(
+        "{.reg .pred zeros; setp.ne.u32 zeros, %2, 0;"
+        "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zeros, %3;}" ::"r"(to),
+        "l"(from), "r"(u32{zeros}), "l"(CachePolicy::evict_first().bits)
+        : "memory");
+#else
+    asm volatile(
+        "{.reg .pred zeros; setp.ne.u32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::
+            "r"(to),
+        "l"(from), "r"(u32{zeros})
+        : "memory");
+#endif
+  }
+
+ private:
+  u32 to_;
+};
 
 // Reads only the first `bytes` of the 16, and writes zeros for the rest.
 MOIETY_DEVICE void copy_partial_vector(u32 to, const void* from, int bytes) {

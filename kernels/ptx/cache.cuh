@@ -22,10 +22,12 @@ struct CachePolicy {
   }
 };
 
-// Starts to bring whole 16-byte vectors into L2. Before SM90 it does nothing.
+// Starts to bring whole 16-byte vectors into L2, which they leave first. Before SM90 it does nothing.
 MOIETY_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
+               "l"(CachePolicy::evict_first().bits)
+               : "memory");
 #endif
 }
 

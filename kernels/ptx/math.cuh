@@ -51,6 +51,13 @@ MOIETY_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
   return result;
 }
 
+// a * b + c. Were c a multiple of b, the compiler would add first, which takes two instructions.
+MOIETY_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
+  u32 result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
 // Each nibble of `choices` names a byte of `word`; with 8 added, it takes that byte's sign eight times.
 MOIETY_DEVICE u32 permute_bytes(u32 word, u32 choices) {
   u32 result;

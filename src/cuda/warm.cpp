@@ -29,8 +29,12 @@ class Collector final : public ops::ProfileBackend {
       want(convert_source());
       want(dequantize_source());
     }
-    for (const Tactic& tactic : list_tactics(problem, profile())) {
-      if (!tactic.refused()) want(gemm_source(problem.spec, tactic));
+    GemmProblem variant = problem;
+    for (const bool batch_invariant : {false, true}) {
+      variant.batch_invariant = batch_invariant;
+      for (const Tactic& tactic : list_tactics(variant, profile())) {
+        if (!tactic.refused()) want(gemm_source(problem.spec, tactic));
+      }
     }
     return ProfileBackend::gemm(problem, name);
   }

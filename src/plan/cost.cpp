@@ -45,7 +45,7 @@ Pace pace_of(const wgmma::Tactic& kernel, const GemmSpec& spec, const DeviceProf
   return {.weight_rows = 1.0 * kernel.weight_rows(),
           .macs_per_cycle = 2048 * speed_of(spec),
           // Below it, reading the weights from shared memory takes longer, or decoding them does.
-          .fewest_tokens = kernel.flipped || spec.form.is_packed() ? 64.0 : 48.0,
+          .fewest_tokens = kernel.flipped || (spec.form.is_packed() && !kernel.scales_sums) ? 64.0 : 48.0,
           // A second consumer fills most of the gap.
           .gap_cycles = promotion + (alone ? 240 : 30 * kernel.consumers),
           .store_cycles = 4.5 * kernel.consumers,

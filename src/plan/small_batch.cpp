@@ -63,7 +63,8 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
 double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& device) {
   constexpr double kFixedSeconds = 3e-6;
   constexpr double kSlowdown = 0.02, kSlowdownPerToken = 0.005;
-  constexpr double kDecodingCycles = 2400;  // of one warp, for a stage
+  constexpr double kDecodingCycles = 1600;  // of one warp, for a stage
+  constexpr double kRampSeconds = 2e-6;
   if (!device.has_wgmma() || problem.tokens == 0) return kFixedSeconds;
   const GemmProblem& gemm = problem.gemm;
   const double chance =
@@ -77,7 +78,7 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
   const double decoding =
       stages * kDecodingCycles / (device.clock_hz * device.sms * warps_that_fit(problem, device));
   return choose_tactic(sorted_problem(problem), device, {}).tactic.report.estimated_seconds -
-         std::max(reading, decoding) - kFixedSeconds;
+         std::max(reading, decoding) - kRampSeconds;
 }
 
 }  // namespace

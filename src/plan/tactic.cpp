@@ -106,10 +106,19 @@ bool gains_by_flipping(const GemmProblem& problem) {
          (whole_blocks || !operand_tile::has_strip_scales(spec));
 }
 
+// With few tokens a thread has fewer sums than weights in a stage, and the registers for a second set of
+// them.
+bool gains_by_scaling_sums(const wgmma::Tactic& kernel, const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return kernel.max_tokens <= 64 && packed::can_scale_sums(spec.unit()) &&
+         spec.form.group == packed::kDepth && !problem.batch_invariant;
+}
+
 Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
   const bool staged = can_store_by_tma(problem);
   kernel.flipped = staged && kernel.max_tokens == operand_tile::kPanelRows && gains_by_flipping(problem);
+  kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
   if (problem.spec.codes != DType::none) {
     // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
     kernel.slices = staged ? 2 : 0;
@@ -187,8 +196,8 @@ Tactic place(Tactic tactic, const GemmProblem& problem, const DeviceProfile& dev
   return tactic;
 }
 
-// All tactics of a family add in the same order, whatever a row's place in its tile. Families need not. So
-// the first that can run serves every number of rows.
+// For a batch-invariant problem all tactics of a family add in the same order, whatever a row's place in its
+// tile. Families need not. So the first that can run serves every number of rows.
 void keep_one_family(std::vector<Tactic>& tactics) {
   std::string family;
   for (Tactic& tactic : tactics) {

@@ -342,6 +342,7 @@ def test_a_bundle_serves_quantized_weights_under_every_tactic(tmp_path, format):
             [down] = (k for k in moiety.explain(moiety.fused_moe, *call).kernels if k.step == "down")
             for name in [None, *(tactic.name for tactic in down.tactics if not tactic.refused)]:
                 print(moiety.fused_moe(*call, tactic=name).mean().item())
+            print(moiety.fused_moe(*call, batch_invariant=True).mean().item())
     """
     without_nvrtc = {"MOIETY_NVRTC": tmp_path / "absent.so", "MOIETY_CACHE_DIR": tmp_path / "empty"}
     for value in process.run(program, MOIETY_BUNDLE=bundle, **without_nvrtc).split():

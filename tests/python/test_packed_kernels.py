@@ -22,9 +22,9 @@ PACKED_KINDS = [kind for kind in MAKERS if kind not in PLAIN_KINDS]
 EVERY_WIDTH = [0, 1, *range(16, 161, 16), 17, 333]
 
 
-def exact_weights(format, experts, n, k):
+def exact_weights(format, experts, n, k, group=32):
     """Small codes and powers of two, so that sums of integers are exact."""
-    exponents = random_bytes(experts, n, -(-k // 32), low=125, high=129)
+    exponents = random_bytes(experts, n, -(-k // group), low=125, high=129)
     scales = torch.exp2(exponents.float() - 127)
     if format == "mxfp4":
         codes = random_bytes(experts, n, k // 2)
@@ -32,16 +32,16 @@ def exact_weights(format, experts, n, k):
     else:
         bits = int(format[3:])
         values = integers(experts, n, k, bound=7).to(torch.int8)
-        w = moiety.QuantizedWeights.from_integers(values, scales.to(BF16), bits=bits, group_size=32)
-    return w.to("cuda"), (values * spread(scales, (1, 32), (n, k))).cuda()
+        w = moiety.QuantizedWeights.from_integers(values, scales.to(BF16), bits=bits, group_size=group)
+    return w.to("cuda"), (values * spread(scales, (1, group), (n, k))).cuda()
 
 
 @pytest.mark.per_card
-@pytest.mark.parametrize("format", ["int4", "mxfp4", "int8"])
+@pytest.mark.parametrize(("format", "group"), [("int4", 32), ("int4", 128), ("mxfp4", 32), ("int8", 32)])
 @on(TACTICS)
-def test_every_width_of_tile_is_exact(backend, format):
+def test_every_width_of_tile_is_exact(backend, format, group):
     """N and K end inside a unit, and K takes more stages than any ring has."""
-    w, values = exact_weights(format, len(EVERY_WIDTH), 276, 1192)
+    w, values = exact_weights(format, len(EVERY_WIDTH), 276, 1192, group)
     x = place(integers(sum(EVERY_WIDTH) + 3, 1192), half("cuda"), "cuda")
     x[-3:] = torch.nan
     offsets = offsets_of(EVERY_WIDTH, "cuda")
@@ -138,8 +138,9 @@ def test_the_layer_in_every_tactic(backend):
     assert_layer_close(backend.fused_moe(**call), oracle.fused_moe(**plain))
 
 
-def test_a_batch_invariant_layer():
-    call, _ = quantized_layer("mxfp4", 700, hidden=328, width=200)
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_a_batch_invariant_layer(format):
+    call, _ = quantized_layer(format, 700, hidden=328, width=200)
     few = call | {name: call[name][:2] for name in ("x", "ids", "weights")}
     outs = [moiety.fused_moe(**each, batch_invariant=True) for each in (few, call)]
     assert_exact(outs[0], outs[1][:2])
@@ -170,3 +171,19 @@ def test_a_small_batch_in_every_format(format):
 def test_a_small_batch_in_every_layout(format, activation):
     call, plain = quantized_layer(format, 2, hidden=272, width=160, activation=activation)
     assert_layer_close(SMALL_BATCH.fused_moe(**call), oracle.fused_moe(**plain))
+
+
+@needs_small_batch
+@pytest.mark.per_card
+@pytest.mark.parametrize("kind", PACKED_KINDS)
+def test_a_small_batch_from_every_checkpoint(kind):
+    """On one SM a warp has more pieces than lanes. On all, strips of w2 lie across two rows of scales."""
+    (w1, values1), (w2, values2) = imported(kind, 544, 1040, "cuda"), imported(kind, 1040, 272, "cuda")
+    call = {
+        "x": torch.randn(3, 1040).to("cuda", BF16),
+        "ids": torch.tensor([[0, 1], [2, 0], [1, 2]]).cuda(),
+        "weights": torch.rand(3, 2).cuda(),
+    }
+    expected = oracle.fused_moe(**call, w1=values1.cuda(), w2=values2.cuda())
+    for cap in (1, None):
+        assert_layer_close(SMALL_BATCH.fused_moe(**call, w1=w1, w2=w2, max_sms=cap), expected)

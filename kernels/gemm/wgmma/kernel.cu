@@ -23,7 +23,10 @@ namespace moiety::wgmma {
 // With two consumers on an SM, an even share of its registers is too few for the sums, so the loaders hand
 // over what they can spare. With one there are enough for all.
 constexpr bool kMovesRegisters = kTactic.moves_registers();
-constexpr int kLoaderRegisters = !kSpec.gather ? 40 : kTactic.flipped && kTactic.consumers == 2 ? 72 : 56;
+constexpr int kLoaderRegisters = !kSpec.gather                               ? 40
+                                 : kTactic.scales_sums                       ? 48
+                                 : kTactic.flipped && kTactic.consumers == 2 ? 72
+                                                                             : 56;
 constexpr int kConsumerRegisters =
     kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
 

@@ -144,7 +144,10 @@ class DecodedProducts {
   MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, const GemmParams& p)
       : sums_(sums),
         scales_(p.w_scales),
-        first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {}
+        first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {
+#pragma unroll
+    for (int i = 0; i < kTokens && kScalesSums; ++i) sums[i % kBlocks][i / kBlocks] = 0;
+  }
 
   MOIETY_DEVICE void add(const Stage& stage, Place place) {
     PackedRows<Row> rows[] = {rows_of(stage, 0), rows_of(stage, 1)};
@@ -163,19 +166,22 @@ class DecodedProducts {
         const int k = 16 * (index + i / kBlocks);
         const auto tokens =
             tokens_of(stage) + (k / kDepth * kTactic.max_tokens * kRowBytes + k % kDepth * kElementBytes);
-        ptx::Wgmma<kTokens>::template run<kSpec.input>(sums_[i % kBlocks], weights[i].matrices, tokens,
-                                                       !place.first || k > 0);
+        ptx::Wgmma<kTokens>::template run<kSpec.input>(
+            kScalesSums ? partial_[i % kBlocks] : sums_[i % kBlocks], weights[i].matrices, tokens,
+            k > 0 || !(kScalesSums || place.first));
       }
       ptx::wgmma_commit();
     }
     ptx::wgmma_wait<0>();
     stage.release();
+    if constexpr (kScalesSums) add_partial(rows);
   }
 
  private:
-  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
+  static constexpr bool kScalesSums = kTactic.scales_sums;
+  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
   static constexpr int kFragments = packed::kDepth / 16;
-  static constexpr int kBatch = (kTokens > 128 ? 1 : 2) * kBlocks;  // of instructions
+  static constexpr int kBatch = (kTokens > (kScalesSums ? 32 : 128) ? 1 : 2) * kBlocks;  // of instructions
 
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
     const u32 unit = stage.offset() + first_unit_ + weight_offset(kSpec, block * kBlockRows);
@@ -183,9 +189,19 @@ class DecodedProducts {
     return {{unit, row, scales_}, {unit + kSpec.unit().bytes(), row, scales_}};
   }
 
+  MOIETY_DEVICE void add_partial(const PackedRows<Row> (&rows)[kBlocks]) {
+#pragma unroll
+    for (int i = 0; i < kTokens; ++i) {
+      const int block = i % kBlocks, index = i / kBlocks;
+      ptx::pin(partial_[block][index]);
+      sums_[block][index] += partial_[block][index] * rows[block].scale_of_sum(index);
+    }
+  }
+
   Sums& sums_;
   const WeightScales& scales_;
   u32 first_unit_;
+  float partial_[kBlocks][kScalesSums ? kTokens / 2 : 1] = {};
 };
 
 }  // namespace moiety::wgmma

@@ -5,55 +5,63 @@
 
 namespace moiety::small_batch {
 
+// All that it takes to load a piece. Working that out takes nearly as many instructions as decoding 4-bit
+// weights does. So each lane does it for a different piece, and the warp then reads the lanes in turn.
+struct Load {
+  Piece piece;
+  Weights::Source source;
+
+  static MOIETY_DEVICE Load of(const GemmParams& p, Piece piece) {
+    piece.tokens = tokens_of_group(piece.group);
+    return {piece, Weights::locate(p, piece)};
+  }
+};
+
 // Tokens that a group does not have are not loaded. What their rows held before reaches only sums that are
 // dropped.
 class Ring {
  public:
   MOIETY_DEVICE Ring(const SmallBatchParams& params, int warp)
-      : params_(params), offset_(shared_bytes(kSpec, warp, params.slots.tokens)) {}
+      : params_(params), first_(shared_bytes(kSpec, warp, params.slots.tokens)), present_(first_) {}
 
-  MOIETY_DEVICE void load_weights(u32 stage, Piece piece, Run columns) const {
-    const i32 expert = table().expert_of_group[piece.group];
-    if (kUp || expert >= 0) Weights::load(params_.gemm, expert, columns, piece.first_k, at(stage));
+  MOIETY_DEVICE void load_weights(const Load& load) const {
+    Weights::load(params_.gemm, load.piece, load.source, stage());
   }
 
-  MOIETY_DEVICE void load_tokens(u32 stage, Piece piece) const {
+  MOIETY_DEVICE void load_tokens(Piece piece) const {
     const GemmParams& p = params_.gemm;
-    const i32 k = piece.first_k + lane_index() * (kVectorBytes / kElementBytes);
-    const int slot = table().slot_in_group[piece.group][lane_index() % kMaxTokens];
-    const u32 present = __ballot_sync(kAllLanes, slot != Table::kNoSlot) % (1U << kMaxTokens);
+    const i32 k = piece.first_k + own_lane() * (kVectorBytes / kElementBytes);
 #pragma unroll 1
-    for (u32 tokens = present; tokens != 0; tokens &= tokens - 1) {
-      const u32 token = __ffs(static_cast<int>(tokens)) - 1;
-      const u32 row = kUp ? token : __shfl_sync(kAllLanes, slot, token);
-      ptx::copy_vector(
-          shared_at(at(stage).weights + weight_bytes(kSpec) + swizzled<kRowBytes>(token, lane_index())),
-          static_cast<const u16*>(p.x.data) + row * p.x.row_stride + k, k >= p.k);
+    for (u32 tokens = piece.tokens; tokens != 0;) {
+      const u32 token = kWarpSize - 1 - __clz(static_cast<int>(tokens));
+      const u32 row = kUp ? token : table().slot_in_group[piece.group][token];
+      ptx::copy_vector(shared_at(present_ + weight_bytes(kSpec) + swizzled<kRowBytes>(token, own_lane())),
+                       static_cast<const u16*>(p.x.data) + row * p.x.row_stride + k, k >= p.k);
+      tokens ^= 1U << token;
     }
   }
 
-  // Waits for the oldest stage, and gives its products. On return the stage may be loaded again.
-  MOIETY_DEVICE Sums multiply(u32 stage) const {
+  // Waits for the present stage, and adds its products to `sums`. On return it may be loaded again.
+  MOIETY_DEVICE void multiply(Sums& sums) const {
     ptx::wait_for_copy_groups<kStages - 1>();
     __syncwarp();
-    const Sums products = Weights::multiply(params_.gemm, at(stage));
+    Weights::multiply(sums, params_.gemm, stage());
     __syncwarp();
-    return products;
+  }
+
+  MOIETY_DEVICE void advance() {
+    present_ += stage_bytes(kSpec, params_.slots.tokens);
+    if (present_ == first_ + ring_bytes(kSpec, params_.slots.tokens)) present_ = first_;
   }
 
   // Once the ring has drained, it holds a lane's sums for another warp.
-  MOIETY_DEVICE Sums& mailbox() const {
-    return reinterpret_cast<Sums*>(shared_memory + offset_)[lane_index()];
-  }
+  MOIETY_DEVICE Sums& mailbox() const { return reinterpret_cast<Sums*>(shared_memory + first_)[own_lane()]; }
 
  private:
-  MOIETY_DEVICE Stage at(u32 stage) const {
-    const i32 tokens = params_.slots.tokens;
-    return {offset_ + stage * stage_bytes(kSpec, tokens), static_cast<u32>(tokens - 1)};
-  }
+  MOIETY_DEVICE Stage stage() const { return {present_, static_cast<u32>(params_.slots.tokens - 1)}; }
 
   const SmallBatchParams& params_;
-  u32 offset_;
+  u32 first_, present_;  // offsets of stages
 };
 
 }  // namespace moiety::small_batch

@@ -7,14 +7,17 @@
 
 namespace moiety::small_batch {
 
+// lane_index, in a form whose quotients the compiler takes with plain shifts.
+MOIETY_DEVICE int own_lane() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
 MOIETY_DEVICE Table& table() { return *reinterpret_cast<Table*>(shared_memory); }
 
 // The slot that founds `slot`'s group: the first with its expert. A token's second visit to an expert founds
 // a group of its own. Called by whole warps; a slot with no expert gets -1.
 MOIETY_DEVICE int founder_of(int slot, int expert, int first_slot_of_token) {
-  const u32 lower_lanes = (1U << lane_index()) - 1;
+  const u32 lower_lanes = (1U << own_lane()) - 1;
   const u32 alike = __match_any_sync(kAllLanes, expert) & lower_lanes;
-  const int first_of_warp = slot - lane_index();
+  const int first_of_warp = slot - own_lane();
   int first = alike == 0 ? slot : first_of_warp + __ffs(static_cast<int>(alike)) - 1;
   int latest = alike == 0 ? -1 : first_of_warp + kWarpSize - 1 - __clz(static_cast<int>(alike));
   if (expert < 0) return -1;
@@ -36,6 +39,16 @@ MOIETY_DEVICE int founders_before(int slot) {
   return count;
 }
 
+// A bit for each.
+MOIETY_DEVICE u8 tokens_of_group(u32 group) {
+  const u64 slots = *reinterpret_cast<const u64*>(table().slot_in_group[group]);
+  u32 tokens = 0;
+#pragma unroll
+  for (int token = 0; token < kMaxTokens; ++token)
+    tokens |= static_cast<u8>(slots >> 8 * token) != Table::kNoSlot ? 1U << token : 0;
+  return tokens;
+}
+
 // A thread's slot. Threads past the last slot have no expert.
 struct OwnSlot {
   int token = 0, expert = -1;
@@ -50,9 +63,9 @@ struct OwnSlot {
   }
 };
 
-// Called by the whole block. Returns the number of groups, which are in the order of their founders. If there
-// is none, entry 0 has no expert and no slots.
-MOIETY_DEVICE int fill_table(const Slots& slots, const OwnSlot& own) {
+// Called by the whole block. The groups are in the order of their founders. If there is none, entry 0 has no
+// expert and no slots.
+MOIETY_DEVICE void fill_table(const Slots& slots, const OwnSlot& own) {
   Table& entries = table();
   const auto [token, expert, weight] = own;
   const int slot = static_cast<int>(threadIdx.x);
@@ -67,7 +80,7 @@ MOIETY_DEVICE int fill_table(const Slots& slots, const OwnSlot& own) {
 
   const int founder = founder_of(slot, expert, token * slots.top_k);
   const u32 founders = __ballot_sync(kAllLanes, founder == slot);
-  if (lane_index() == 0) entries.founders[slot / kWarpSize] = founders;
+  if (own_lane() == 0) entries.founders[slot / kWarpSize] = founders;
   __syncthreads();
 
   if (expert >= 0) {
@@ -75,9 +88,8 @@ MOIETY_DEVICE int fill_table(const Slots& slots, const OwnSlot& own) {
     entries.slot_in_group[group][token] = static_cast<u8>(slot);
     if (founder == slot) entries.expert_of_group[group] = static_cast<short>(expert);
   }
-  const int groups = founders_before(count);
+  if (threadIdx.x == blockDim.x - 1) entries.groups = founders_before(count);
   __syncthreads();
-  return groups;
 }
 
 }  // namespace moiety::small_batch

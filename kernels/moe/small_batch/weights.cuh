@@ -1,7 +1,8 @@
 // The weights in one stage of a warp's ring, for each way that they can lie in memory. Every kind has
 //
+//   locate    finds a piece's Source, which is the same for all lanes
 //   load      starts the copies, with no branch among them: that would make each wait for the one before
-//   multiply  gives their products with the stage's tokens
+//   multiply  adds their products with the stage's tokens to the sums
 #pragma once
 
 #include "kernels/common/banks.h"
@@ -16,8 +17,8 @@ namespace moiety::small_batch {
 struct alignas(kVectorBytes) Sums {
   float values[4];
 
-  static MOIETY_DEVICE u32 row(int i) { return lane_index() / 4 + i / 2 * 8; }
-  static MOIETY_DEVICE int token(int i) { return lane_index() % 4 * 2 + i % 2; }
+  static MOIETY_DEVICE u32 row(int i) { return own_lane() / 4 + i / 2 * 8; }
+  static MOIETY_DEVICE int token(int i) { return own_lane() % 4 * 2 + i % 2; }
 
   MOIETY_DEVICE Sums operator+(const Sums& other) const {
     const float* b = other.values;
@@ -29,13 +30,18 @@ constexpr bool kAlternates = kGated && kSpec.layout == GateLayout::interleaved;
 
 // The weight row that goes to row `row` of a stage. Within a strip, both the gates and the ups are evenly
 // spaced.
-MOIETY_DEVICE i32 weight_row(const GemmParams& p, Run columns, u32 row) {
-  const GateRows first = weight_rows_of(kSpec, static_cast<i32>(columns.first), p.columns);
+MOIETY_DEVICE i32 weight_row(const GemmParams& p, Piece piece, u32 row) {
+  const GateRows first = weight_rows_of(kSpec, piece.first_column, p.columns);
   return (row < kStripColumns ? first.gate : first.up) +
          static_cast<i32>(row % kStripColumns) * (kAlternates ? 2 : 1);
 }
 
-// Where a stage lies in shared memory, as offsets.
+// From the weights of a stage's first row to those of its lower half.
+MOIETY_DEVICE i32 rows_to_lower_half(const GemmParams& p, Piece piece) {
+  return weight_row(p, piece, kRows / 2) - weight_row(p, piece, 0);
+}
+
+// Where a stage lies in shared memory, as offsets. It starts on a multiple of 128 bytes.
 struct Stage {
   u32 weights;
   u32 last_token;
@@ -49,26 +55,36 @@ struct Stage {
 
   // Two operands of mma, from vector `vector` on.
   MOIETY_DEVICE ptx::Fragment tokens(u32 vector) const {
-    return ptx::load_fragment<false>(shared_at(token_vector(lane_index() % 8, vector, lane_index() / 8)));
+    return ptx::load_fragment<false>(shared_at(token_vector(own_lane() % 8, vector, own_lane() / 8)));
   }
 };
 
 struct WideWeights {
-  static MOIETY_DEVICE void load(const GemmParams& p, i32 expert, Run columns, i32 first_k, Stage stage) {
-    const Matrix w = p.w.matrix(kSpec.input, expert);
-    const i32 k = first_k + lane_index() * (kVectorBytes / kElementBytes);
-    const u16* from = nullptr;
+  struct Source {
+    const u16* first;
+    i64 row_stride;
+  };
+
+  static MOIETY_DEVICE Source locate(const GemmParams& p, Piece piece) {
+    const Matrix w = p.w.matrix(kSpec.input, piece.expert());
+    return {static_cast<const u16*>(w.data) + weight_row(p, piece, 0) * w.row_stride + piece.first_k,
+            w.row_stride};
+  }
+
+  static MOIETY_DEVICE void load(const GemmParams& p, Piece piece, Source source, Stage stage) {
+    const i32 own = own_lane() * (kVectorBytes / kElementBytes);
+    const ptx::StreamedCopies copies(shared_at(stage.weights + swizzled<kRowBytes>(0, own_lane())));
+    const u16* from = source.first + own;
 #pragma unroll
-    for (u32 row = 0; row < kRows; ++row, from += w.row_stride * (kAlternates ? 2 : 1)) {
-      if (row % kStripColumns == 0)
-        from = static_cast<const u16*>(w.data) + weight_row(p, columns, row) * w.row_stride + k;
-      ptx::copy_vector<false>(shared_at(stage.weights + swizzled<kRowBytes>(row, lane_index())), from,
-                              k >= p.k || row % kStripColumns >= columns.length);
+    for (u32 row = 0; row < kRows; ++row, from += source.row_stride * (kAlternates ? 2 : 1)) {
+      if (row == kStripColumns) from = source.first + own + rows_to_lower_half(p, piece) * source.row_stride;
+      copies.copy(row % 8 * kVectorBytes, row * kRowBytes, from,
+                  piece.first_k + own >= p.k || row % kStripColumns >= piece.columns);
     }
   }
 
-  static MOIETY_DEVICE Sums multiply(const GemmParams& /*p*/, Stage stage) {
-    const u32 lane = lane_index();
+  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& /*p*/, Stage stage) {
+    const u32 lane = own_lane();
     Sums chains[2] = {};  // neither waits for the other's instructions
 #pragma unroll
     for (u32 vector = 0; vector < kRowBytes / kVectorBytes; vector += 4) {
@@ -82,7 +98,7 @@ struct WideWeights {
                               tokens.matrices + half);
       }
     }
-    return chains[0] + chains[1];
+    sums = sums + (chains[0] + chains[1]);
   }
 };
 
@@ -100,32 +116,54 @@ struct Fp8Weights {
     return row * kDepth + (vector ^ row % 2 * 4) * kVectorBytes;
   }
 
-  static MOIETY_DEVICE void load(const GemmParams& p, i32 expert, Run columns, i32 first_k, Stage stage) {
-    const Matrix w = p.w.matrix(kSpec.codes, expert);
-    const u32 half = lane_index() / kRowVectors;
-    const u32 vector = lane_index() % kRowVectors;
-    const i32 k = first_k + static_cast<i32>(vector) * kVectorBytes;
-    const u8* from = nullptr;
+  // A stage's rows lie under at most two rows of scales.
+  struct Source {
+    const u8* first;
+    u32 first_scales, last_scales;  // where those rows start
+    u32 under_first;
+  };
+
+  static MOIETY_DEVICE Source locate(const GemmParams& p, Piece piece) {
+    const Matrix w = p.w.stacked(kSpec.codes, piece.expert());
+    const i32 row = weight_row(p, piece, 0);
+    Source source{static_cast<const u8*>(w.data) + row * w.row_stride + piece.first_k};
+    if constexpr (kHasScales) {
+      const Grid& grid = p.w_scales.scales;
+      source.first_scales = grid.start_of(piece.expert(), lesser(row, p.n - 1));
+      source.last_scales = grid.start_of(piece.expert(), lesser(weight_row(p, piece, kRows - 1), p.n - 1));
+      source.under_first = kGated ? kStripColumns : grid.block_rows - row % grid.block_rows;
+    }
+    return source;
+  }
+
+  static MOIETY_DEVICE void load(const GemmParams& p, Piece piece, Source source, Stage stage) {
+    const i64 stride = p.w.first.row_stride * (kAlternates ? 2 : 1);
+    const u32 half = own_lane() / kRowVectors;
+    const u32 vector = own_lane() % kRowVectors;
+    const u8* const first = source.first + half * stride + u64{vector} * kVectorBytes;
+    const bool past_k = piece.first_k + static_cast<i32>(vector) * kVectorBytes >= p.k;
+    const ptx::StreamedCopies copies(shared_at(stage.weights + place(half, vector)));
+    const u8* from = first;
 #pragma unroll
-    for (u32 row = 0; row < kRows; row += 2, from += w.row_stride * (kAlternates ? 4 : 2)) {
-      if (row % kStripColumns == 0)
-        from = static_cast<const u8*>(w.data) + weight_row(p, columns, row + half) * w.row_stride + k;
-      ptx::copy_vector<false>(shared_at(stage.weights + place(half, vector) + row * kDepth), from,
-                              k >= p.k || row % kStripColumns + half >= columns.length);
+    for (u32 row = 0; row < kRows; row += 2, from += 2 * stride) {
+      if (row == kStripColumns) from = first + rows_to_lower_half(p, piece) * p.w.first.row_stride;
+      copies.copy(0, row * kDepth, from, past_k || row % kStripColumns + half >= piece.columns);
     }
     if constexpr (kHasScales) {
       const Grid& grid = p.w_scales.scales;
-      const i32 row = lesser(weight_row(p, columns, lane_index() % kRows), p.n - 1);
-      const i32 block = lesser(first_k / kFp8Block + lane_index() / kRows, grid.columns - 1);
-      ptx::copy_word(shared_at(stage.weights + kScales + lane_index() * sizeof(float)),
-                     static_cast<const float*>(grid.data) + grid.start_of(expert, row) + block, true);
+      const u32 lane = own_lane();
+      const u32 block =
+          lesser<u32>(static_cast<u32>(piece.first_k) / kFp8Block + lane / kRows, grid.columns - 1);
+      const u32 start = lane % kRows < source.under_first ? source.first_scales : source.last_scales;
+      ptx::copy_word(shared_at(stage.weights + kScales + lane * sizeof(float)),
+                     static_cast<const float*>(grid.data) + (start + block), true);
     }
   }
 
-  static MOIETY_DEVICE Sums multiply(const GemmParams& /*p*/, Stage stage) {
+  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& /*p*/, Stage stage) {
     using Decoder = PairDecoder<kSpec.input, kSpec.codes>;
-    const u32 row = lane_index() / 4;
-    const u32 quarter = lane_index() % 4;
+    const u32 row = own_lane() / 4;
+    const u32 quarter = own_lane() % 4;
     const auto words_at = [](u32 offset) {
       return *reinterpret_cast<const ptx::Fragment*>(
           __builtin_assume_aligned(shared_memory + offset, kVectorBytes));
@@ -153,55 +191,69 @@ struct Fp8Weights {
       for (u32 i = 0; i < 4 * kBlocks; ++i)
         blocks[i / 4].values[i % 4] *= scales[i / 4 * kRows + Sums::row(i % 4)];
     }
-    return blocks[0] + blocks[1];
+    sums = sums + (blocks[0] + blocks[1]);
   }
 };
 
 // Two strips of two units each. Half a warp copies a strip.
 struct PackedWeights {
   static constexpr u32 kUnitBytes = kSpec.unit().bytes();
-  static constexpr u32 kStripBytes = weight_bytes(kSpec) / 2;
+  static constexpr u32 kStripBytes = 2 * kUnitBytes;
 
-  static MOIETY_DEVICE void load(const GemmParams& p, i32 expert, Run columns, i32 first_k, Stage stage) {
-    constexpr u32 kLanes = kWarpSize / 2;
-    const u32 strip = lane_index() / kLanes;
-    const u32 own = lane_index() % kLanes * kVectorBytes;
-    const u32 row = kAlternates ? weight_row(p, columns, 0) + strip * packed::kRows
-                                : weight_row(p, columns, strip * packed::kRows);
-    // Like packed::unit_at in a third of the instructions: these weights are stacked, and no index is
-    // negative.
-    const char* const from = static_cast<const char*>(p.w.first.data) +
-                             static_cast<u32>(expert) * p.w.expert_stride +
-                             row / packed::kRows * p.w.first.row_stride +
-                             u64{static_cast<u32>(first_k) / packed::kDepth} * kUnitBytes + own;
-    const bool absent = strip * packed::kRows % kStripColumns >= columns.length;
-    const u32 bytes = absent ? 0 : first_k + packed::kDepth < p.k ? 2 * kUnitBytes : kUnitBytes;
-#pragma unroll
-    for (u32 byte = 0; byte < kStripBytes; byte += kLanes * kVectorBytes)
-      ptx::copy_vector<false>(shared_at(stage.weights + strip * kStripBytes + own + byte), from + byte,
-                              own + byte >= bytes);
+  using Source = const char*;
+
+  static MOIETY_DEVICE Source locate(const GemmParams& p, Piece piece) {
+    return packed::unit_at(p.w.stacked(kSpec.codes, piece.expert()), weight_row(p, piece, 0), piece.first_k);
   }
 
-  static MOIETY_DEVICE Sums multiply(const GemmParams& p, Stage stage) {
-    using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
-    Sums chains[2] = {};
+  static MOIETY_DEVICE void load(const GemmParams& p, Piece piece, Source source, Stage stage) {
+    constexpr u32 kLanes = kWarpSize / 2;
+    const u32 strip = own_lane() / kLanes;
+    const u32 own = own_lane() % kLanes * kVectorBytes;
+    const i32 strips_apart = kAlternates ? 1 : rows_to_lower_half(p, piece) / packed::kRows;
+    const char* const from = source + static_cast<i32>(strip) * strips_apart * p.w.first.row_stride + own;
+    const bool present = kGated || strip * packed::kRows < piece.columns;
+    const bool has_second_unit = present && piece.first_k + packed::kDepth < p.k;
+    const ptx::StreamedCopies copies(shared_at(stage.weights + strip * kStripBytes + own));
 #pragma unroll
+    for (u32 byte = 0; byte < kStripBytes; byte += kLanes * kVectorBytes) {
+      const auto before = [&](u32 end) { return byte + kLanes * kVectorBytes <= end || own + byte < end; };
+      if (before(kStripBytes))
+        copies.copy(0, byte, from + byte, !(before(kUnitBytes) ? present : has_second_unit));
+    }
+  }
+
+  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& p, Stage stage) {
+    using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
+    constexpr int kSteps = (kScalesSums ? kSpec.form.group : packed::kDepth) / 16;  // under one scale
+    constexpr int kChains = kSteps > 2 ? 2 : 1;
+#pragma unroll 1
     for (u32 unit = 0; unit < kDepth / packed::kDepth; ++unit) {
       const auto row_at = [&](u32 half) -> Row {
-        const u32 row = kAlternates ? lane_index() / 4 * 2 + half : half * packed::kRows + lane_index() / 4;
-        return {stage.weights + row / packed::kRows * kStripBytes + unit * kUnitBytes, row % packed::kRows,
-                p.w_scales};
+        const u32 row = kAlternates ? Sums::row(0) * 2 + half : Sums::row(0);
+        const u32 strip = kAlternates ? row / packed::kRows : half;
+        return {stage.weights + strip * kStripBytes + unit * kUnitBytes, row % packed::kRows, p.w_scales};
       };
       PackedRows<Row> rows{row_at(0), row_at(1)};
+      ptx::Fragment tokens = {};
+      Sums chains[kChains] = {};
 #pragma unroll
-      for (int index = 0; index < packed::kDepth / 16; index += 2) {
-        const ptx::Fragment tokens = stage.tokens(16 * unit + 2 * index);
-        ptx::mma<kSpec.input>(chains[0].values, rows.next(index), tokens.matrices);
-        ptx::mma<kSpec.input>(chains[1].values, rows.next(index + 1), tokens.matrices + 2);
+      for (int index = 0; index < packed::kDepth / 16; ++index) {
+        if (index % 2 == 0) tokens = stage.tokens(16 * unit + 2 * index);
+        ptx::mma<kSpec.input>(chains[index % kChains].values, rows.next(index),
+                              tokens.matrices + index % 2 * 2);
+        if ((index + 1) % kSteps != 0) continue;
+        const Sums group = kChains > 1 ? chains[0] + chains[kChains - 1] : chains[0];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums.values[i] += group.values[i] * rows.scale_of_sum(i);
+        chains[0] = chains[kChains - 1] = {};
       }
     }
-    return chains[0] + chains[1];
   }
+
+ private:
+  // A lane has 4 sums for its 64 weights in a unit.
+  static constexpr bool kScalesSums = packed::can_scale_sums(kSpec.unit());
 };
 
 using Weights =

@@ -242,6 +242,20 @@ TEST(Fit, BatchInvarianceKeepsOneFamilyForEveryNumberOfRows) {
   }
 }
 
+TEST(Fit, OnlyAProblemThatNeedNotBeBatchInvariantScalesItsSums) {
+  GemmSpec spec = down(DType::bf16);
+  spec.codes = DType::int4x2;
+  spec.form = {.arrangement = Arrangement::packed, .scales = DType::bf16, .group = 128};
+  const auto scales_sums = [](const Tactic& tactic) {
+    const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
+    return kernel != nullptr && kernel->scales_sums;
+  };
+  GemmProblem problem{spec, 128, 64, 2048, 768};
+  EXPECT_TRUE(std::ranges::any_of(list_tactics(problem, named_profile("H100")), scales_sums));
+  problem.batch_invariant = true;
+  EXPECT_TRUE(std::ranges::none_of(list_tactics(problem, named_profile("H100")), scales_sums));
+}
+
 TEST(Fit, ASmallBatchFitsAndLeavesRoomForExactlyOneBlockOfEachGemm) {
   for (const DeviceProfile& card : cards()) {
     for (i32 tokens = 0; tokens <= 8; ++tokens) {
