@@ -57,7 +57,7 @@ struct Experts {
     return table != nullptr ? table[expert] : stacked(type, expert);
   }
 
-  // For weights that have no table, as quantized ones never do.
+  // For weights that have no table, as packed ones never do.
   MOIETY_INLINE Matrix stacked(DType type, i32 expert) const {
     void* data = static_cast<char*>(first.data) + expert * expert_stride * bytes_of(type);
     return {data, first.row_stride, first.column_stride};

@@ -29,7 +29,7 @@ double total(const std::vector<double>& values) { return std::reduce(values.begi
 // families also multiply differently, and an activation can magnify that several times.
 double tolerance_for(const GemmSpec& spec) {
   double tolerance = spec.output == DType::bf16 ? 0x1p-6 : 0x1p-9;
-  // Only the tensor cores round each weight to 16 bits.
+  // Only the tensor cores may round each weight to 16 bits.
   if (spec.form.scales != DType::none) tolerance += spec.input == DType::bf16 ? 0x1p-4 : 0x1p-7;
   // Their FP8 sums keep about 14 bits: over a block, or over the whole of K.
   if (spec.form.is_fp8()) tolerance += spec.fast_accumulation ? 0x1p-4 : 0x1p-7;

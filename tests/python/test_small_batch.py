@@ -86,6 +86,15 @@ def test_separate_weights_and_any_output():
     assert_exact(moiety.fused_moe(**call, out=call["x"], tactic=SMALL.tactic), expected)
 
 
+@pytest.mark.skipif(CARD is not None and not CARD.has_fp8, reason="needs FP8")
+def test_separate_fp8_weights():
+    call = exact_layer(random_ids(4, 3, 6), 6, 144, 80)
+    order = [3, 0, 5, 1, 4, 2]
+    pools = {name: call[name][order].to(torch.float8_e4m3fn) for name in ("w1", "w2")}
+    narrow = {name: [pool[order.index(expert)] for expert in range(6)] for name, pool in pools.items()}
+    assert_exact(SMALL.fused_moe(**call | narrow), oracle.fused_moe(**call))
+
+
 def test_any_ids_and_routing_weights():
     call = exact_layer(random_ids(7, 4, 12).long() - 2)
     call["weights"] = place(call["weights"], BF16, "cuda", "column")

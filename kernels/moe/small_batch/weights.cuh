@@ -124,7 +124,7 @@ struct Fp8Weights {
   };
 
   static MOIETY_DEVICE Source locate(const GemmParams& p, Piece piece) {
-    const Matrix w = p.w.stacked(kSpec.codes, piece.expert());
+    const Matrix w = p.w.matrix(kSpec.codes, piece.expert());
     const i32 row = weight_row(p, piece, 0);
     Source source{static_cast<const u8*>(w.data) + row * w.row_stride + piece.first_k};
     if constexpr (kHasScales) {
@@ -137,7 +137,7 @@ struct Fp8Weights {
   }
 
   static MOIETY_DEVICE void load(const GemmParams& p, Piece piece, Source source, Stage stage) {
-    const i64 stride = p.w.first.row_stride * (kAlternates ? 2 : 1);
+    const i64 stride = p.w.first.row_stride * (kAlternates ? 2 : 1);  // separate weights share theirs
     const u32 half = own_lane() / kRowVectors;
     const u32 vector = own_lane() % kRowVectors;
     const u8* const first = source.first + half * stride + u64{vector} * kVectorBytes;
