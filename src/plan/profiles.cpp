@@ -55,7 +55,7 @@ std::span<const DeviceProfile> named_profiles() {
       // The rates published for SM90 and SM100 need newer instructions than mma.sync, so these have the
       // A100's.
       {"H100", 90, 132, 227 * kKiB, 228 * kKiB, 50 * kMiB, 1.98e9, 3350e9, 1024},
-      {"H200", 90, 132, 227 * kKiB, 228 * kKiB, 50 * kMiB, 1.98e9, 4800e9, 1024},
+      {"H200", 90, 132, 227 * kKiB, 228 * kKiB, 60 * kMiB, 1.98e9, 4800e9, 1024},
       {"B200", 100, 148, 227 * kKiB, 228 * kKiB, 126 * kMiB, 1.965e9, 7700e9, 1024},
       {"RTX 5090", 120, 170, 99 * kKiB, 100 * kKiB, 96 * kMiB, 2.407e9, 1792e9, 256},
   });

@@ -20,13 +20,16 @@ TEST(Profiles, AreListedForAnUnknownName) {
   for (const DeviceProfile& profile : named_profiles()) EXPECT_MENTIONS(message, profile.name);
 }
 
-TEST(Profiles, HoldWhatTheDriverReportsOfAnH100) {
-  const DeviceProfile& h100 = named_profile("H100");
-  EXPECT_EQ(h100.sms, 132);
-  EXPECT_EQ(h100.shared_per_block, 232448);
-  EXPECT_EQ(h100.shared_per_sm, 233472);
-  EXPECT_EQ(h100.l2_bytes, 52428800);
-  EXPECT_EQ(h100.target().name(), "sm_90a");
+TEST(Profiles, HoldWhatTheDriverReportsOfAnH100AndAnH200) {
+  for (const auto& [name, l2_bytes] : {std::pair{"H100", 52428800}, {"H200", 62914560}}) {
+    SCOPED_TRACE(name);
+    const DeviceProfile& card = named_profile(name);
+    EXPECT_EQ(card.sms, 132);
+    EXPECT_EQ(card.shared_per_block, 232448);
+    EXPECT_EQ(card.shared_per_sm, 233472);
+    EXPECT_EQ(card.l2_bytes, l2_bytes);
+    EXPECT_EQ(card.target().name(), "sm_90a");
+  }
 }
 
 TEST(Profiles, LoseSharedMemoryToTheDriverOnlyFromSm80On) {
