@@ -1,6 +1,5 @@
 """Compilation and the kernel cache, each case in fresh processes with a folder of its own."""
 
-import os
 
 import pytest
 from support import process
@@ -80,11 +79,30 @@ def test_a_folder_that_cannot_be_made_costs_only_compilation(tmp_path):
     assert process.run(GEMM, MOIETY_CACHE_DIR=tmp_path / "file/cache") == "[64.0]"
 
 
-@pytest.mark.skipif(os.geteuid() == 0, reason="root may write to a read-only folder")
-def test_a_read_only_folder_costs_only_compilation(tmp_path):
-    tmp_path.chmod(0o555)
-    assert process.run(GEMM, MOIETY_CACHE_DIR=tmp_path) == "[64.0]"
-    assert not entries(tmp_path)
+def expect_one_warning_and_only_the_last_kernel_stored(program, folder):
+    lines = process.run(program, MOIETY_CACHE_DIR=folder, MOIETY_LOG="warning").splitlines()
+    [warning] = (line for line in lines if line.startswith("moiety: warning"))
+    assert str(folder) in warning
+    assert "MOIETY_CACHE_DIR" in warning
+    results = [line.split()[1:] for line in lines if line.startswith("result")]
+    assert results == [["8.0", "0"], ["8.0", "0"], ["64.0", "1"]]
+
+
+def test_a_read_only_folder_costs_one_warning_and_is_used_again_once_it_is_writable(tmp_path):
+    """The process first gives up its capabilities, with which root may write anywhere."""
+    program = """
+        import ctypes, os
+        version_3, this_thread, no_capabilities = 0x20080522, 0, bytes(24)
+        assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(version_3, this_thread), no_capabilities) == 0
+        import torch, moiety
+        os.dup2(1, 2)
+        x, w, offsets = torch.ones(2, 8).cuda(), torch.ones(1, 8, 8).cuda(), torch.tensor([2]).cuda()
+        for activation, mode in [("identity", 0o555), ("relu", 0o555), ("relu2", 0o755)]:
+            os.chmod(os.environ["MOIETY_CACHE_DIR"], mode)
+            out = moiety.grouped_gemm(x, w, offsets, activation=activation).cpu()
+            print("result", out.unique().item(), len(os.listdir(os.environ["MOIETY_CACHE_DIR"])))
+    """
+    expect_one_warning_and_only_the_last_kernel_stored(program, tmp_path)
 
 
 def test_a_full_folder_costs_one_warning_and_is_used_again_once_it_has_room(tmp_path):
@@ -99,12 +117,7 @@ def test_a_full_folder_costs_one_warning_and_is_used_again_once_it_has_room(tmp_
             out = moiety.grouped_gemm(x, w, offsets, activation=activation).cpu()
             print("result", out.unique().item(), len(os.listdir(os.environ["MOIETY_CACHE_DIR"])))
     """
-    lines = process.run(program, MOIETY_CACHE_DIR=tmp_path, MOIETY_LOG="warning").splitlines()
-    [warning] = (line for line in lines if line.startswith("moiety: warning"))
-    assert str(tmp_path) in warning
-    assert "MOIETY_CACHE_DIR" in warning
-    results = [line.split()[1:] for line in lines if line.startswith("result")]
-    assert results == [["8.0", "0"], ["8.0", "0"], ["64.0", "1"]]
+    expect_one_warning_and_only_the_last_kernel_stored(program, tmp_path)
 
 
 def test_a_missing_nvrtc_says_what_to_install_and_leaves_the_process_usable(tmp_path):
