@@ -22,7 +22,6 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
     moiety_gemm_mma(const __grid_constant__ GemmParams p) {
   auto& interval = *reinterpret_cast<Interval*>(shared_memory);
   const int warp = warp_index();
-  const Share share(warp);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
@@ -33,6 +32,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
       zero_tail(kSpec, p, tile.first_row, warp, kTactic.warps());
       return;
     }
+    const Share share(warp);
     Sums sums = {};
     multiply_tile(sums, p, tile, share);
 

@@ -15,9 +15,11 @@ constexpr int kWarpSteps = kTactic.max_tokens / kTokenStep / kTactic.token_warps
 // [step of tokens][its two halves][fragment of weight rows]; see ptx::mma.
 using Sums = float[kWarpSteps][2][kRowFragments][4];
 
-// A warp's part of every tile.
+// A warp's part of a tile.
 struct Share {
   int row_warp, first_position, first_token;
+  // M-major weights have more addresses than there are registers to hold from tile to tile.
+  u32 lane = kWeightsAreMMajor ? ptx::fresh_thread_index() % kWarpSize : lane_index();
 
   explicit MOIETY_DEVICE Share(int warp) : row_warp(warp % kTactic.row_warps) {
     const int row = row_warp * kWarpRows;
@@ -36,7 +38,7 @@ struct Share {
 };
 
 MOIETY_DEVICE ptx::Fragment load_weights(u32 stage, const Share& share, int fragment, int k) {
-  const u32 lane = lane_index();
+  const u32 lane = share.lane;
   const int row = fragment * kInstructionRows;
   if constexpr (kWeightsAreMMajor) {
     const u32 block = share.first_position / kBlockRows * kBlockBytes;
@@ -52,7 +54,7 @@ MOIETY_DEVICE ptx::Fragment load_weights(u32 stage, const Share& share, int frag
 }
 
 MOIETY_DEVICE ptx::Fragment load_tokens(u32 stage, const Share& share, int step, int k) {
-  const u32 lane = lane_index();
+  const u32 lane = share.lane;
   const u32 first = swizzled(share.first_token + lane / 16 * 8 + lane % 8, lane / 8 % 2);
   const u32 place = (first ^ k * kElementBytes) + (share.token(step) - share.first_token) * kRowBytes;
   return ptx::load_fragment<false>(shared_at(stage + kShared.tokens + place));
