@@ -17,17 +17,22 @@ struct Tactic {
   int consumers;   // warpgroups, each with one panel of weights
   int max_tokens;  // of one block's tile; above 192 the sums would spill
   int stages;      // fewer than kQueueDepth
-  int cluster;     // blocks that share a tile's weights and split its tokens: 1 or 2
+  int cluster;     // blocks that work on one tile
   // The output is staged for TMA in slices of `slice_tokens` rows, `slices` of them for each consumer.
   // With none, threads store it, by way of one slice of raw sums.
   int slice_tokens, slices;
   int blocks_per_sm = 1;
+  // A cluster's blocks split K; see split_sums.cuh. Otherwise they are a pair, which shares a tile's weights
+  // and splits its tokens.
+  bool splits_k = false;
   // Tokens are on wgmma's M side. There are then two slices of a whole block, and `slice_tokens` is one
   // warp's.
   bool flipped = false;
   // Each stage's sums are scaled, and not its packed weights. That changes how they round.
   bool scales_sums = false;
 
+  MOIETY_INLINE constexpr int k_parts() const { return splits_k ? cluster : 1; }
+  MOIETY_INLINE constexpr int token_parts() const { return splits_k ? 1 : cluster; }
   MOIETY_INLINE constexpr int token_step() const { return flipped ? kBlockRows : kTokenStep; }
   MOIETY_INLINE constexpr int threads() const { return (1 + consumers) * kWarpgroupThreads; }
   MOIETY_INLINE constexpr bool moves_registers() const { return consumers * blocks_per_sm > 1; }
@@ -36,9 +41,9 @@ struct Tactic {
 };
 
 MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic& tactic) {
-  TileShape shape = panels_by_tokens(spec, tactic.consumers, tactic.cluster * tactic.max_tokens);
+  TileShape shape = panels_by_tokens(spec, tactic.consumers, tactic.token_parts() * tactic.max_tokens);
   // A pair is as slow as its fuller block, and such steps are too long to leave them uneven.
-  if (tactic.flipped) shape.step = tactic.cluster * tactic.token_step();
+  if (tactic.flipped) shape.step = tactic.token_parts() * tactic.token_step();
   return shape;
 }
 
@@ -55,12 +60,16 @@ MOIETY_INLINE constexpr int weight_offset(const GemmSpec& spec, int position) {
          weight_bytes(spec, position % box_rows);
 }
 
+// Blocks that split K exchange their sums in this many rounds, each with an inbox and a barrier.
+constexpr int kSumRounds = 2;
+
 // Byte offsets from a 1024-byte boundary, which is the period of the swizzle.
 struct SharedPlan {
   int weight_bytes, stage_bytes;  // a stage is its weights, then its tokens; the stages start at 0
   int slice_bytes, staging;
   int scale_bytes, scales;  // for each stage
-  int tiles, tile_ready, full, empty;
+  int inbox_bytes, inboxes;
+  int tiles, tile_ready, full, empty, delivered;
   int bytes;
 };
 
@@ -74,11 +83,15 @@ MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tacti
   plan.staging = tactic.stages * plan.stage_bytes;
   plan.scale_bytes = scale_bytes(spec, tactic.weight_rows(), tactic.max_tokens);
   plan.scales = plan.staging + tactic.consumers * greater(tactic.slices, 1) * plan.slice_bytes;
-  plan.tiles = plan.scales + tactic.stages * plan.scale_bytes;
+  const int rounds = tactic.splits_k ? kSumRounds : 0;
+  plan.inbox_bytes = tactic.weight_rows() * tactic.max_tokens * static_cast<int>(sizeof(float));
+  plan.inboxes = plan.scales + tactic.stages * plan.scale_bytes;
+  plan.tiles = plan.inboxes + rounds * plan.inbox_bytes;
   plan.tile_ready = plan.tiles + kQueueDepth * static_cast<int>(sizeof(Tile));
   plan.full = plan.tile_ready + kQueueDepth * kBarrierBytes;
   plan.empty = plan.full + tactic.stages * kBarrierBytes;
-  plan.bytes = plan.empty + tactic.stages * kBarrierBytes;
+  plan.delivered = plan.empty + tactic.stages * kBarrierBytes;
+  plan.bytes = plan.delivered + rounds * kBarrierBytes;
   return plan;
 }
 

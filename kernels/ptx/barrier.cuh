@@ -62,6 +62,15 @@ MOIETY_DEVICE void send_to_block(u32 to, uint4 value, Barrier barrier, u32 rank)
       : "memory");
 }
 
+// The same with no arrival: the receiver expects the bytes. Sums must stay floats here; see shuffle_sum.
+MOIETY_DEVICE void store_in_block(u32 to, float4 value, Barrier barrier, u32 rank) {
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(
+          in_block(to, rank)),
+      "r"(in_block(barrier.address, rank)), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
 MOIETY_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

@@ -48,13 +48,13 @@ std::string configuration(const char* header, const std::string& constants) {
 }
 
 KernelSource source_of(const GemmSpec& spec, const wgmma::Tactic& tactic) {
-  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, flipped,
+  const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, splits_k, flipped,
                scales_sums] = tactic;
-  return {
-      "kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
-      configuration("wgmma_plan.h",
-                    constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages, cluster,
-                                              slice_tokens, slices, blocks_per_sm, flipped, scales_sums))};
+  return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
+          configuration("wgmma_plan.h",
+                        constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
+                                                  cluster, slice_tokens, slices, blocks_per_sm, splits_k,
+                                                  flipped, scales_sums))};
 }
 
 KernelSource source_of(const GemmSpec& spec, const mma::Tactic& tactic) {

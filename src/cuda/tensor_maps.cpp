@@ -62,7 +62,7 @@ i32 guessed_depth(const GemmSpec& spec, const wgmma::Tactic& tactic, const GemmP
   if (!spec.gather || p.rows < p.groups || p.rows / p.groups > 2 * kTokenStep || p.w.table != nullptr)
     return 0;
   const int blocks = device.sms * tactic.blocks_per_sm;
-  const double stage_bytes = 1.0 * weight_bytes(spec, tactic.weight_rows()) * blocks / tactic.cluster;
+  const double stage_bytes = 1.0 * weight_bytes(spec, tactic.weight_rows()) * blocks / tactic.token_parts();
   return std::min(
       p.k, static_cast<i32>(kSortSeconds * device.memory_bytes_per_second / stage_bytes) * stage_depth(spec));
 }

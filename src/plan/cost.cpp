@@ -16,6 +16,9 @@ constexpr double kFeedBytesPerCycle = 50;     // from L2 into one SM, when all S
 constexpr double kLaunchSeconds = 5e-6;
 constexpr double kClusterSeconds = 1e-6;
 constexpr double kIdleTiles = 0.7;  // for how many tile times the average SM has finished before the last
+// A cluster that splits K lies within one group of SMs, so its blocks share SMs long before the card is full.
+constexpr double kSplitShareOfSms = 0.5;
+constexpr double kSplitCycles = 3000;  // to start one of its blocks, and to add up the parts
 
 // Offsets are on the device, so group sizes are guessed: popularity varies by this share of the mean, on top
 // of chance. They are sampled at these normal quantiles.
@@ -86,7 +89,9 @@ Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const Device
   const double mean = rows / groups;
   const double spread = std::hypot(kPopularitySpread * mean, std::sqrt(std::max(mean - 1, 0.0)));
   const double column_tiles = ceil_div(problem.columns(), tactic.tile.columns);
-  const double steps = std::ceil(problem.k / depth);
+  const double steps = std::ceil(problem.k / depth / tactic.k_parts);
+  const bool splits = tactic.k_parts > 1;
+  const int token_parts = splits ? 1 : tactic.cluster;
 
   double tiles = 0;
   double cycles = 0;
@@ -94,17 +99,17 @@ Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const Device
     const double size =
         tactic.tile.step * std::ceil(std::max(1.0, mean + quantile * spread) / tactic.tile.step);
     const double parts = std::ceil(size / tactic.tile.max_rows);
-    const double tokens = std::max<double>(size / parts / tactic.cluster, kTokenStep);
+    const double tokens = std::max<double>(size / parts / token_parts, kTokenStep);
     const double macs = problem.n / column_tiles * std::max(tokens, pace.fewest_tokens) * depth;
-    const double fed_bytes = (pace.weight_rows / tactic.cluster * w_bytes + tokens * x_bytes) * depth;
+    const double fed_bytes = (pace.weight_rows / token_parts * w_bytes + tokens * x_bytes) * depth;
     const double step =
         overlapped(macs / pace.macs_per_cycle + pace.gap_cycles, fed_bytes / kFeedBytesPerCycle);
     const double count = parts * column_tiles * groups / kQuantiles.size();
     tiles += count;
-    cycles += count * (steps * step + tokens * pace.store_cycles);
+    cycles += count * (steps * step + tokens * pace.store_cycles + (splits ? kSplitCycles : 0));
   }
 
-  const int sms = std::min(tactic.resident_blocks, device.sms);
+  const double sms = std::min(tactic.resident_blocks, device.sms) * (splits ? kSplitShareOfSms : 1);
   const double waves = tiles * tactic.cluster / sms;
   const double sm_seconds =
       cycles / tiles * std::max(waves + kIdleTiles, 1.0) / (kSustainedClock * device.clock_hz);
@@ -112,8 +117,9 @@ Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const Device
                        rows * problem.columns() * bytes_of(problem.spec.output);
   const double memory_seconds =
       bytes * (1 + pace.memory_stall) / (kSustainedBandwidth * device.memory_bytes_per_second);
-  return {kLaunchSeconds + (tactic.cluster - 1) * kClusterSeconds + overlapped(sm_seconds, memory_seconds),
-          waves * sms / tactic.resident_blocks};
+  return {
+      kLaunchSeconds + (tactic.cluster > 1 ? kClusterSeconds : 0) + overlapped(sm_seconds, memory_seconds),
+      waves * sms / tactic.resident_blocks};
 }
 
 }  // namespace moiety

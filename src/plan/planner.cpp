@@ -27,9 +27,10 @@ bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& devic
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
   const std::vector<Tactic> tactics = list_tactics(problem, device);
   const Tactic& tactic = named_tactic(tactics, name.empty() ? fastest(tactics).report.name : name);
-  // With one wave there is nothing to share out. The simt family always takes turns.
-  const bool wants_counter =
-      !std::holds_alternative<simt::Tactic>(tactic.kernel) && estimate(problem, tactic, device).waves > 1;
+  // With one wave there is nothing to share out. The simt family, and clusters that split K, always take
+  // turns.
+  const bool draws = !std::holds_alternative<simt::Tactic>(tactic.kernel) && tactic.k_parts == 1;
+  const bool wants_counter = draws && estimate(problem, tactic, device).waves > 1;
   GemmChoice choice{tactic, wants_counter, {}};
   for (const Tactic& alternative : tactics) choice.alternatives.push_back(alternative.report);
   return choice;

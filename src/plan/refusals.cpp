@@ -74,6 +74,7 @@ std::string why_not_arranged(const GemmProblem& problem) {
 std::string why_not(const wgmma::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device) {
   if (std::string reason = why_no_wgmma(device); !reason.empty()) return reason;
   if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
+  if (kernel.splits_k && problem.batch_invariant) return "is not batch-invariant";
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
   if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)

@@ -13,13 +13,16 @@ namespace {
 
 using operand_tile::kVectorLength;
 
-// Staging is left out: it gets the shared memory that the stages leave.
+// Staging is left out: it gets the shared memory that the stages leave. With one block on an SM, an H100
+// would have room for fewer than 16 clusters of 8.
 constexpr std::array kWgmmaTactics = {
     wgmma::Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
     wgmma::Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
     wgmma::Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
     wgmma::Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
     wgmma::Tactic{.consumers = 2, .max_tokens = 192, .stages = 3, .cluster = 2},
+    wgmma::Tactic{
+        .consumers = 1, .max_tokens = 32, .stages = 3, .cluster = 8, .blocks_per_sm = 2, .splits_k = true},
 };
 
 // With quantized weights, stages are the most that are of use, and a format gets what fits. Promoted sums
@@ -79,6 +82,11 @@ std::string name_of(const char* family, int weight_rows, int max_tokens) {
   return concat(family, "_", weight_rows, "x", max_tokens);
 }
 
+std::string suffix_of(const wgmma::Tactic& kernel) {
+  if (kernel.splits_k) return "_split";
+  return kernel.cluster > 1 ? "_pair" : "";
+}
+
 bool can_store_by_tma(const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
   return spec.output != DType::fp32 && !spec.accumulate && spec.preactivation == DType::none &&
@@ -127,8 +135,7 @@ Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile
   }
   if (staged && !problem.spec.requantizes && !kernel.flipped) add_staging(kernel, problem.spec, limit);
   return {.kernel = kernel,
-          .report = {.name = name_of("wgmma", kernel.weight_rows(), kernel.max_tokens) +
-                             (kernel.cluster > 1 ? "_pair" : ""),
+          .report = {.name = name_of("wgmma", kernel.weight_rows(), kernel.max_tokens) + suffix_of(kernel),
                      .family = "wgmma",
                      .shared_bytes = wgmma::shared_plan(problem.spec, kernel).bytes,
                      .refused = why_not(kernel, problem, device),
@@ -136,6 +143,7 @@ Tactic fit(wgmma::Tactic kernel, const GemmProblem& problem, const DeviceProfile
           .tile = wgmma::tile_shape(problem.spec, kernel),
           .threads = kernel.threads(),
           .cluster = kernel.cluster,
+          .k_parts = kernel.k_parts(),
           .row_sum_parts = ceil_div(problem.n, operand_tile::kPanelRows)};
 }
 
@@ -183,6 +191,11 @@ Tactic place(Tactic tactic, const GemmProblem& problem, const DeviceProfile& dev
   // Blocks are dealt to empty SMs first, so only their number can keep SMs free.
   tactic.resident_blocks =
       is_capped(problem.max_sms, device) ? problem.max_sms : device.sms * report.blocks_per_sm;
+  // Clusters that split K cannot draw tiles, and how many are resident depends on how a card's SMs are
+  // grouped. So each tile gets its own, and the GPU deals them out.
+  constexpr int kLongestGrid = 1 << 16;
+  tactic.most_blocks =
+      tactic.k_parts > 1 && !is_capped(problem.max_sms, device) ? kLongestGrid : tactic.resident_blocks;
   const int limit = device.shared_limit(report.blocks_per_sm);
   if (tactic.refused()) return tactic;
   if (report.shared_bytes > limit) {
@@ -233,7 +246,7 @@ std::vector<Tactic> list_tactics(const GemmProblem& problem, const DeviceProfile
 int grid_blocks(const Tactic& tactic, i32 rows, i32 groups, i32 columns) {
   const i64 most_row_tiles = i64{std::min(groups, rows)} + rows / tactic.tile.max_rows;
   const i64 most_tiles = most_row_tiles * ceil_div(columns, tactic.tile.columns);
-  return static_cast<int>(std::clamp<i64>(most_tiles, 1, tactic.resident_blocks / tactic.cluster)) *
+  return static_cast<int>(std::clamp<i64>(most_tiles, 1, tactic.most_blocks / tactic.cluster)) *
          tactic.cluster;
 }
 

@@ -18,6 +18,8 @@ struct Tactic {
   TacticReport report;
   TileShape tile;  // of one cluster
   int threads, cluster;
+  int k_parts = 1;      // 1, or `cluster` if that splits K and not the tokens
+  int most_blocks;      // of a launch
   int resident_blocks;  // on the whole device, or within the problem's SM cap
   i32 row_sum_parts;    // see GemmParams::row_sums
 
@@ -27,7 +29,7 @@ struct Tactic {
 // Every tactic, fitted to this problem and device. Those that cannot run say why.
 std::vector<Tactic> list_tactics(const GemmProblem& problem, const DeviceProfile& device);
 
-// How many blocks to launch: all that can be resident, unless there cannot be that many tiles.
+// How many blocks to launch: the most that it may, unless there cannot be that many tiles.
 int grid_blocks(const Tactic& tactic, i32 rows, i32 groups, i32 columns);
 
 }  // namespace moiety

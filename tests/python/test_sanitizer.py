@@ -53,7 +53,7 @@ def test_a_gemm_with_separate_weights_and_direct_stores(backend):
 def test_a_gemm_whose_blocks_take_a_second_tile(backend):
     call = integer_gemm(backend.device, [1] * 20, n=8, k=8)
     assert_exact(
-        backend.grouped_gemm(**call, max_sms=6).cpu(),
+        backend.grouped_gemm(**call, max_sms=8).cpu(),
         oracle.grouped_gemm(**on_host(call)),
         call["offsets"].cpu(),
     )

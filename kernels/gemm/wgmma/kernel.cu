@@ -9,10 +9,11 @@
 // Every role pops every tile from the queue, and walks the same ring of stages; see device/channels.cuh. A
 // layer's down GEMM starts before its up GEMM has ended; see handover.cuh.
 //
-// In a cluster of two, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
-// into both.
+// In a pair of blocks, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
+// into both. Where tiles are few and long, a cluster splits K instead; see split_sums.cuh.
 #include "kernels/gemm/wgmma/fp8_store.cuh"
 #include "kernels/gemm/wgmma/load.cuh"
+#include "kernels/gemm/wgmma/split_sums.cuh"
 #include "kernels/gemm/wgmma/thread_store.cuh"
 #include "kernels/gemm/wgmma/tma_store.cuh"
 #include "kernels/gemm/zero_tail.cuh"
@@ -75,6 +76,10 @@ MOIETY_DEVICE void consume(const Arguments& args, int warp) {
   for (; tile.group >= 0; tile = queue.pop()) {
     tile.first_column += consumer * kConsumerColumns;
     multiply(sums, stage, consumer, p, tile);
+    if constexpr (kKParts > 1) {
+      add_split_sums(sums, queue.popped() - 1);
+      if (k_part() != 0) continue;
+    }
     if (tile.rows > 0 && (tile.first_column < p.columns || kSpec.requantizes)) store.store(args, tile, sums);
     if (kSpec.gather && queue.popped() == 1 && p.progress != nullptr) count_outputs(p, tile);
   }
@@ -88,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
   if (threadIdx.x == 0) {
     Stage::init_barriers();
     TileQueue::init_barriers();
+    if constexpr (kKParts > 1) Inbox::init_barriers();
   }
   if (threadIdx.x == kWarpSize) {
     ptx::prefetch(args.weights);
@@ -105,8 +111,8 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
     if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
     consume(args, warp - kWarpgroupWarps);
   }
-  // A block's barriers must outlive its partner's arrivals on them.
-  if constexpr (kPaired) ptx::sync_cluster();
+  // A block's barriers must outlive its partners' arrivals on them.
+  if constexpr (kTactic.cluster > 1) ptx::sync_cluster();
 }
 
 }  // namespace moiety::wgmma

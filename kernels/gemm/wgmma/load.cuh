@@ -18,7 +18,7 @@ MOIETY_DEVICE int4 box_at(u32 row, u32 k, int2 expert) {
 
 // Each block of a pair reads half of the boxes, for both.
 constexpr int kBoxRows = weight_box_rows(kSpec);
-constexpr int kBoxes = kTactic.weight_rows() / kBoxRows / kTactic.cluster;
+constexpr int kBoxes = kTactic.weight_rows() / kBoxRows / kTokenParts;
 
 // Memory would be idle while the slots are sorted. So a block asks for the tile that would be its first if
 // every group had one run of rows. Should that guess be off, another block will most likely read it.
@@ -26,23 +26,25 @@ MOIETY_DEVICE void prefetch_likely_weights(const Arguments& args) {
   constexpr i32 kColumns = tile_shape(kSpec, kTactic).columns;
   const GemmParams& p = args.params;
   const u32 number = blockIdx.x / kTactic.cluster, column_tiles = ceil_div(p.columns, kColumns);
-  const int position = (static_cast<int>(cluster_rank()) * kBoxes + lane_index() % kBoxes) * kBoxRows;
+  const int position = (static_cast<int>(token_part()) * kBoxes + lane_index() % kBoxes) * kBoxRows;
   const i32 row = weight_row(kSpec, p.columns, static_cast<i32>(number % column_tiles) * kColumns, position);
   for (i32 k = lane_index() / kBoxes * kStageDepth; k < args.guessed_depth;
        k += kWarpSize / kBoxes * kStageDepth)
-    ptx::prefetch_box(args.weights, box_at(row, k, {static_cast<i32>(number / column_tiles), 0}),
+    ptx::prefetch_box(args.weights,
+                      box_at(row, OwnK::of(p).first + k, {static_cast<i32>(number / column_tiles), 0}),
                       ptx::CachePolicy::evict_first());
 }
 
 MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Stage& stage) {
   const GemmParams& p = args.params;
   const int2 expert = ptx::expert_digits(p.w, tile.group);
-  const int first_position = static_cast<int>(cluster_rank()) * kBoxes * kBoxRows;
+  const int first_position = static_cast<int>(token_part()) * kBoxes * kBoxRows;
   const bool streams = args.streams_weights && tile.sole_reader;
   const auto policy = streams ? ptx::CachePolicy::evict_first() : ptx::CachePolicy::normal();
+  const OwnK own = OwnK::of(p);
 
 #pragma unroll 1
-  for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
+  for (i32 k = own.first; k < own.end; k += kStageDepth, stage.advance()) {
     stage.wait_until_empty();
     if (!ptx::elect_one()) continue;
     stage.full().arrive_and_expect(weight_bytes(kSpec, kTactic.weight_rows()));
@@ -62,10 +64,11 @@ MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Sta
 }
 
 // A cluster's first tile has its own number. Later ones are drawn as late as possible, when the previous
-// tile's last load has been issued: the ring is full then, and hides the round trip to the counter.
+// tile's last load has been issued: the ring is full then, and hides the round trip to the counter. Blocks
+// that split K each keep the schedule for themselves, so their clusters take turns.
 MOIETY_DEVICE u32 draw_tile_number(const GemmParams& p, u32 previous) {
   const u32 clusters = gridDim.x / kTactic.cluster;
-  if (p.tile_counter == nullptr) return previous + clusters;
+  if (kKParts > 1 || p.tile_counter == nullptr) return previous + clusters;
   return clusters + first_lane(lane_index() == 0 ? atomicAdd(p.tile_counter, 1) : 0);
 }
 
@@ -73,7 +76,7 @@ MOIETY_DEVICE void schedule_and_load_weights(const Arguments& args) {
   Schedule schedule(args.params, tile_shape(kSpec, kTactic));
   TileQueue queue;
   Stage stage;
-  const bool leads = cluster_rank() == 0;
+  const bool leads = token_part() == 0;
   for (u32 number = blockIdx.x / kTactic.cluster;;) {
     if (leads) queue.push(schedule.tile(number));
     const Tile tile = queue.pop();
@@ -91,11 +94,12 @@ MOIETY_DEVICE void load_tokens(const Arguments& args) {
   TileQueue queue;
   Stage stage;
   InputGate gate(args.params);
+  const OwnK own = OwnK::of(args.params);
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
     gate.wait_for(tile);
     const int rows = round_up<int>(tile.rows, kTokenStep);
 #pragma unroll 1
-    for (i32 k = 0; k < args.params.k; k += kStageDepth, stage.advance()) {
+    for (i32 k = own.first; k < own.end; k += kStageDepth, stage.advance()) {
       stage.wait_until_empty();
       if (!ptx::elect_one()) continue;
       stage.full().arrive_and_expect(kSheets * rows * kRowBytes);
@@ -110,6 +114,8 @@ MOIETY_DEVICE void load_tokens(const Arguments& args) {
     }
   }
 }
+
+static_assert(kKParts == 1 || !kLoadsScales);  // a ScaleLoader starts at the start of K
 
 MOIETY_DEVICE void load_scales(const GemmParams& p, int warp) {
   TileQueue queue;
@@ -144,15 +150,16 @@ MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, 
   ScaleLoader<kGatherWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
   const int vector = lane_index() % kRowVectors;
   const int first_row = warp * 8 + lane_index() / kRowVectors;
+  const OwnK own = OwnK::of(p);
   const char* sources[greater(2 * kTurns, 1)];
 #pragma unroll
   for (int i = 0; i < 2 * kTurns; ++i) {
     const int row = lesser(first_row + i / 2 * kRowsPerTurn + i % 2 * kRowsPerCopy, tile.rows - 1);
-    sources[i] = p.x.address(kSpec.input, p.gather[tile.first_row + row], 0) + vector * kVectorBytes;
+    sources[i] = p.x.address(kSpec.input, p.gather[tile.first_row + row], own.first) + vector * kVectorBytes;
   }
 
 #pragma unroll 1
-  for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
+  for (i32 k = own.first; k < own.end; k += kStageDepth, stage.advance()) {
     const u32 upper = stage.tokens() + swizzled(first_row, vector);
     const u32 lower = (upper ^ kRowsPerCopy * kVectorBytes) + kRowsPerCopy * kRowBytes;  // see `swizzled`
     const i32 bytes_left = lesser(p.k - k, int{kStageDepth}) * bytes_of(kSpec.input) - vector * kVectorBytes;

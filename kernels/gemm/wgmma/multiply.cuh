@@ -14,15 +14,16 @@ using Products = Either<kSpec.form.is_packed(), DecodedProducts<kTokens>,
 template <int kTokens>
 MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const GemmParams& p) {
   Products<kTokens> products(sums, consumer, p);
-  i32 k = 0;
+  const OwnK own = OwnK::of(p);
+  i32 k = own.first;
 #pragma unroll 1
   do {
     stage.wait_until_full();
     if constexpr (kSpec.gather) ptx::fence_async_proxy();  // cp.async's writes are ordinary ones
-    products.add(stage, {.first = k == 0, .last = k + kStageDepth >= p.k});
+    products.add(stage, {.first = k == own.first, .last = k + kStageDepth >= own.end});
     k += kStageDepth;
     stage.advance();
-  } while (k < p.k);
+  } while (k < own.end);
 }
 
 // wgmma's width is part of the instruction, so there is a loop for each; a binary search finds the narrowest.

@@ -15,9 +15,26 @@ constexpr int kStageDepth = stage_depth(kSpec);
 constexpr bool kLoadsScales = kShared.scale_bytes > 0;
 constexpr int kScaleWarps = kGatherWarps - 1;  // unless rows are gathered
 constexpr int kSlices = greater(kTactic.slices, 2);
-constexpr bool kPaired = kTactic.cluster == 2;
+constexpr int kTokenParts = kTactic.token_parts();
+constexpr int kKParts = kTactic.k_parts();
+constexpr bool kPaired = kTokenParts == 2;
 
-MOIETY_DEVICE u32 cluster_rank() { return blockIdx.x % kTactic.cluster; }
+// Which of a tile's parts is this block's.
+MOIETY_DEVICE u32 token_part() { return blockIdx.x % kTokenParts; }
+MOIETY_DEVICE u32 k_part() { return blockIdx.x % kKParts; }
+
+// A block's part of K. Parts are equally long and none is empty, so the last ones may read zeros past its
+// end.
+struct OwnK {
+  i32 first, end;
+
+  static MOIETY_DEVICE OwnK of(const GemmParams& p) {
+    if constexpr (kKParts == 1) return {0, p.k};
+    const i32 length = ceil_div(p.k, kKParts * kStageDepth) * kStageDepth;
+    const i32 first = static_cast<i32>(k_part()) * length;
+    return {first, first + length};
+  }
+};
 
 MOIETY_DEVICE void sync_all_consumers() {
   constexpr u32 kBarrier = 3;  // after those of sync_consumer
@@ -30,7 +47,7 @@ MOIETY_DEVICE u32 slice_offset(int consumer, int slice) {
 
 // Every lane reads scales for itself. One could arrive for all after a __syncwarp, but that is no faster, and
 // racecheck does not follow it.
-class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kShared.empty, kLoadsScales> {
+class Stage : public RingPlace<kTactic.stages, kTokenParts, kShared.full, kShared.empty, kLoadsScales> {
  public:
   static MOIETY_DEVICE void init_barriers() {
     constexpr int kTokenArrivals =
@@ -49,14 +66,14 @@ class Stage : public RingPlace<kTactic.stages, kTactic.cluster, kShared.full, kS
   }
 };
 
-class TileQueue : Queue<kTactic.cluster, kShared.tiles, kShared.tile_ready> {
+class TileQueue : Queue<kTokenParts, kShared.tiles, kShared.tile_ready> {
  public:
   using Queue::init_barriers;
   using Queue::popped;
 
-  // `whole` is the cluster's. Called by a whole warp.
+  // `whole` is the pair's, if there is one. Called by a whole warp.
   MOIETY_DEVICE void push(const Tile& whole) const {
-    const Tile tile = kPaired ? share_of(whole, kTactic.cluster, lane_index(), kTactic.token_step()) : whole;
+    const Tile tile = kPaired ? share_of(whole, kTokenParts, lane_index(), kTactic.token_step()) : whole;
     Queue::push(
         make_uint4(tile.group, tile.first_row, tile.first_column, tile.rows | u32{tile.sole_reader} << 16));
   }

@@ -256,6 +256,19 @@ TEST(Fit, OnlyAProblemThatNeedNotBeBatchInvariantScalesItsSums) {
   EXPECT_TRUE(std::ranges::none_of(list_tactics(problem, named_profile("H100")), scales_sums));
 }
 
+TEST(Fit, OnlyAFewLongTilesAreSplitAlongK) {
+  const auto k_parts = [](const GemmProblem& problem) {
+    return choose_tactic(problem, named_profile("H100"), "").tactic.k_parts;
+  };
+  GemmProblem logits{down(DType::bf16), 64, 1, 256, 6144};
+  EXPECT_GT(k_parts(logits), 1);
+  EXPECT_EQ(k_parts({down(DType::bf16), 64, 1, 256, 256}), 1);
+  EXPECT_EQ(k_parts({down(DType::bf16), 8192, 1, 256, 6144}), 1);
+  EXPECT_EQ(k_parts({down(DType::bf16), 64, 8, 6144, 16384}), 1);
+  logits.batch_invariant = true;
+  EXPECT_EQ(k_parts(logits), 1);
+}
+
 TEST(Fit, ASmallBatchFitsAndLeavesRoomForExactlyOneBlockOfEachGemm) {
   for (const DeviceProfile& card : cards()) {
     for (i32 tokens = 0; tokens <= 8; ++tokens) {
