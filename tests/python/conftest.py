@@ -17,6 +17,8 @@ import os
 import pytest
 import torch
 
+# Every five seconds, a thread of JAX's CUDA back end spoils any graph that its process is capturing.
+os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the card
 pytest.register_assert_rewrite("support")
 

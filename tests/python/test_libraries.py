@@ -1,5 +1,7 @@
 """NumPy, JAX, CuPy and bare DLPack arrays: the kind of the result, and the order of the work."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -74,15 +76,8 @@ def test_the_first_array_decides_the_kind_of_the_result():
     assert type(moiety.grouped_gemm(**call | {"w": to_numpy(call["w"])})) is torch.Tensor
 
 
-@pytest.mark.slow
-@every_device
-def test_jax_in_gives_jax_out_in_order(backend):
+def check_jax(jax, device):
     """JAX dispatches ahead: x is still being computed at the call, and the result is consumed at once."""
-    jax = pytest.importorskip("jax")
-    try:
-        device = jax.devices(backend.device)[0]
-    except RuntimeError:
-        pytest.skip("this JAX has no CUDA back end")
 
     @jax.jit
     def slowly(x, ballast):
@@ -92,7 +87,7 @@ def test_jax_in_gives_jax_out_in_order(backend):
     def to_jax(tensor):
         return jax.device_put(to_numpy(tensor), device)
 
-    ballast = to_jax(torch.zeros(2**24 if backend.device == "cuda" else 2**18))
+    ballast = to_jax(torch.zeros(2**18 if device.platform == "cpu" else 2**24))
     layer, gemm = integer_layer("cpu"), integer_gemm("cpu")
     for run, call, expected in [
         (lambda arrays: moiety.grouped_gemm(**arrays), gemm, oracle.grouped_gemm),
@@ -105,6 +100,30 @@ def test_jax_in_gives_jax_out_in_order(backend):
             assert_same(-out, -expected(**call | {"x": sign * call["x"]}))
             assert isinstance(out, jax.Array)
             assert (out.dtype, out.devices()) == (arrays["x"].dtype, {device})
+
+
+@pytest.mark.slow
+@every_device
+def test_jax_in_gives_jax_out_in_order(backend):
+    """In a process of its own, since conftest.py keeps this one's JAX off the GPU."""
+    pytest.importorskip("jax")
+    program = f"""
+        import sys
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        import jax, torch, test_libraries
+        torch.manual_seed(0)
+        try:
+            device = jax.devices({backend.device!r})[0]
+        except RuntimeError:
+            print("absent")
+        else:
+            test_libraries.check_jax(jax, device)
+            print("checked")
+    """
+    outcome = process.run(program, JAX_PLATFORMS="")
+    if outcome == "absent":
+        pytest.skip("this JAX has no CUDA back end")
+    assert outcome == "checked"
 
 
 @pytest.mark.gpu
