@@ -93,9 +93,10 @@ def capped(operation, cap, **call):
 def test_a_cap_on_sms_changes_no_bit(backend):
     gemm = random_gemm("cuda", [700, 0, 1300, 41], n=1040) | {"activation": "swiglu"}
     layer = random_layer("cuda", random_ids(1500, 3, 6))
+    cluster = 8 if backend.tactic.endswith("_split") else 2
     for operation, call in [(moiety.grouped_gemm, gemm), (moiety.fused_moe, layer)]:
         whole = operation(**call, tactic=backend.tactic)
-        for cap in (2, 7):
+        for cap in (cluster, 3 * cluster + 1):
             assert_exact(capped(operation, cap, **call, tactic=backend.tactic), whole)
 
 

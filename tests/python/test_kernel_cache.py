@@ -1,6 +1,5 @@
 """Compilation and the kernel cache, each case in fresh processes with a folder of its own."""
 
-
 import pytest
 from support import process
 
