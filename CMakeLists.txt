@@ -44,6 +44,7 @@ target_link_libraries(moiety_core PUBLIC Threads::Threads)
 
 add_subdirectory(src/api)
 add_subdirectory(src/ops)
+add_subdirectory(src/backend)
 add_subdirectory(src/formats)
 add_subdirectory(src/plan)
 add_subdirectory(src/cpu)

@@ -5,7 +5,7 @@
 #include <map>
 #include <span>
 
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/plans/moe_plan.h"
 #include "src/plan/profiles.h"
 #include "src/support/error.h"
 

@@ -2,7 +2,7 @@
 // tiles. Template arguments that name barriers or entries are offsets in shared memory.
 #pragma once
 
-#include "kernels/common/channel_sizes.h"
+#include "kernels/common/tiles/channel_sizes.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/barrier.cuh"

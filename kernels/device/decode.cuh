@@ -1,7 +1,7 @@
 // From codes to a tensor core's 16-bit operand, in registers and two values at a time.
 #pragma once
 
-#include "kernels/common/scales.h"
+#include "kernels/common/formats/scales.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/math.cuh"

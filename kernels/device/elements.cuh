@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/operands.h"
+#include "kernels/common/views/operands.h"
 
 namespace moiety {
 

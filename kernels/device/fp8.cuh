@@ -1,7 +1,7 @@
 // Quantizing activations to e4m3 (SM89). The epilogue and the kernel of its own give the same bits.
 #pragma once
 
-#include "kernels/common/scales.h"
+#include "kernels/common/formats/scales.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/math.cuh"
 

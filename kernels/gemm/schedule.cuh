@@ -2,8 +2,8 @@
 // build it.
 #pragma once
 
-#include "kernels/common/gemm.h"
-#include "kernels/common/tiling.h"
+#include "kernels/common/steps/gemm.h"
+#include "kernels/common/tiles/tiling.h"
 #include "kernels/device/warp.cuh"
 
 namespace moiety {

@@ -3,7 +3,7 @@
 // All threads have one role. A block takes tiles in turn; for each step of K it reads single elements into
 // registers, multiplies the previous step out of shared memory meanwhile, and swaps stages at one barrier.
 #include "configuration.h"  // generated: kSpec and kTactic
-#include "kernels/common/simt_plan.h"
+#include "kernels/common/plans/simt_plan.h"
 #include "kernels/gemm/row_sums.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/gemm/zero_tail.cuh"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec and kTactic
-#include "kernels/common/operand_tile.h"
+#include "kernels/common/tiles/operand_tile.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/async_copy.cuh"

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/operand_tile.h"
+#include "kernels/common/tiles/operand_tile.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/ptx/cache.cuh"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/gemm.h"
+#include "kernels/common/steps/gemm.h"
 #include "kernels/device/warp.cuh"
 
 namespace moiety {

@@ -1,7 +1,7 @@
 // Each group's column sums, in two launches. In the first a warp sums a strip of one piece's columns, so a
 // popular expert is spread over the whole GPU. In the second it adds up a strip of one group's pieces.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/sums.h"
+#include "kernels/common/steps/sums.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/group_end.cuh"
 #include "kernels/device/tasks.cuh"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/moe.h"
+#include "kernels/common/steps/moe.h"
 #include "kernels/ptx/cache.cuh"
 
 namespace moiety {

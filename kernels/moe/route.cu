@@ -2,7 +2,7 @@
 // Warps share nothing, so there is no block barrier. Latency is all that matters: one round trip to memory
 // brings the logits and the bias, and a choice then costs two warp reductions over ranks held in registers.
 #include "configuration.h"  // generated: kPerLane
-#include "kernels/common/route.h"
+#include "kernels/common/steps/route.h"
 #include "kernels/device/reduce.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"

@@ -1,6 +1,6 @@
 // Finishes each slot's sum. A thread takes a slot, or a warp does if there is a dot product to add.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/plans/moe_plan.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/group_end.cuh"
 #include "kernels/device/tasks.cuh"

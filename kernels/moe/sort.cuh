@@ -6,8 +6,8 @@
 // writes each run's histogram and a second adds those up. No block ever waits for another.
 #pragma once
 
-#include "kernels/common/moe_plan.h"
-#include "kernels/common/tiling.h"
+#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/tiles/tiling.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/moe/prefetch_slot.cuh"
 #include "kernels/ptx/grid.cuh"

@@ -1,6 +1,6 @@
 // Copies its own argument to device memory. One block.
 #include "configuration.h"  // generated: kWords
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/plans/moe_plan.h"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety {

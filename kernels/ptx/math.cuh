@@ -1,7 +1,7 @@
 // Single-instruction arithmetic.
 #pragma once
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 namespace moiety::ptx {
 

@@ -1,7 +1,7 @@
 // Warp-level matrix multiplication (SM75; BF16 from SM80). All lanes of a warp make each call together.
 #pragma once
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 namespace moiety::ptx {
 

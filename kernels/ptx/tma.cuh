@@ -1,8 +1,8 @@
 // Copies of whole boxes between global and shared memory, by the tensor memory accelerator (SM90).
 #pragma once
 
-#include "kernels/common/operands.h"
-#include "kernels/common/tensor_map.h"
+#include "kernels/common/views/operands.h"
+#include "kernels/common/views/tensor_map.h"
 #include "kernels/ptx/barrier.cuh"
 #include "kernels/ptx/cache.cuh"
 

@@ -1,7 +1,7 @@
 // Warpgroup matrix multiplication (SM90a). All four warps of a warpgroup make each call together.
 #pragma once
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 namespace moiety::ptx {
 

@@ -1,6 +1,6 @@
 // Dequantizes weights. A warp takes the 8 rows by 128 columns of a packed unit. Four lanes share a row, and
 // take its runs in turn, so that each store fills whole sectors and a lane finds its row's scales once.
-#include "kernels/common/dequantize.h"
+#include "kernels/common/formats/dequantize.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/tasks.cuh"
 

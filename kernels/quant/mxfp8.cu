@@ -5,7 +5,7 @@
 // After a barrier each thread makes two of the scales, and after another it rounds its patch. Where rows are
 // not whole vectors, a thread instead takes blocks of 32 values by itself.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/mxfp8.h"
+#include "kernels/common/formats/mxfp8.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/convert.cuh"

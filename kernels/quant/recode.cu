@@ -1,4 +1,4 @@
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/plans/moe_plan.h"
 #include "kernels/ptx/grid.cuh"
 #include "kernels/quant/recode.cuh"
 

@@ -4,8 +4,8 @@
 // another. It then takes an equal run of all the tiles. A warp moves a piece of four tiles' worth of one
 // tensor at a time, and issues all of its loads before any store.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/swizzle.h"
-#include "kernels/common/tiling.h"
+#include "kernels/common/formats/swizzle.h"
+#include "kernels/common/tiles/tiling.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"

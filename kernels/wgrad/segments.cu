@@ -1,6 +1,6 @@
 // Cuts a wgrad's groups into segments, and orders them so that the blocks finish close together. One block.
-#include "kernels/common/tiling.h"
-#include "kernels/common/wgrad_plan.h"
+#include "kernels/common/plans/wgrad_plan.h"
+#include "kernels/common/tiles/tiling.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec, and for a family kTactic
-#include "kernels/common/banks.h"
-#include "kernels/common/wgrad_plan.h"
+#include "kernels/common/plans/wgrad_plan.h"
+#include "kernels/common/tiles/banks.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"
 

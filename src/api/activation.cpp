@@ -6,7 +6,7 @@
 #include <optional>
 #include <span>
 
-#include "src/ops/names.h"
+#include "src/backend/names.h"
 #include "src/support/error.h"
 #include "src/support/join.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/activation.h"
+#include "kernels/common/activations/activation.h"
 #include "moiety/moiety.h"
 
 namespace moiety::api {

@@ -4,7 +4,7 @@
 
 #include "src/api/overlap.h"
 #include "src/api/quantized.h"
-#include "src/ops/workspace.h"
+#include "src/ops/core/workspace.h"
 
 namespace moiety::api {
 namespace {

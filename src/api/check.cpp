@@ -2,7 +2,7 @@
 
 #include "src/api/activation.h"
 #include "src/api/router.h"
-#include "src/ops/shapes.h"
+#include "src/ops/core/shapes.h"
 
 namespace moiety::api {
 namespace {

@@ -3,11 +3,11 @@
 
 #include "src/api/arguments.h"
 #include "src/api/input_scales.h"
-#include "src/ops/combine.h"
-#include "src/ops/fused_moe.h"
-#include "src/ops/grouped_gemm.h"
-#include "src/ops/permute.h"
-#include "src/ops/route.h"
+#include "src/ops/grouped/grouped_gemm.h"
+#include "src/ops/moe/fused_moe.h"
+#include "src/ops/routing/combine.h"
+#include "src/ops/routing/permute.h"
+#include "src/ops/routing/route.h"
 
 namespace moiety::api {
 

@@ -3,9 +3,9 @@
 
 #include "moiety/backward.h"
 #include "src/api/check.h"
-#include "src/ops/fused_moe_backward.h"
-#include "src/ops/grouped_sum.h"
-#include "src/ops/route_backward.h"
+#include "src/ops/grouped/grouped_sum.h"
+#include "src/ops/moe/fused_moe_backward.h"
+#include "src/ops/routing/route_backward.h"
 
 namespace moiety::api {
 

@@ -3,7 +3,7 @@
 
 #include "moiety/quantized.h"
 #include "src/api/check.h"
-#include "src/ops/one_step.h"
+#include "src/ops/quant/one_step.h"
 
 namespace moiety::api {
 

@@ -3,8 +3,8 @@
 
 #include "moiety/training.h"
 #include "src/api/check.h"
-#include "src/ops/grouped_dglu.h"
-#include "src/ops/grouped_wgrad.h"
+#include "src/ops/grouped/grouped_dglu.h"
+#include "src/ops/grouped/grouped_wgrad.h"
 
 namespace moiety::api {
 

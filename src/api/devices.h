@@ -4,8 +4,8 @@
 #include <optional>
 #include <string_view>
 
-#include "src/ops/backend.h"
-#include "src/ops/problem.h"
+#include "src/backend/backend.h"
+#include "src/ops/core/problem.h"
 
 namespace moiety::api {
 

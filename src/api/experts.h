@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "src/api/tensor.h"
-#include "src/ops/host_block.h"
+#include "src/ops/core/host_block.h"
 
 namespace moiety::api {
 

@@ -7,7 +7,7 @@
 #include "src/api/guard.h"
 #include "src/api/router.h"
 #include "src/api/shard.h"
-#include "src/ops/shapes.h"
+#include "src/ops/core/shapes.h"
 
 namespace moiety::api {
 namespace {

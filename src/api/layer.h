@@ -7,7 +7,7 @@
 #include "moiety/layer.h"
 #include "src/api/check.h"
 #include "src/api/quantized.h"
-#include "src/ops/layer.h"
+#include "src/ops/moe/layer.h"
 
 namespace moiety::api {
 

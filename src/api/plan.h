@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
-#include "src/ops/plan.h"
-#include "src/ops/profile_backend.h"
+#include "src/backend/profile_backend.h"
+#include "src/ops/core/plan.h"
 
 struct moiety_plan {
   std::unique_ptr<const moiety::ops::ProfileBackend> profile;  // of a plan for a card that is not there

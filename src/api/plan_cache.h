@@ -6,7 +6,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "src/ops/problem.h"
+#include "src/ops/core/problem.h"
 #include "src/tune/generation.h"
 
 namespace moiety::api {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/route.h"
+#include "kernels/common/steps/route.h"
 #include "moiety/moiety.h"
 
 namespace moiety::api {

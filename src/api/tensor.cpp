@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "src/ops/shapes.h"
+#include "src/ops/core/shapes.h"
 #include "src/support/join.h"
 
 namespace moiety::api {

@@ -6,9 +6,9 @@
 #include <span>
 #include <string>
 
-#include "kernels/common/operands.h"
+#include "kernels/common/views/operands.h"
 #include "moiety/moiety.h"
-#include "src/ops/problem.h"
+#include "src/ops/core/problem.h"
 
 namespace moiety::api {
 

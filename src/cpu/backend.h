@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/ops/backend.h"
+#include "src/backend/backend.h"
 
 namespace moiety::cpu {
 

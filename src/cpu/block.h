@@ -1,7 +1,7 @@
 // The contract between the GEMM's scheduler and its kernels, one for each instruction set.
 #pragma once
 
-#include "kernels/common/gemm.h"
+#include "kernels/common/steps/gemm.h"
 
 namespace moiety::cpu {
 

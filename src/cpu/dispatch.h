@@ -1,7 +1,7 @@
 // Turns a run-time value into a template argument, so that the loops under it are compiled for that value.
 #pragma once
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 namespace moiety::cpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "src/ops/format_backend.h"
+#include "src/backend/format_backend.h"
 
 namespace moiety::cpu {
 

@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "src/ops/backend.h"
+#include "src/backend/backend.h"
 
 namespace moiety::cpu {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "kernels/common/epilogue.h"
+#include "kernels/common/steps/epilogue.h"
 #include "src/cpu/moe.h"
 #include "src/cpu/thread_memory.h"
 #include "src/cpu/threads.h"

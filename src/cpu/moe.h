@@ -1,7 +1,7 @@
-// The steps around the GEMMs, as kernels/common/moe.h defines them.
+// The steps around the GEMMs, as kernels/common/steps/moe.h defines them.
 #pragma once
 
-#include "kernels/common/moe.h"
+#include "kernels/common/steps/moe.h"
 
 namespace moiety::cpu {
 

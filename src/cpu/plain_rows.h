@@ -1,7 +1,8 @@
-// Decodes quantized rows, as kernels/common/plain_rows.h defines it. The CPU's GEMMs need no other rewritten.
+// Decodes quantized rows, as kernels/common/formats/plain_rows.h defines it. The CPU's GEMMs need no other
+// rewritten.
 #pragma once
 
-#include "kernels/common/plain_rows.h"
+#include "kernels/common/formats/plain_rows.h"
 
 namespace moiety::cpu {
 

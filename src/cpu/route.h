@@ -1,7 +1,7 @@
-// The router, as kernels/common/route.h defines it, and its gradient.
+// The router, as kernels/common/steps/route.h defines it, and its gradient.
 #pragma once
 
-#include "kernels/common/route_gradient.h"
+#include "kernels/common/steps/route_gradient.h"
 
 namespace moiety::cpu {
 

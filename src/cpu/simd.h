@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 #if MOIETY_LANES > 4 && defined(__AVX2__)
 #include <immintrin.h>

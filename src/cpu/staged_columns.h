@@ -1,7 +1,7 @@
 // Moves a block's part of a row between a matrix and contiguous FP32.
 #pragma once
 
-#include "kernels/common/epilogue.h"
+#include "kernels/common/steps/epilogue.h"
 #include "src/cpu/block.h"
 #include "src/cpu/dispatch.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/common/sums.h"
+#include "kernels/common/steps/sums.h"
 
 namespace moiety::cpu {
 

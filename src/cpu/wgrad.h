@@ -1,7 +1,7 @@
 // The gradient of a grouped GEMM's weights, on the GEMM's kernels.
 #pragma once
 
-#include "kernels/common/wgrad.h"
+#include "kernels/common/steps/wgrad.h"
 #include "src/cpu/block.h"
 
 namespace moiety::cpu {

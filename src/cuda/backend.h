@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "src/ops/profile_backend.h"
+#include "src/backend/profile_backend.h"
 
 namespace moiety::cuda {
 

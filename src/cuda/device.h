@@ -6,9 +6,9 @@
 #include <string>
 #include <utility>
 
+#include "src/backend/backend.h"
 #include "src/cuda/driver.h"
 #include "src/cuda/kernel_store.h"
-#include "src/ops/backend.h"
 #include "src/plan/launch.h"
 
 namespace moiety::cuda {

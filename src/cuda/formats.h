@@ -1,7 +1,7 @@
 #pragma once
 
+#include "src/backend/format_backend.h"
 #include "src/cuda/device.h"
-#include "src/ops/format_backend.h"
 
 namespace moiety::cuda {
 

@@ -1,7 +1,7 @@
+#include "src/backend/reports.h"
 #include "src/cuda/embedded.h"
 #include "src/cuda/steps.h"
 #include "src/cuda/tensor_maps.h"
-#include "src/ops/reports.h"
 #include "src/tune/gpu_bench.h"
 #include "src/tune/tuner.h"
 

@@ -1,6 +1,6 @@
 #include "src/cuda/kernel_source.h"
 
-#include "kernels/common/route.h"
+#include "kernels/common/steps/route.h"
 #include "src/support/error.h"
 
 namespace moiety::cuda {

@@ -4,11 +4,11 @@
 
 #include <string>
 
-#include "kernels/common/moe.h"
-#include "kernels/common/mxfp8.h"
-#include "kernels/common/plain_rows.h"
-#include "kernels/common/sums.h"
-#include "kernels/common/swizzle.h"
+#include "kernels/common/formats/mxfp8.h"
+#include "kernels/common/formats/plain_rows.h"
+#include "kernels/common/formats/swizzle.h"
+#include "kernels/common/steps/moe.h"
+#include "kernels/common/steps/sums.h"
 #include "src/plan/tactic.h"
 #include "src/plan/wgrad.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "src/backend/reports.h"
 #include "src/cuda/device.h"
-#include "src/ops/reports.h"
 
 namespace moiety::cuda {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/common/wgmma_plan.h"
-#include "kernels/common/wgrad_plan.h"
+#include "kernels/common/plans/wgmma_plan.h"
+#include "kernels/common/plans/wgrad_plan.h"
 #include "src/plan/device.h"
 
 namespace moiety::cuda {

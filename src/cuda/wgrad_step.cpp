@@ -1,8 +1,8 @@
 #include <optional>
 
+#include "src/backend/reports.h"
 #include "src/cuda/steps.h"
 #include "src/cuda/tensor_maps.h"
-#include "src/ops/reports.h"
 
 namespace moiety::cuda {
 namespace {

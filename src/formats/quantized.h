@@ -9,8 +9,9 @@
 #include <array>
 #include <string_view>
 
-#include "src/ops/format_backend.h"
-#include "src/ops/problem.h"
+#include "src/backend/device.h"
+#include "src/backend/format_backend.h"
+#include "src/backend/names.h"
 
 namespace moiety::formats {
 

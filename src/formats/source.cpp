@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "src/ops/names.h"
+#include "src/backend/names.h"
 #include "src/support/error.h"
 #include "src/support/join.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/common/narrow.h"
+#include "kernels/common/numbers/narrow.h"
 
 namespace moiety::formats {
 

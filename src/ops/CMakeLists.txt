@@ -1,5 +1,8 @@
-target_sources(moiety_core PRIVATE combine.cpp fused_moe.cpp grouped_gemm.cpp layer.cpp linear.cpp offsets.cpp
-                                   permute.cpp plan.cpp profile_backend.cpp recoded_input.cpp route.cpp)
-target_sources(moiety_core PRIVATE grouped_dglu.cpp grouped_wgrad.cpp plain_operand.cpp)
-target_sources(moiety_core PRIVATE dequantized_gemm.cpp)
-target_sources(moiety_core PRIVATE fused_moe_backward.cpp grouped_sum.cpp)
+target_sources(
+  moiety_core PRIVATE
+  core/plan.cpp
+  grouped/grouped_dglu.cpp grouped/grouped_gemm.cpp grouped/grouped_sum.cpp grouped/grouped_wgrad.cpp
+  inputs/dequantized_gemm.cpp inputs/offsets.cpp inputs/plain_operand.cpp inputs/recoded_input.cpp
+  moe/fused_moe.cpp moe/fused_moe_backward.cpp moe/layer.cpp
+  routing/combine.cpp routing/linear.cpp routing/permute.cpp routing/route.cpp
+)

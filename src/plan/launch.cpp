@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "kernels/common/dequantize.h"
-#include "kernels/common/route.h"
+#include "kernels/common/formats/dequantize.h"
+#include "kernels/common/steps/route.h"
 
 namespace moiety {
 namespace {

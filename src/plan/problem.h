@@ -4,11 +4,11 @@
 #include <optional>
 #include <string>
 
-#include "kernels/common/gemm.h"
-#include "kernels/common/moe.h"
-#include "kernels/common/recode.h"
-#include "kernels/common/sums.h"
-#include "kernels/common/wgrad.h"
+#include "kernels/common/formats/recode.h"
+#include "kernels/common/steps/gemm.h"
+#include "kernels/common/steps/moe.h"
+#include "kernels/common/steps/sums.h"
+#include "kernels/common/steps/wgrad.h"
 
 namespace moiety {
 

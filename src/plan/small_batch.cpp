@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/common/small_batch_plan.h"
+#include "kernels/common/plans/small_batch_plan.h"
 #include "src/plan/planner.h"
 #include "src/plan/refusals.h"
 #include "src/support/error.h"

@@ -5,9 +5,9 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/common/mma_plan.h"
-#include "kernels/common/simt_plan.h"
-#include "kernels/common/wgmma_plan.h"
+#include "kernels/common/plans/mma_plan.h"
+#include "kernels/common/plans/simt_plan.h"
+#include "kernels/common/plans/wgmma_plan.h"
 #include "src/plan/device.h"
 #include "src/plan/problem.h"
 

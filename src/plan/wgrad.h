@@ -5,7 +5,7 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/common/wgrad_plan.h"
+#include "kernels/common/plans/wgrad_plan.h"
 #include "src/plan/launch.h"
 
 namespace moiety {

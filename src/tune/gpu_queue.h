@@ -5,8 +5,8 @@
 #include <memory>
 #include <span>
 
+#include "src/backend/backend.h"
 #include "src/cuda/driver.h"
-#include "src/ops/backend.h"
 
 namespace moiety::tune {
 

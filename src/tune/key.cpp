@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "src/ops/names.h"
+#include "src/backend/names.h"
 #include "src/support/error.h"
 
 namespace moiety::tune {

@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/common/narrow.h"
+#include "kernels/common/numbers/narrow.h"
 
 namespace moiety::tune {
 

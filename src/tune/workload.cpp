@@ -5,9 +5,9 @@
 #include <deque>
 #include <numeric>
 
-#include "kernels/common/operand_tile.h"
-#include "kernels/common/packing.h"
-#include "src/ops/shapes.h"
+#include "kernels/common/formats/packing.h"
+#include "kernels/common/tiles/operand_tile.h"
+#include "src/ops/core/shapes.h"
 
 namespace moiety::tune {
 namespace {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "src/ops/workspace.h"
+#include "src/ops/core/workspace.h"
 #include "src/tune/bench.h"
 #include "src/tune/numbers.h"
 

@@ -8,7 +8,7 @@
 #include "src/api/check_gradients.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
-#include "src/ops/profile_backend.h"
+#include "src/backend/profile_backend.h"
 #include "src/plan/profiles.h"
 #include "tests/fuzz/support/calls.h"
 #include "tests/fuzz/support/harness.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec and kTactic
-#include "kernels/common/wgmma_plan.h"
+#include "kernels/common/plans/wgmma_plan.h"
 #include "kernels/device/channels.cuh"
 
 namespace moiety::wgmma {

@@ -1,7 +1,7 @@
 // What stands in for the sort: every block groups the slots for itself, a thread for each slot.
 #pragma once
 
-#include "kernels/common/small_batch_plan.h"
+#include "kernels/common/plans/small_batch_plan.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
 

@@ -5,7 +5,7 @@
 //   multiply  adds their products with the stage's tokens to the sums
 #pragma once
 
-#include "kernels/common/banks.h"
+#include "kernels/common/tiles/banks.h"
 #include "kernels/device/decode.cuh"
 #include "kernels/device/either.cuh"
 #include "kernels/moe/small_batch/work.cuh"

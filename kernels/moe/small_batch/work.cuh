@@ -3,7 +3,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/tiling.h"
+#include "kernels/common/tiles/tiling.h"
 #include "kernels/moe/small_batch/table.cuh"
 
 namespace moiety::small_batch {

@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "src/api/plan_cache.h"
-#include "src/ops/fused_moe.h"
-#include "src/ops/grouped_gemm.h"
+#include "src/ops/grouped/grouped_gemm.h"
+#include "src/ops/moe/fused_moe.h"
 
 namespace moiety::ops {
 namespace {

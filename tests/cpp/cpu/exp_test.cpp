@@ -1,4 +1,4 @@
-#include "kernels/common/host_exp.h"
+#include "kernels/common/numbers/host_exp.h"
 
 #include <gtest/gtest.h>
 

@@ -7,7 +7,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/common/gemm.h"
+#include "kernels/common/steps/gemm.h"
 
 namespace moiety::test {
 

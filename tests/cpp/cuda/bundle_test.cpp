@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/common/moe_plan.h"
+#include "kernels/common/plans/moe_plan.h"
 #include "moiety/tools.h"
 #include "src/cuda/embedded.h"
 #include "src/cuda/kernel_store.h"

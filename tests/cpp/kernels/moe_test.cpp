@@ -1,4 +1,4 @@
-#include "kernels/common/moe.h"
+#include "kernels/common/steps/moe.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The 16-bit formats, against their definitions in arithmetic.
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 
 #include <gtest/gtest.h>
 

@@ -1,11 +1,11 @@
-#include "kernels/common/operand_tile.h"
+#include "kernels/common/tiles/operand_tile.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <vector>
 
-#include "kernels/common/wgmma_plan.h"
+#include "kernels/common/plans/wgmma_plan.h"
 
 namespace moiety::operand_tile {
 namespace {

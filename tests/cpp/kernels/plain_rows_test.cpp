@@ -1,5 +1,5 @@
-// The parts of kernels/common/plain_rows.h that only a GPU runs.
-#include "kernels/common/plain_rows.h"
+// The parts of kernels/common/formats/plain_rows.h that only a GPU runs.
+#include "kernels/common/formats/plain_rows.h"
 
 #include <gtest/gtest.h>
 

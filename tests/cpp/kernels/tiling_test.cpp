@@ -1,4 +1,4 @@
-#include "kernels/common/tiling.h"
+#include "kernels/common/tiles/tiling.h"
 
 #include <gtest/gtest.h>
 

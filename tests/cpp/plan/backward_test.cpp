@@ -1,8 +1,8 @@
 // The layer's two passes for Qwen3-30B-A3B at 16,384 tokens, on cards that are not there.
 #include <gtest/gtest.h>
 
-#include "src/ops/fused_moe_backward.h"
-#include "src/ops/profile_backend.h"
+#include "src/backend/profile_backend.h"
+#include "src/ops/moe/fused_moe_backward.h"
 #include "src/plan/profiles.h"
 #include "src/plan/wgrad.h"
 #include "tests/cpp/plan/usual_layer.h"

@@ -1,8 +1,8 @@
 // Ten times the tokens, or ten times the experts, take no more than ten times the workspace.
 #include <gtest/gtest.h>
 
-#include "src/ops/fused_moe_backward.h"
-#include "src/ops/profile_backend.h"
+#include "src/backend/profile_backend.h"
+#include "src/ops/moe/fused_moe_backward.h"
 #include "src/plan/profiles.h"
 #include "tests/cpp/plan/usual_layer.h"
 

@@ -1,7 +1,7 @@
 // A layer of Qwen3-30B-A3B's widths, in training.
 #pragma once
 
-#include "src/ops/fused_moe_backward.h"
+#include "src/ops/moe/fused_moe_backward.h"
 
 namespace moiety::ops {
 

@@ -5,7 +5,7 @@
 
 #include "moiety/tuning.h"
 #include "src/api/plan_cache.h"
-#include "src/ops/grouped_gemm.h"
+#include "src/ops/grouped/grouped_gemm.h"
 #include "src/tune/key.h"
 #include "tests/cpp/tune/fixture.h"
 

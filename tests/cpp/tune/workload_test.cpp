@@ -3,8 +3,8 @@
 
 #include <cmath>
 
+#include "src/backend/names.h"
 #include "src/cpu/backend.h"
-#include "src/ops/names.h"
 #include "src/support/error.h"
 #include "tests/cpp/tune/fixture.h"
 

@@ -6,7 +6,7 @@
 #include <functional>
 #include <vector>
 
-#include "kernels/common/number.h"
+#include "kernels/common/numbers/number.h"
 #include "moiety/moiety.h"
 #include "tests/fuzz/support/draw.h"
 

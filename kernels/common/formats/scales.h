@@ -1,0 +1,190 @@
+// What turns a quantized operand's codes into values: (code - zero_point) * scale + zero.
+#pragma once
+
+#include "kernels/common/formats/scale_layout.h"
+#include "kernels/common/formats/weight_form.h"
+
+namespace moiety {
+
+// Of a paired type, the matrix counts bytes, and the low nibble is the even column.
+MOIETY_INLINE float load_code(DType type, const Matrix& codes, i64 row, i32 column) {
+  if (!is_narrow(type)) return codes.load(type, row, column);
+  const u32 byte =
+      static_cast<const u8*>(codes.data)[codes.index(row, is_paired(type) ? column / 2 : column)];
+  return decode(type, is_paired(type) ? byte >> column % 2 * 4 & 15 : byte);
+}
+
+struct Affine {
+  float zero_point = 0, scale = 1;
+  float zero = -0.0F;  // adding it changes nothing, not even the sign of a zero
+
+  MOIETY_INLINE float operator()(float code) const { return (code - zero_point) * scale + zero; }
+};
+
+// A dense [experts, rows, columns] array with one element for each block of the weights.
+struct Grid {
+  void* data;
+  i32 rows, columns;
+  i32 block_rows, block_columns;
+  DType type;  // `none` if absent
+
+  MOIETY_INLINE bool present() const { return type != DType::none; }
+  // Where the elements for a row of the weights start.
+  MOIETY_INLINE i64 start_of(i32 expert, i32 row) const {
+    return (i64{expert} * rows + row / block_rows) * columns;
+  }
+};
+
+// Weights with no scales are their codes. Scales and zeros that are packed with the codes are absent here.
+struct WeightScales {
+  Grid scales;
+  Grid zeros;    // shaped like the scales: zero points if int16, and otherwise added
+  Grid globals;  // float32 in one column: they multiply the scales, or divide them
+  Grid groups;   // int32: each column's scale, for weights whose groups are not runs of columns
+  bool globals_divide;
+  float unit;  // a power of two that no packed scale exceeds
+
+  // What packed scales are divided by while their weights are decoded to `type`. In bfloat16 that only makes
+  // room for PairDecoder::kDeficit; in float16 it puts the weights near the top of the range.
+  MOIETY_INLINE float unit_for(DType type, DType codes) const {
+    if (type == DType::bf16) return greater(unit, 1.0F);
+    return is_fp8(codes) || codes == DType::e2m1x2 ? unit : unit / 64;
+  }
+};
+
+// The scales of one row of one expert.
+class RowScales {
+ public:
+  MOIETY_INLINE RowScales(const WeightScales& all, i32 expert, i32 row)
+      : all_(all),
+        start_(all.scales.present() ? all.scales.start_of(expert, row) : 0),
+        groups_(all.groups.present()
+                    ? static_cast<const i32*>(all.groups.data) + all.groups.start_of(expert, row)
+                    : nullptr),
+        global_(all.globals.present()
+                    ? static_cast<const float*>(all.globals.data)[all.globals.start_of(expert, row)]
+                    : 1) {}
+
+  MOIETY_INLINE Affine at(i32 column) const {
+    if (!all_.scales.present()) return {};
+    return of_group(groups_ != nullptr ? groups_[column] : column / all_.scales.block_columns);
+  }
+
+  // Of any arrangement.
+  MOIETY_INLINE Affine at(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
+    if (unit.form.scales == DType::none) return at(column);
+    const char* const start = packed::unit_at(codes, row, column);
+    const i32 index = column % packed::kDepth / unit.form.group * packed::kRows + row % packed::kRows;
+    return affine(unit.form.scales, start + unit.scales(), unit.form.zeros, start + unit.zeros(), index);
+  }
+
+  MOIETY_INLINE float weight(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
+    if (!unit.form.is_packed()) return at(column)(load_code(unit.codes, codes, row, column));
+    const char* const start = packed::unit_at(codes, row, column);
+    const float code = decode(unit.codes, unit.code_at(start, row % packed::kRows, column % packed::kDepth));
+    return at(unit, codes, row, column)(code);
+  }
+
+  // All of its scales that hold for the whole row, if `scales` do.
+  MOIETY_INLINE float factor() const { return all_.scales.present() ? of_group(0).scale : with_global(1); }
+
+  // Calls `visit(from, to, affine)` for runs of columns that together are [first, end).
+  template <class Visit>
+  MOIETY_INLINE void for_each_run(i32 first, i32 end, const Visit& visit) const {
+    if (!all_.scales.present()) return visit(first, end, Affine{});
+    const i32 width = groups_ != nullptr ? 1 : all_.scales.block_columns;
+    for (i32 run = first / width; first < end; ++run) {
+      const auto stop = static_cast<i32>(lesser<i64>((i64{run} + 1) * width, end));
+      visit(first, stop, of_group(groups_ != nullptr ? groups_[run] : run));
+      first = stop;
+    }
+  }
+
+ private:
+  MOIETY_INLINE float with_global(float scale) const {
+    return all_.globals_divide ? scale / global_ : scale * global_;
+  }
+
+  MOIETY_INLINE Affine affine(DType scale_type, const void* scales, DType zero_type, const void* zeros,
+                              i64 index) const {
+    Affine result{.scale = with_global(load_scale(scale_type, scales, index))};
+    if (zero_type == DType::none) return result;
+    const float zero = load_scale(zero_type, zeros, index);
+    if (zero_type == DType::int16) {
+      result.zero_point = zero;
+    } else {
+      result.zero = zero;
+    }
+    return result;
+  }
+
+  MOIETY_INLINE Affine of_group(i32 group) const {
+    return affine(all_.scales.type, all_.scales.data, all_.zeros.type, all_.zeros.data, start_ + group);
+  }
+
+  const WeightScales& all_;
+  i64 start_;
+  const i32* groups_;
+  float global_;
+};
+
+// Where a group's rows start: in x, and in swizzled scales, which pad each group to whole tiles.
+struct GroupStart {
+  i32 row;
+  i64 padded_row;
+};
+
+// Which scales of x a kernel is compiled for. The first three are what the tensor cores take.
+enum class ScaleSpan : u8 {
+  none,    // at most one value, on the host
+  row,     // float32 on the device, one for each row
+  block,   // likewise, for each kFp8Block columns of a row
+  narrow,  // one of those two, in another type
+  finer,   // for fewer columns
+};
+
+// The scales of a quantized x: one for each row and run of `block_columns` columns.
+struct InputScales {
+  Matrix values;  // if its data is null, `host_value` serves all
+  float host_value;
+  i32 block_columns;
+  i32 swizzled_bytes;  // the length of `values`, if they are flat and swizzled; otherwise 0
+  DType type;          // `none` if absent
+
+  MOIETY_INLINE bool present() const { return type != DType::none; }
+
+  // For scales that are one value at most.
+  MOIETY_INLINE float single_or(float otherwise) const {
+    if (!present()) return otherwise;
+    return values.data == nullptr ? host_value : load_float(type, values.data, 0);
+  }
+
+  MOIETY_INLINE ScaleSpan span() const {
+    if (values.data == nullptr) return ScaleSpan::none;
+    if (block_columns < kFp8Block) return ScaleSpan::finer;
+    if (type != DType::fp32) return ScaleSpan::narrow;
+    return block_columns == kFp8Block ? ScaleSpan::block : ScaleSpan::row;
+  }
+
+  // Offsets on a GPU are not checked, so a scale past the end counts as 0.
+  MOIETY_INLINE float at(GroupStart group, i32 row, i32 column, i32 columns) const {
+    if (type == DType::none) return 1;
+    if (values.data == nullptr) return host_value;
+    const i32 block = column / block_columns;
+    if (swizzled_bytes == 0) return load_scale(type, values.data, values.index(row, block));
+    const i64 index = scale_layout::Shape::of(0, columns, block_columns, false)
+                          .swizzled_index(group.padded_row + row - group.row, block);
+    return index < swizzled_bytes ? load_scale(type, values.data, index * values.column_stride) : 0;
+  }
+
+  MOIETY_INLINE GroupStart start_of(const IndexVector& offsets, i32 rows, i32 group) const {
+    GroupStart start{};
+    for (i32 earlier = 0; swizzled_bytes > 0 && earlier < group; ++earlier) {
+      const auto end = static_cast<i32>(lesser<i64>(greater<i64>(offsets[earlier], start.row), rows));
+      start = {end, start.padded_row + round_up(end - start.row, scale_layout::kTileRows)};
+    }
+    return start;
+  }
+};
+
+}  // namespace moiety

@@ -1,0 +1,118 @@
+// How quantized weights lie in a device's memory. That decides which kernels can read them.
+#pragma once
+
+#include "kernels/common/numbers/narrow.h"
+#include "kernels/common/views/operands.h"
+
+namespace moiety {
+
+enum class Arrangement : u8 {
+  plain,       // as in a file, with any scales: only the CPU and the simt family read it
+  fp8_rows,    // plain FP8, with at most one scale for a row
+  fp8_blocks,  // plain FP8, with float32 scales that hold for kFp8Block columns and kFp8StripRows rows at
+               // least
+  packed,      // see below
+};
+
+constexpr i32 kFp8Block = 128;
+constexpr i32 kFp8StripRows = 16;
+
+struct WeightForm {
+  Arrangement arrangement;
+  bool row_factors;     // there are scales of whole rows, or global ones: they multiply the finished sums
+  DType scales, zeros;  // that are packed with the codes; `none` if absent
+  u8 group;             // the columns under one of those: 16, 32, 64 or 128
+  bool square_blocks;   // fp8_blocks: a scale holds for kFp8Block rows as well
+
+  MOIETY_INLINE constexpr bool is_packed() const { return arrangement == Arrangement::packed; }
+  MOIETY_INLINE constexpr bool is_fp8() const {
+    return arrangement == Arrangement::fp8_rows || arrangement == Arrangement::fp8_blocks;
+  }
+  bool operator==(const WeightForm&) const = default;
+};
+
+}  // namespace moiety
+
+// Packed weights are padded with zeros to units of 8 rows by 128 columns. A unit is its codes, its scales and
+// its zeros, so one copy brings all that decoding needs. The units of 8 rows follow each other along K, and
+// make a strip. As a Matrix, packed weights have a row for each strip and a column for each unit.
+//
+// The codes are in the order of a tensor core's register operand, where lane 4r + t holds columns 2t and
+// 2t + 1 of every 8 in row r. A lane finds its own in 16 bytes at 16 * lane: once for 4-bit codes, and twice
+// for 8-bit ones.
+namespace moiety::packed {
+
+constexpr i32 kRows = 8;
+constexpr i32 kDepth = 128;
+constexpr int kRowLanes = kWarpSize / kRows;
+constexpr int kPlaneBytes = kWarpSize * kVectorBytes;
+
+struct Unit {
+  DType codes;
+  WeightForm form;
+
+  MOIETY_INLINE constexpr int bits() const { return is_paired(codes) ? 4 : 8; }
+  MOIETY_INLINE constexpr int groups() const { return form.scales != DType::none ? kDepth / form.group : 0; }
+  // A lane's word holds this many pairs of columns.
+  MOIETY_INLINE constexpr int word_pairs() const { return 16 / bits(); }
+
+  // Byte offsets. Scales and zeros are both [group][row].
+  MOIETY_INLINE constexpr int scales() const { return kRows * kDepth * bits() / 8; }
+  MOIETY_INLINE constexpr int zeros() const { return scales() + array_bytes(form.scales); }
+  MOIETY_INLINE constexpr int bytes() const { return zeros() + array_bytes(form.zeros); }
+
+  // The offset of a lane's `word`th word.
+  static MOIETY_INLINE constexpr int word_at(int lane, int word) {
+    return word / 4 * kPlaneBytes + lane * kVectorBytes + word % 4 * 4;
+  }
+
+  // Nibbles of a pair lie half a word apart, so that one mask takes both. Bytes need no such help: one
+  // instruction moves them anywhere.
+  MOIETY_INLINE constexpr int second_at() const { return is_paired(codes) ? 16 : 8; }
+
+  // An FP4 code's sign lies apart from its three other bits. The first two pairs have them as far apart as
+  // bfloat16 does, so one mask takes both; no layout allows that for all four.
+  static MOIETY_INLINE constexpr int fp4_magnitude_at(int pair) { return 0x9036 >> 4 * pair & 15; }
+  static MOIETY_INLINE constexpr int fp4_sign_at(int pair) { return 0xedcf >> 4 * pair & 15; }
+
+  // A pair's codes at bit 0 and at `second_at`. Other bits are arbitrary.
+  MOIETY_INLINE constexpr u32 pair_in(u32 word, int pair) const {
+    if (codes != DType::e2m1x2) return word >> (is_paired(codes) ? 4 : 16) * pair;
+    return (word >> fp4_magnitude_at(pair) & 0x70007) | (word >> (fp4_sign_at(pair) - 3) & 0x80008);
+  }
+  // The other way, for a pair with no other bits.
+  MOIETY_INLINE constexpr u32 as_pair(u32 both, int pair) const {
+    if (codes != DType::e2m1x2) return both << (is_paired(codes) ? 4 : 16) * pair;
+    return (both & 0x70007) << fp4_magnitude_at(pair) | (both & 0x80008) << (fp4_sign_at(pair) - 3);
+  }
+
+  MOIETY_INLINE constexpr u32 code_in(u32 both, int second) const {
+    return both >> second * second_at() & ((1U << bits()) - 1);
+  }
+
+  MOIETY_INLINE u32 code_at(const char* unit, int row, int column) const {
+    const int pair = column / 8;
+    const u32 word =
+        *reinterpret_cast<const u32*>(unit + word_at(row * kRowLanes + column % 8 / 2, pair / word_pairs()));
+    return code_in(pair_in(word, pair % word_pairs()), column % 2);
+  }
+
+ private:
+  MOIETY_INLINE constexpr int array_bytes(DType type) const {
+    return round_up(groups() * kRows * bytes_of(type), kVectorBytes);
+  }
+};
+
+// Whether a kernel may multiply by the integer codes, and scale each group's sums instead of its weights.
+// Float codes need their scale to come into range, and an added zero would need the sums of x.
+MOIETY_INLINE constexpr bool can_scale_sums(Unit unit) {
+  return !is_fp8(unit.codes) && unit.codes != DType::e2m1x2 && unit.form.scales != DType::none &&
+         (unit.form.zeros == DType::none || unit.form.zeros == DType::int16);
+}
+
+// The unit that holds a weight.
+MOIETY_INLINE char* unit_at(const Matrix& units, i32 row, i32 column) {
+  return units.address(DType::uint8, row / kRows, column / kDepth);
+}
+
+}  // namespace moiety::packed

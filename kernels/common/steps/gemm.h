@@ -1,0 +1,98 @@
+// The grouped GEMM that every family and the CPU compute. A Spec is compiled in; Params vary by call.
+#pragma once
+
+#include "kernels/common/activations/activation.h"
+#include "kernels/common/formats/scales.h"
+
+namespace moiety {
+
+// Makes a GEMM the backward pass through an activation; its own is then the identity. With r = alpha * sum
+// and z = beta * preactivation, out is the gradient in z of row_scale * r * activation(z). So when that is
+// gated, out has twice the GEMM's columns.
+struct GradientSpec {
+  bool present;
+  Activation activation;
+  GateLayout layout;
+  DType beta;             // `none` if absent
+  bool keeps_activation;  // also writes row_scale * activation(z)
+  bool sums_rows;         // also writes parts of each row's sum of r * activation(z)
+
+  bool operator==(const GradientSpec&) const = default;
+};
+
+struct GemmSpec {
+  DType input;  // of x, and of weights that are not quantized
+  DType output;
+  DType alpha, bias, row_bias, row_scale;  // `none` if absent
+  Activation activation;
+  GateLayout layout;
+  bool gather;      // row r reads x's row `gather[r]`
+  bool accumulate;  // add to out
+  Storage x_storage, w_storage, out_storage;
+  DType x_scale, expert_activation;  // `none` if absent
+  DType codes;                       // of quantized weights, which a narrow x needs; otherwise `none`
+  WeightForm form;                   // of quantized weights
+  ScaleSpan x_scales;                // of a narrow x
+  bool fast_accumulation;            // FP8 sums may stay in the tensor cores, which keep fewer bits
+  bool requantizes;                  // once rounded to `output`, a GLU's result is stored as e4m3 in blocks
+  // The activation's input, with a column for each row of the weights. A gradient reads it, and any other
+  // GEMM writes it. `none` if absent. `out_storage` holds for it too, and for a gradient's kept activation.
+  DType preactivation;
+  GradientSpec gradient;
+
+  MOIETY_INLINE constexpr packed::Unit unit() const { return {codes, form}; }
+  MOIETY_INLINE constexpr DType weights() const { return codes != DType::none ? codes : input; }
+  bool operator==(const GemmSpec&) const = default;
+};
+
+struct GemmParams {
+  Matrix x;
+  const i32* gather;
+  Experts w;
+  IndexVector offsets;  // each is clamped into [previous end, rows]
+  Matrix out;
+
+  Vector alpha;      // by expert; if its data is null, `host_alpha` serves all
+  float host_alpha;  // used only if the spec has an alpha
+  Matrix bias;       // [groups, n]
+  Matrix row_bias;   // [rows, n]
+  Vector row_scale;
+  ActivationParams activation;
+  Vector x_scale;            // by row of out; it scales the sums, as alpha does
+  Matrix expert_activation;  // [groups, 3]: each one's ActivationParams, instead of `activation`
+
+  i32 rows, groups;
+  i32 n, k;     // of one weight matrix; k may be 0
+  i32 columns;  // of out: n, or n / 2 when gated
+
+  // Write 0 to the rows past the last offset. Otherwise they are left alone.
+  bool zero_tail;
+  // GPU: the preceding launch on the stream is Moiety's own and produces nothing read here except x, so the
+  // weights can start loading before it ends.
+  bool only_x_pending;
+  // GPU: a zeroed word through which blocks share out the tiles. If null they take turns.
+  u32* tile_counter;
+  // GPU: null, or a zeroed word for each group, shared by a GEMM that gathers and the next launch, whose x is
+  // its out. The second may then start on a group before the first has ended; see wgmma/handover.cuh.
+  u32* progress;
+
+  // Read only if the spec has codes.
+  WeightScales w_scales;
+  InputScales x_scales;  // by row of x
+
+  // The groups go on from those of another launch: the first starts at offsets[-1], clamped into [0, rows].
+  bool continues;
+
+  Matrix preactivation;  // `zero_tail` covers it if it is written
+  // Read only by a gradient. Its `columns` are n, whatever out's are.
+  Vector beta;  // like alpha
+  float host_beta;
+  Matrix kept_activation;  // [rows, n] in out's type
+  Matrix row_sums;         // float32 [rows, GemmStep::row_sum_parts()]; written up to the last offset
+
+  // Read only if the spec requantizes.
+  InputScales out_scale;  // a static one, if present
+  Matrix out_scales;      // float32, written for each row and block
+};
+
+}  // namespace moiety

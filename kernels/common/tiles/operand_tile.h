@@ -1,0 +1,89 @@
+// How both tensor-core families hold their operands in shared memory. Sizes are those of 16-bit
+// operands; FP8 ones fill the same bytes with twice the depth.
+#pragma once
+
+#include "kernels/common/steps/epilogue.h"
+#include "kernels/common/tiles/banks.h"
+#include "kernels/common/tiles/tiling.h"
+
+namespace moiety::operand_tile {
+
+constexpr int kElementBytes = 2;
+constexpr int kVectorLength = kVectorBytes / kElementBytes;
+constexpr int kRowBytes = kCacheLineBytes;  // see `swizzled`
+constexpr int kRowVectors = kRowBytes / kVectorBytes;
+constexpr int kDepth = kRowBytes / kElementBytes;  // of K in one stage
+
+// Weights come in blocks of 64 rows by 64 of K, in the major order that they have in memory. Two blocks make
+// a panel. When gated they are a gate block and its up block, so that both halves of every output meet in one
+// thread.
+constexpr int kBlockRows = 64;
+constexpr int kBlockBytes = kBlockRows * kRowBytes;
+constexpr int kBlocks = 2;
+constexpr int kPanelRows = kBlocks * kBlockRows;
+
+// A stage of quantized weights is one unit or one block of scales deep.
+static_assert(packed::kDepth == 2 * kDepth && kFp8Block == 2 * kDepth);
+MOIETY_INLINE constexpr int stage_depth(const GemmSpec& spec) {
+  return spec.codes != DType::none ? 2 * kDepth : kDepth;
+}
+
+// So beside packed weights it has two sheets of token rows, one after the other.
+MOIETY_INLINE constexpr int token_sheets(const GemmSpec& spec) { return spec.form.is_packed() ? 2 : 1; }
+
+MOIETY_INLINE constexpr int weight_bytes(const GemmSpec& spec, int rows) {
+  return spec.form.is_packed() ? rows / packed::kRows * spec.unit().bytes() : rows * kRowBytes;
+}
+
+MOIETY_INLINE constexpr bool has_token_scales(const GemmSpec& spec) {
+  return spec.x_scales != ScaleSpan::none;
+}
+MOIETY_INLINE constexpr bool has_strip_scales(const GemmSpec& spec) {
+  return spec.form.arrangement == Arrangement::fp8_blocks;
+}
+
+// Of one stage; see StageScales.
+MOIETY_INLINE constexpr int scale_bytes(const GemmSpec& spec, int rows, int tokens) {
+  if (!has_token_scales(spec) && !has_strip_scales(spec)) return 0;
+  return (tokens + rows / kFp8StripRows) * static_cast<int>(sizeof(float));
+}
+
+// Whether FP8 sums leave the tensor cores after each stage. Scales that change along K leave no choice.
+MOIETY_INLINE constexpr bool promotes(const GemmSpec& spec) {
+  return is_fp8(spec.input) &&
+         (!spec.fast_accumulation || spec.x_scales == ScaleSpan::block || has_strip_scales(spec));
+}
+
+// Gate and up rows that alternate cannot be parted by a wide copy in every major order. They are loaded as
+// they lie, and paired in the epilogue.
+MOIETY_INLINE constexpr bool gates_alternate(const GemmSpec& spec) {
+  return is_gated(spec.activation) && spec.layout == GateLayout::interleaved;
+}
+
+// A panel's output comes in blocks of kBlockRows columns.
+MOIETY_INLINE constexpr int output_blocks(const GemmSpec& spec) {
+  return is_gated(spec.activation) ? 1 : kBlocks;
+}
+
+MOIETY_INLINE constexpr TileShape panels_by_tokens(const GemmSpec& spec, int panels, int tokens) {
+  constexpr int kBandTokens = 2560;
+  return {tokens, panels * output_blocks(spec) * kBlockRows, kBandTokens / tokens};
+}
+
+// The output column, within its tile, to which row `position` of the tile's weights contributes.
+MOIETY_INLINE constexpr i32 column_of(const GemmSpec& spec, i32 position) {
+  if (!is_gated(spec.activation)) return position;
+  return gates_alternate(spec) ? position / 2 : position / kPanelRows * kBlockRows + position % kBlockRows;
+}
+
+// The weight row that goes to row `position` of a tile. Past the last column it is a row outside the matrix.
+MOIETY_INLINE constexpr i32 weight_row(const GemmSpec& spec, i32 columns, i32 first_column, i32 position) {
+  if (!is_gated(spec.activation)) return first_column + position;
+  if (gates_alternate(spec)) return 2 * first_column + position;
+  const i32 column = first_column + column_of(spec, position);
+  if (column >= columns) return 2 * columns;
+  const GateRows rows = gate_rows(spec.layout, column, columns);
+  return position % kPanelRows < kBlockRows ? rows.gate : rows.up;
+}
+
+}  // namespace moiety::operand_tile

@@ -1,0 +1,1 @@
+target_sources(moiety_core PRIVATE profile_backend.cpp)

@@ -1,0 +1,67 @@
+#include "src/ops/grouped/grouped_wgrad.h"
+
+#include "src/ops/inputs/offsets.h"
+
+namespace moiety::ops {
+
+GroupedWgrad::GroupedWgrad(const Backend& backend, const Problem& problem, const Options& options)
+    : Plan(kName, backend),
+      problem_(problem),
+      dy_(problem.device, problem.dy, problem.n),
+      x_(problem.device, problem.x, problem.k) {
+  const WgradSpec spec{.input = problem.dy.plain_type(),
+                       .output = problem.output,
+                       .accumulate = problem.accumulate,
+                       .dy_storage = dy_.storage(),
+                       .x_storage = x_.storage(),
+                       .out_storage = problem.out_storage};
+  std::unique_ptr<WgradStep> wgrad = backend.wgrad(
+      {spec, problem.rows, problem.groups, problem.n, problem.k, options.max_sms}, options.tactic);
+
+  const size_t table_bytes = problem.separate_out ? problem.groups * sizeof(Matrix) : 0;
+  if (table_bytes > 0) upload_ = add("upload", backend.upload(table_bytes));
+  if (dy_.needed()) dy_.take(add("rewrite_dy", dy_.make_step(backend, options.max_sms)));
+  if (x_.needed()) x_.take(add("rewrite_x", x_.make_step(backend, options.max_sms)));
+  wgrad_ = add("wgrad", std::move(wgrad));
+
+  WorkspaceLayout workspace;
+  workspace.reserve<std::byte>(table_bytes);
+  dy_room_ = workspace.reserve<std::byte>(dy_.bytes(problem.rows));
+  x_room_ = workspace.reserve<std::byte>(x_.bytes(problem.rows));
+  scratch_ = workspace.reserve<std::byte>(wgrad_->scratch_bytes());
+  load({{problem.output, {problem.groups, problem.n, problem.k}}}, workspace.bytes());
+}
+
+void GroupedWgrad::run(const Operands& operands, const moiety_launch& launch) const {
+  std::byte* const workspace = workspace_base(launch, workspace_bytes());
+  const Groups groups{operands.offsets, problem_.groups, operands.rows};
+  const std::vector<i64> ends =
+      check_offsets(backend(), problem_.device, groups.offsets, groups.count, groups.rows, launch.stream);
+  dy_.check("dy_scale", operands.dy, ends);
+  x_.check("x_scale", operands.x, ends);
+  if (groups.count == 0 || problem_.n == 0 || problem_.k == 0) return;
+
+  Experts out = operands.out.experts;
+  if (upload_ != nullptr) out.table = upload(operands.out.table, workspace, launch.stream);
+  wgrad_->run({.dy = dy_.of(operands.dy, groups, dy_room_.in(workspace), launch.stream),
+               .x = x_.of(operands.x, groups, x_room_.in(workspace), launch.stream),
+               .offsets = groups.offsets,
+               .out = out,
+               .rows = groups.rows,
+               .groups = groups.count,
+               .n = problem_.n,
+               .k = problem_.k,
+               .scratch = scratch_.in(workspace)},
+              launch.stream);
+}
+
+// Out of line, so that only the calls that upload take a HostBlock's worth of stack.
+[[gnu::noinline]] const Matrix* GroupedWgrad::upload(std::span<const Matrix> table, std::byte* workspace,
+                                                     Stream stream) const {
+  HostBlock block(workspace);
+  const Matrix* const uploaded = block.append(table);
+  block.send(*upload_, stream);
+  return uploaded;
+}
+
+}  // namespace moiety::ops

@@ -1,0 +1,45 @@
+// x as the tensor cores take it for given weights. FP8 weights want FP8 rows with float32 scales, and packed
+// ones 16-bit rows. Any other x is rewritten first, if that brings its GEMM onto the tensor cores.
+#pragma once
+
+#include "src/backend/backend.h"
+
+namespace moiety::ops {
+
+class RecodedInput {
+ public:
+  RecodedInput() = default;
+  // Makes `gemm` read the result. `span` is that of the scales with which 16-bit rows would be quantized.
+  RecodedInput(const Backend& backend, GemmProblem& gemm, ScaleSpan span);
+
+  // FP8 rows are scaled as their weights are: in blocks, or else by row.
+  static ScaleSpan usual_span(WeightForm form) {
+    return form.arrangement == Arrangement::fp8_blocks ? ScaleSpan::block : ScaleSpan::row;
+  }
+
+  // Of `rows` rows of FP8 with their scales: never more than of 16-bit rows of whole cache lines.
+  static size_t fp8_bytes(i64 rows, i32 columns);
+  size_t bytes(i32 rows) const;
+
+  bool needed() const { return spec_.output != DType::none; }
+  const recode::Spec& spec() const { return spec_; }
+  RecodeProblem problem(i32 rows, int max_sms) const { return {spec_, rows, columns_, max_sms}; }
+  void take(const Step<recode::Params>* step) { step_ = step; }
+
+  // Points `gemm` at rows in `room`, and returns what would write them there.
+  recode::Params redirect(GemmParams& gemm, i32 rows, std::byte* room) const;
+  // Does both, if it is needed. `rows` are those of x; see recode::Params for `used_rows`.
+  void run(GemmParams& gemm, i32 rows, std::byte* room, Stream stream, const i32* used_rows = nullptr) const {
+    if (step_ == nullptr) return;
+    recode::Params params = redirect(gemm, rows, room);
+    params.used_rows = used_rows;
+    step_->run(params, stream);
+  }
+
+ private:
+  recode::Spec spec_{};
+  i32 columns_ = 0;
+  const Step<recode::Params>* step_ = nullptr;
+};
+
+}  // namespace moiety::ops

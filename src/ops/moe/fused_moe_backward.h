@@ -1,0 +1,142 @@
+// The layer's backward pass. With z the saved preactivation, a = activation(z) and s a row's routing weight:
+//
+//   sort       as in the forward pass: it is stable, so its rows are those of z
+//   dglu       g = gather(dout) @ w2, and in its epilogue dz, s * a and parts of <g, a>
+//   d_weights  <g, a> + <dout, bias2>
+//   d_w2       gather(dout).T @ (s * a)
+//   d_w1       dz.T @ gather(x)
+//   d_x        a combine of dz @ w1
+//
+// and column sums for the biases. Neither a nor the experts' outputs were saved: <dout, a @ w2.T> is <g, a>.
+// With `weight_on_input`, s leaves dglu, d_weights and d_w2 and scales x instead, so d_weights is
+// <dz @ w1, x>.
+#pragma once
+
+#include <string>
+
+#include "src/ops/inputs/dequantized_gemm.h"
+#include "src/ops/moe/fused_moe.h"
+
+namespace moiety::ops {
+
+// One of something for each gradient, in the order of the outputs.
+template <class T>
+struct ForGradients {
+  T x, w1, w2, weights, bias1, bias2;
+
+  bool operator==(const ForGradients&) const = default;
+};
+
+class FusedMoeBackward final : public Plan {
+ public:
+  static constexpr const char* kName = "fused_moe_backward";
+
+  struct Problem {
+    Device device;
+    FusedMoe::Problem layer;  // with no `out`
+    DType dout;
+    Storage dout_storage, bias2_storage;
+    ForGradients<DType> gradients;  // `none` for one that is not computed
+    Storage d_x_storage, d_w1_storage, d_w2_storage;
+
+    bool operator==(const Problem&) const = default;
+
+    static void properties(auto visit, const auto&... p) {
+      FusedMoe::Problem::properties(visit, p.layer...);
+      visit("dout's dtype", p.dout...);
+      visit("d_x's dtype", p.gradients.x...);
+      visit("d_w1's dtype", p.gradients.w1...);
+      visit("d_w2's dtype", p.gradients.w2...);
+      visit("d_weights' dtype", p.gradients.weights...);
+      visit("d_bias1's dtype", p.gradients.bias1...);
+      visit("d_bias2's dtype", p.gradients.bias2...);
+      visit("dout", p.dout_storage...);
+      visit("bias2", p.bias2_storage...);
+      visit("d_x", p.d_x_storage...);
+      visit("d_w1", p.d_w1_storage...);
+      visit("d_w2", p.d_w2_storage...);
+    }
+  };
+
+  struct Options {
+    std::string dglu_tactic, dx_tactic, wgrad_tactic;
+    int max_sms = 0;
+
+    bool operator==(const Options&) const = default;
+  };
+
+  struct Operands {
+    FusedMoe::Operands layer;
+    Matrix dout, d_x;
+    Experts d_w1, d_w2;
+    Matrix d_weights, d_bias1, d_bias2;
+  };
+
+  FusedMoeBackward(const Backend& backend, const Problem& problem, const Options& options);
+
+  const Problem& problem() const { return problem_; }
+  void run(const Operands& operands, const moiety_launch& launch) const;
+
+ private:
+  // A GEMM with the transpose of the forward pass's weights.
+  struct Product {
+    DequantizedGemm weights;
+    const GemmStep* gemm = nullptr;
+    bool separate = false;
+
+    size_t table_bytes(i32 experts) const { return separate ? experts * sizeof(Matrix) : 0; }
+    bool wants_counter() const { return gemm != nullptr && gemm->wants_tile_counter(); }
+    // The sort zeroes one tile counter for each product. One that takes several launches needs more.
+    i32 uploaded_counters() const {
+      return wants_counter() && weights.launches() > 1 ? weights.launches() : 0;
+    }
+  };
+
+  // One call's state.
+  struct Run;
+
+  // The steps of w2's side, which read dout, and then those of w1's. The two share their memory.
+  void add_down_steps(const Options& options);
+  void add_up_steps(const Options& options);
+  Product add_product(const char* name, GemmProblem gemm, bool separate, const char* argument,
+                      const std::string& tactic);
+  const WgradStep* add_wgrad(const char* name, WgradSpec spec, i32 n, i32 k, const Options& options);
+  const Step<ColumnSumParams>* add_column_sums(const char* name, i32 columns, const Options& options);
+  size_t lay_out_workspace(size_t uploaded_bytes);
+  std::vector<Output> gradient_outputs() const;
+
+  void upload(Run& run) const;
+  void run_down(Run& run) const;
+  void run_up(Run& run) const;
+
+  i32 planned_rows() const { return problem_.layer.tokens * problem_.layer.top_k; }
+  i32 intermediate() const { return output_columns(problem_.layer.activation, problem_.layer.w1_rows); }
+  // Rows in the workspace are whole cache lines.
+  Matrix rows_at(std::byte* room, i32 columns) const;
+  size_t bytes_of_rows(i32 rows, i32 columns) const;
+
+  Problem problem_;
+  AlignedInput dout_, x_;
+  const Step<SortParams>* sort_ = nullptr;
+  const Step<UploadParams>* upload_ = nullptr;
+  const Step<CombineParams>* convert_dout_ = nullptr;
+  const Step<CombineParams>* scale_x_ = nullptr;
+  const Step<CombineParams>* d_x_ = nullptr;
+  Product dglu_, dx_;
+  i32 dglu_depth_ = 0;
+  const Step<RowSumParams>* d_weights_ = nullptr;
+  const WgradStep* d_w1_ = nullptr;
+  const WgradStep* d_w2_ = nullptr;
+  const Step<ColumnSumParams>* d_bias1_ = nullptr;
+  const Step<ColumnSumParams>* d_bias2_ = nullptr;
+
+  size_t scratch_bytes_ = 0;  // the most that one step needs
+  SortScratch sorted_;
+  Part<std::byte> uploaded_, scratch_, dz_;
+  // These three lie in the room that w1's side then uses: first for x, and then for the rows of d_x.
+  Part<std::byte> dout_copy_, activation_;
+  Part<float> row_sums_;
+  Part<std::byte> up_room_;
+};
+
+}  // namespace moiety::ops
