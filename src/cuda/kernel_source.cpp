@@ -51,7 +51,7 @@ KernelSource source_of(const GemmSpec& spec, const wgmma::Tactic& tactic) {
   const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, splits_k, flipped,
                scales_sums] = tactic;
   return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
-          configuration("wgmma_plan.h",
+          configuration("plans/wgmma_plan.h",
                         constant(spec) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
                                                   cluster, slice_tokens, slices, blocks_per_sm, splits_k,
                                                   flipped, scales_sums))};
@@ -60,7 +60,7 @@ KernelSource source_of(const GemmSpec& spec, const wgmma::Tactic& tactic) {
 KernelSource source_of(const GemmSpec& spec, const mma::Tactic& tactic) {
   const auto& [panels, max_tokens, row_warps, token_warps, stages, blocks_per_sm, ragged] = tactic;
   return {"kernels/gemm/mma/kernel.cu", "moiety_gemm_mma",
-          configuration("mma_plan.h",
+          configuration("plans/mma_plan.h",
                         constant(spec) + constant("mma::Tactic kTactic", panels, max_tokens, row_warps,
                                                   token_warps, stages, blocks_per_sm, ragged))};
 }
@@ -69,7 +69,7 @@ KernelSource source_of(GemmSpec spec, const simt::Tactic& tactic) {
   spec.x_storage = spec.w_storage = Storage::strided;  // one kernel serves them all
   const auto& [max_tokens, blocks_per_sm] = tactic;
   return {"kernels/gemm/simt.cu", "moiety_gemm_simt",
-          configuration("simt_plan.h",
+          configuration("plans/simt_plan.h",
                         constant(spec) + constant("simt::Tactic kTactic", max_tokens, blocks_per_sm))};
 }
 
@@ -83,18 +83,18 @@ std::string constant(const WgradSpec& spec) {
 KernelSource source_of(const WgradSpec& spec, const wgrad::WgmmaTactic& tactic) {
   const auto& [stages, cluster, slices] = tactic;
   return {"kernels/wgrad/wgmma.cu", "moiety_wgrad_wgmma",
-          configuration("wgrad_plan.h",
+          configuration("plans/wgrad_plan.h",
                         constant(spec) + constant("wgrad::WgmmaTactic kTactic", stages, cluster, slices))};
 }
 
 KernelSource source_of(const WgradSpec& spec, const wgrad::MmaTactic& tactic) {
   const auto& [stages] = tactic;
   return {"kernels/wgrad/mma.cu", "moiety_wgrad_mma",
-          configuration("wgrad_plan.h", constant(spec) + constant("wgrad::MmaTactic kTactic", stages))};
+          configuration("plans/wgrad_plan.h", constant(spec) + constant("wgrad::MmaTactic kTactic", stages))};
 }
 
 KernelSource source_of(const WgradSpec& spec, const wgrad::SimtTactic& /*tactic*/) {
-  return {"kernels/wgrad/simt.cu", "moiety_wgrad_simt", configuration("wgrad_plan.h", constant(spec))};
+  return {"kernels/wgrad/simt.cu", "moiety_wgrad_simt", configuration("plans/wgrad_plan.h", constant(spec))};
 }
 
 }  // namespace
@@ -110,7 +110,7 @@ KernelSource wgrad_source(const WgradSpec& spec, const WgradTactic& tactic) {
 KernelSource wgrad_segments_source() { return {"kernels/wgrad/segments.cu", "moiety_wgrad_segments", ""}; }
 
 KernelSource wgrad_sum_source(const WgradSpec& spec) {
-  return {"kernels/wgrad/sum.cu", "moiety_wgrad_sum", configuration("wgrad_plan.h", constant(spec))};
+  return {"kernels/wgrad/sum.cu", "moiety_wgrad_sum", configuration("plans/wgrad_plan.h", constant(spec))};
 }
 
 KernelSource route_source(int experts) {
@@ -120,7 +120,8 @@ KernelSource route_source(int experts) {
 
 KernelSource small_batch_source(GemmSpec spec) {
   spec.out_storage = Storage::strided;  // one kernel serves them all
-  return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch", configuration("gemm.h", constant(spec))};
+  return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch",
+          configuration("steps/gemm.h", constant(spec))};
 }
 
 KernelSource sort_source(const SortProblem& problem) {
@@ -132,31 +133,32 @@ KernelSource sort_source(const SortProblem& problem) {
 KernelSource spread_source(const SpreadSpec& spec) {
   const auto& [type, vectorized] = spec;
   return {"kernels/moe/spread.cu", "moiety_spread",
-          configuration("moe.h", constant("SpreadSpec kSpec", type, vectorized))};
+          configuration("steps/moe.h", constant("SpreadSpec kSpec", type, vectorized))};
 }
 
 KernelSource recode_source(const recode::Spec& spec) {
   const auto& [input, output, span, vectorized] = spec;
   return {"kernels/quant/recode.cu", "moiety_recode",
-          configuration("recode.h", constant("recode::Spec kSpec", input, output, span, vectorized))};
+          configuration("formats/recode.h", constant("recode::Spec kSpec", input, output, span, vectorized))};
 }
 
 KernelSource combine_source(const CombineSpec& spec) {
   const auto& [input, weights, output, vectorized, addend] = spec;
   return {"kernels/moe/combine.cu", "moiety_combine",
-          configuration("moe.h", constant("CombineSpec kSpec", input, weights, output, vectorized, addend))};
+          configuration("steps/moe.h",
+                        constant("CombineSpec kSpec", input, weights, output, vectorized, addend))};
 }
 
 KernelSource column_sums_source(const ColumnSumSpec& spec) {
   const auto& [input, vectorized] = spec;
   return {"kernels/moe/column_sums.cu", "moiety_column_sums",
-          configuration("sums.h", constant("ColumnSumSpec kSpec", input, vectorized))};
+          configuration("steps/sums.h", constant("ColumnSumSpec kSpec", input, vectorized))};
 }
 
 KernelSource row_sums_source(const RowSumSpec& spec) {
   const auto& [left, right, vectorized] = spec;
   return {"kernels/moe/row_sums.cu", "moiety_row_sums",
-          configuration("sums.h", constant("RowSumSpec kSpec", left, right, vectorized))};
+          configuration("steps/sums.h", constant("RowSumSpec kSpec", left, right, vectorized))};
 }
 
 KernelSource route_gradient_source() {
@@ -174,20 +176,21 @@ KernelSource convert_source() { return {"kernels/quant/convert.cu", "moiety_conv
 KernelSource swizzle_source(const swizzle::Spec& spec) {
   const auto& [inverse, columnwise, aligned] = spec;
   return {"kernels/quant/swizzle.cu", "moiety_swizzle",
-          configuration("swizzle.h", constant("swizzle::Spec kSpec", inverse, columnwise, aligned))};
+          configuration("formats/swizzle.h", constant("swizzle::Spec kSpec", inverse, columnwise, aligned))};
 }
 
 KernelSource plain_rows_source(const plain_rows::Spec& spec) {
   const auto& [input, output, columnwise, vectorized] = spec;
   return {"kernels/quant/plain_rows.cu", "moiety_plain_rows",
-          configuration("plain_rows.h",
+          configuration("formats/plain_rows.h",
                         constant("plain_rows::Spec kSpec", input, output, columnwise, vectorized))};
 }
 
 KernelSource mxfp8_source(const mxfp8::Spec& spec) {
   const auto& [input, columnwise, swizzled, vectorized] = spec;
   return {"kernels/quant/mxfp8.cu", "moiety_mxfp8",
-          configuration("mxfp8.h", constant("mxfp8::Spec kSpec", input, columnwise, swizzled, vectorized))};
+          configuration("formats/mxfp8.h",
+                        constant("mxfp8::Spec kSpec", input, columnwise, swizzled, vectorized))};
 }
 
 }  // namespace moiety::cuda
