@@ -4,7 +4,7 @@
 
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/tiles/tiling.h"
-#include "kernels/device/warp.cuh"
+#include "kernels/device/groups.cuh"
 
 namespace moiety {
 
@@ -14,8 +14,7 @@ class Schedule {
  public:
   MOIETY_DEVICE Schedule(const GemmParams& params, TileShape shape)
       : params_(params), shape_(shape), column_tiles_(ceil_div(params.columns, shape.columns)) {
-    if (params.continues)
-      rows_end_ = static_cast<i32>(lesser<i64>(greater<i64>(params.offsets[-1], 0), params.rows));
+    rows_end_ = params.grouping().start();
     fetch_next_window();
   }
 
@@ -40,20 +39,20 @@ class Schedule {
 
   // The load is in flight while the present window is used.
   MOIETY_DEVICE void fetch_next_window() {
-    const i32 group = first_group_ + kWarpSize + lane_index();
-    next_offset_ = group < params_.groups ? params_.offsets[group] : 0;
+    next_entry_ = params_.grouping().entry(first_group_ + kWarpSize + lane_index());
   }
 
   MOIETY_DEVICE void slide() {
-    // Offsets are not trusted. A running maximum clamps each into [previous end, rows].
+    const Groups groups = params_.grouping();
     const i32 rows_before = last_lane(rows_end_);
-    const auto offset = static_cast<i32>(lesser<i64>(greater<i64>(next_offset_, rows_before), params_.rows));
     first_group_ += kWarpSize;
+    const i32 group = first_group_ + lane_index();
+    const i32 reach = groups.reach(group, next_entry_, rows_before);
     fetch_next_window();
 
-    rows_end_ = running_max(offset);
-    const i32 previous_end = __shfl_up_sync(kAllLanes, rows_end_, 1);
-    rows_ = rows_end_ - (lane_index() == 0 ? rows_before : previous_end);
+    const GroupRows own = rows_of_lane(groups, group, reach, rows_before);
+    rows_end_ = own.end;
+    rows_ = own.size();
     const u32 tiles = tiles_in(rows_);
     const u32 tiles_through_lane = running_sum(tiles);
     first_tile_ =
@@ -82,7 +81,7 @@ class Schedule {
   // Of this lane's group:
   i32 rows_ = 0, rows_end_ = 0;
   u32 first_tile_ = 0;
-  i64 next_offset_;
+  i64 next_entry_;
 };
 
 }  // namespace moiety

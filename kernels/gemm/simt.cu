@@ -103,7 +103,7 @@ MOIETY_DEVICE i32 token_row_at(const GemmParams& p, const Tile& tile, int positi
 MOIETY_DEVICE void multiply_quantized_tile(Sums& sums, const GemmParams& p, const Tile& tile) {
   const int own_k = static_cast<int>(threadIdx.x) % kSide;
   const int first_position = static_cast<int>(threadIdx.x) / kSide;
-  [[maybe_unused]] const GroupStart start = p.x_scales.start_of(p.offsets, p.rows, tile.group);
+  [[maybe_unused]] const GroupStart start = p.x_scales.start_of(p.grouping(), tile.group);
   for (i32 k = own_k; k - own_k < p.k; k += kDepth) {
     Stage& stage = stages[k / kDepth % kStages];
     const Matrix codes = p.w.matrix(kSpec.codes, tile.group);

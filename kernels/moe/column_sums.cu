@@ -3,25 +3,20 @@
 #include "configuration.h"  // generated: kSpec
 #include "kernels/common/steps/sums.h"
 #include "kernels/device/elements.cuh"
-#include "kernels/device/group_end.cuh"
+#include "kernels/device/groups.cuh"
 #include "kernels/device/tasks.cuh"
 
 namespace moiety {
 
 constexpr int kLength = column_sum_strip(kSpec, ColumnSumPass::pieces) / kWarpSize;
 
-struct Rows {
-  i32 first = 0, end = 0;
-};
-
 // There are none if the number is unused.
-MOIETY_DEVICE Rows rows_of_piece(const ColumnSumParams& p, i32 piece) {
+MOIETY_DEVICE GroupRows rows_of_piece(const ColumnSumParams& p, i32 piece) {
+  const Groups groups = p.grouping();
   i32 before = 0;
   for (i32 window = 0; window < p.groups && first_piece(window, before) <= piece; window += kWarpSize) {
     const i32 group = window + lane_index();
-    const i32 end = running_max(group < p.groups ? clamped_offset(p.offsets, group, before, p.rows) : before);
-    const i32 previous_end = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 start = lane_index() == 0 ? before : previous_end;
+    const auto [start, end] = rows_of_entry(groups, group, groups.entry(group), before);
     const i32 index = piece - first_piece(group, start);
     const u32 owners = __ballot_sync(kAllLanes, index >= 0 && index < ceil_div(end - start, kPieceRows));
     if (owners != 0) {
@@ -37,9 +32,9 @@ MOIETY_DEVICE Rows rows_of_piece(const ColumnSumParams& p, i32 piece) {
 
 MOIETY_DEVICE void sum_piece(const ColumnSumParams& p, i32 piece, i32 column) {
   constexpr int kBatch = 16 / bytes_of(kSpec.input);  // rows in flight
-  const Rows rows = rows_of_piece(p, piece);
+  const GroupRows rows = rows_of_piece(p, piece);
   float sums[kLength] = {};
-  for (i32 first = rows.first; first < rows.end; first += kWarpSize) {
+  for (i32 first = rows.begin; first < rows.end; first += kWarpSize) {
     // Lane j reads what row j needs, for the warp.
     i32 own_row = -1;
     float own_scale = 0;
@@ -63,18 +58,18 @@ MOIETY_DEVICE void sum_piece(const ColumnSumParams& p, i32 piece, i32 column) {
       }
     }
   }
-  if (rows.first < rows.end && column < p.columns)
+  if (rows.begin < rows.end && column < p.columns)
     Elements<DType::fp32, kLength>::store({p.piece(piece), 0, 1}, 0, column, sums);
 }
 
 MOIETY_DEVICE void sum_group(const ColumnSumParams& p, i32 group, i32 column) {
   constexpr int kBatch = 16;  // pieces in flight
-  const i32 start = end_of_groups(p.offsets, group, p.rows);
-  const i32 pieces = ceil_div(clamped_offset(p.offsets, group, start, p.rows) - start, kPieceRows);
+  const GroupRows rows = p.grouping().after(end_of_first(p.grouping(), group), group);
+  const i32 pieces = ceil_div(rows.size(), kPieceRows);
   if (column >= p.columns) return;
   float sum = 0;
   for (i32 first = 0; first < pieces; first += kBatch) {
-    const float* const from = p.piece(first_piece(group, start) + first) + column;
+    const float* const from = p.piece(first_piece(group, rows.begin) + first) + column;
     float parts[kBatch];
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) parts[j] = first + j < pieces ? from[i64{j} * p.columns] : 0;

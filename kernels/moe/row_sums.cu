@@ -2,7 +2,7 @@
 #include "configuration.h"  // generated: kSpec
 #include "kernels/common/plans/moe_plan.h"
 #include "kernels/device/elements.cuh"
-#include "kernels/device/group_end.cuh"
+#include "kernels/device/groups.cuh"
 #include "kernels/device/tasks.cuh"
 
 namespace moiety {
@@ -25,8 +25,7 @@ MOIETY_DEVICE float dot(const RowSumParams& p, i32 left_row, i32 right_row) {
 
 template <bool kHasDot>
 MOIETY_DEVICE void finish(const RowSumParams& p, i32 task) {
-  const i32 used_rows =
-      p.row_of_slot == nullptr ? end_of_groups(p.offsets, p.slots.experts, p.slot_count()) : 0;
+  const i32 used_rows = p.row_of_slot == nullptr ? end_of_first(p.grouping(), p.slots.experts) : 0;
   if constexpr (kHasDot) {
     const i32 row = p.row_of(task, used_rows);
     const i32 right_row = p.right_row(task, row);

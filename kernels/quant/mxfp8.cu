@@ -6,8 +6,8 @@
 // not whole vectors, a thread instead takes blocks of 32 values by itself.
 #include "configuration.h"  // generated: kSpec
 #include "kernels/common/formats/mxfp8.h"
+#include "kernels/device/groups.cuh"
 #include "kernels/device/shared.cuh"
-#include "kernels/device/warp.cuh"
 #include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/grid.cuh"
 
@@ -18,13 +18,12 @@ constexpr int kRowWords = kPatch / kPerWord;
 
 // A lane takes one group of every 32.
 MOIETY_DEVICE Band find_band(const Params& p, i32 number) {
+  const Groups groups = p.grouping();
   i32 rows_before = 0;
   i32 bands_before = 0;
   for (i32 first_group = 0; first_group <= p.groups; first_group += kWarpSize) {
-    const i32 end =
-        running_max(static_cast<i32>(greater<i64>(p.end_of(first_group + lane_index()), rows_before)));
-    const i32 below = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 begin = lane_index() == 0 ? rows_before : below;
+    const i32 group = first_group + lane_index();
+    const auto [begin, end] = rows_of_entry(groups, group, groups.entry_or_rest(group), rows_before);
     const i32 bands = ceil_div(end - begin, kTileRows);
     const i32 bands_to_end = bands_before + running_sum(bands);
     if (const u32 later = __ballot_sync(kAllLanes, number < bands_to_end); later != 0) {

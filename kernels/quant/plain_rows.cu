@@ -1,20 +1,19 @@
 // Grouped rows to plain 16-bit ones. A block takes one tile after another, and a thread one patch of it. Each
 // warp finds the tile's group by itself.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/device/warp.cuh"
+#include "kernels/device/groups.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety::plain_rows {
 
 // The group that has band `number`, or an empty one. A lane takes one group of every 32.
 MOIETY_DEVICE Group group_of_band(const Params& p, i32 height, i32 number) {
+  const Groups groups = p.grouping();
   i32 rows_before = 0;
   i32 bands_before = 0;
   for (i32 first = 0; first < p.groups; first += kWarpSize) {
-    const i64 offset = first + lane_index() < p.groups ? p.offsets[first + lane_index()] : 0;
-    const i32 end = running_max(static_cast<i32>(lesser<i64>(greater<i64>(offset, rows_before), p.rows)));
-    const i32 below = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 begin = lane_index() == 0 ? rows_before : below;
+    const i32 group = first + lane_index();
+    const auto [begin, end] = rows_of_entry(groups, group, groups.entry(group), rows_before);
     const i32 bands = ceil_div(end - begin, height);
     const i32 bands_to_end = bands_before + running_sum(bands);
     if (const u32 later = __ballot_sync(kAllLanes, number < bands_to_end); later != 0) {

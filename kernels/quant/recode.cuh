@@ -4,6 +4,7 @@
 #include "configuration.h"  // generated: kSpec
 #include "kernels/device/elements.cuh"
 #include "kernels/device/fp8.cuh"
+#include "kernels/device/groups.cuh"
 #include "kernels/device/reduce.cuh"
 
 namespace moiety::recode {
@@ -12,16 +13,18 @@ using Values = float[kLength];
 
 // Like InputScales::start_of, for the group that holds `row`, and by a whole warp.
 MOIETY_DEVICE GroupStart start_of_row(const Params& p, i32 row) {
+  const Groups groups = p.grouping();
   GroupStart start{};
   for (i32 first = 0; p.x_scales.swizzled_bytes > 0 && first < p.groups; first += kWarpSize) {
     const i32 group = first + lane_index();
-    const i64 offset = group < p.groups ? p.offsets[group] : p.rows;
-    const i32 end = running_max(static_cast<i32>(lesser<i64>(greater<i64>(offset, start.row), p.rows)));
-    const i32 previous = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 rows = end > row ? 0 : end - (lane_index() == 0 ? start.row : previous);
-    start.row += last_lane(running_sum(rows));
-    start.padded_row += last_lane(running_sum<i64>(round_up(rows, scale_layout::kTileRows)));
-    if (last_lane(end) > row) break;
+    const GroupRows own = rows_of_entry(groups, group, groups.entry_or_rest(group), start.row);
+    const i32 earlier_rows = own.end <= row ? own.size() : 0;
+    start.padded_row += last_lane(running_sum<i64>(round_up(earlier_rows, scale_layout::kTileRows)));
+    // The first group that ends past the row holds it. If none does, the rows that are left over do.
+    const u32 later = __ballot_sync(kAllLanes, own.end > row);
+    if (later != 0)
+      return {__shfl_sync(kAllLanes, own.begin, __ffs(static_cast<int>(later)) - 1), start.padded_row};
+    start.row = last_lane(own.end);
   }
   return start;
 }

@@ -1,24 +1,23 @@
 // Cuts a wgrad's groups into segments, and orders them so that the blocks finish close together. One block.
 #include "kernels/common/plans/wgrad_plan.h"
 #include "kernels/common/tiles/tiling.h"
-#include "kernels/device/warp.cuh"
+#include "kernels/device/groups.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety::wgrad {
 
-extern __shared__ i32 numbers[];  // first each group's end, and then each segment's rows
+extern __shared__ i32 numbers[];  // first each group's reach, and then each segment's rows
 
 // By one warp, with a group in each lane.
 MOIETY_DEVICE void cut(const Arguments& args) {
+  const Groups groups = args.grouping();
   Counts counts{};
   i32 rows_before = 0, partials_before = 0;
   for (i32 first = 0; first < args.groups; first += kWarpSize) {
     const i32 group = first + lane_index();
-    // Offsets are not trusted. A running maximum clamps each to the previous end.
-    const i32 end = running_max(greater(group < args.groups ? numbers[group] : 0, rows_before));
-    const i32 previous_end = __shfl_up_sync(kAllLanes, end, 1);
-    const i32 start = lane_index() == 0 ? rows_before : previous_end;
-    const i32 rows = end - start;
+    const i32 reach = greater(group < args.groups ? numbers[group] : 0, rows_before);
+    const GroupRows own = rows_of_lane(groups, group, reach, rows_before);
+    const i32 rows = own.size();
     const i32 pieces =
         rows > 0 ? (rows - 1) / args.longest + 1 : int{group < args.groups && !args.accumulates};
     const i32 partials = pieces > 1 ? pieces : 0;
@@ -28,7 +27,7 @@ MOIETY_DEVICE void cut(const Arguments& args) {
     const i32 splits_end = counts.splits + running_sum(int{pieces > 1});
     for (i32 piece = 0; piece < pieces; ++piece) {
       const Run run = Run::of(rows, pieces, piece);
-      args.unordered[segments_end - pieces + piece] = {start + static_cast<i32>(run.first),
+      args.unordered[segments_end - pieces + piece] = {own.begin + static_cast<i32>(run.first),
                                                        static_cast<i32>(run.length), group,
                                                        pieces > 1 ? partials_end - pieces + piece : -1};
     }
@@ -36,7 +35,7 @@ MOIETY_DEVICE void cut(const Arguments& args) {
     counts.segments = last_lane(segments_end);
     counts.splits = last_lane(splits_end);
     partials_before = last_lane(partials_end);
-    rows_before = last_lane(end);
+    rows_before = last_lane(own.end);
   }
   if (lane_index() == 0) *args.counts = counts;
 }
@@ -44,10 +43,11 @@ MOIETY_DEVICE void cut(const Arguments& args) {
 extern "C" __global__ void __launch_bounds__(kSegmentThreads)
     moiety_wgrad_segments(const __grid_constant__ Arguments args) {
   const auto thread = static_cast<i32>(threadIdx.x);
+  const Groups groups = args.grouping();
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
   for (i32 group = thread; group < args.groups; group += kSegmentThreads)
-    numbers[group] = static_cast<i32>(lesser<i64>(greater<i64>(args.offsets[group], 0), args.rows));
+    numbers[group] = groups.reach(group, groups.entry(group), 0);
   __syncthreads();
   if (warp_index() == 0) cut(args);
   __syncthreads();

@@ -73,12 +73,13 @@ void move_scales(const swizzle::Spec& spec, const swizzle::Params& p) {
 void quantize_rows(const mxfp8::Spec& spec, const mxfp8::Params& p) {
   using namespace mxfp8;
   const auto band_of = [&](i32 number) {
-    for (i32 group = 0, begin = 0, first = 0; group <= p.groups; ++group) {
-      const auto end = static_cast<i32>(greater<i64>(p.end_of(group), begin));
+    const Groups groups = p.grouping();
+    for (i32 group = 0, before = 0, first = 0; group <= groups.count; ++group) {
+      const auto [begin, end] = groups.after(before, group, groups.entry_or_rest(group));
       if (number - first < ceil_div(end - begin, kTileRows))
         return Band::of(group, begin, end, first, number);
       first += ceil_div(end - begin, kTileRows);
-      begin = end;
+      before = end;
     }
     return Band::spare(number);
   };

@@ -18,14 +18,13 @@ struct Group {
   i32 band_rows = 0, bands = 0;
 
   // What comes before the first group.
-  static Group start_of(const GemmParams& p) {
-    return {.end = p.continues ? static_cast<i32>(std::clamp<i64>(p.offsets[-1], 0, p.rows)) : 0};
-  }
+  static Group start_of(const GemmParams& p) { return {.end = p.grouping().start()}; }
 
   void advance(const Kernel& kernel, const GemmParams& p) {
-    begin = end;
-    end = static_cast<i32>(std::clamp<i64>(p.offsets[++index], begin, p.rows));
-    const i32 rows = end - begin;
+    const GroupRows next = p.grouping().after(end, ++index);
+    begin = next.begin;
+    end = next.end;
+    const i32 rows = next.size();
     band_rows = rows == 0 ? 0 : even_share(rows, kernel.block_rows, kernel.row_granule);
     bands = rows == 0 ? 0 : ceil_div(rows, band_rows);
   }

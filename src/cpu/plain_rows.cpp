@@ -1,7 +1,5 @@
 #include "src/cpu/plain_rows.h"
 
-#include <algorithm>
-
 #include "src/cpu/dispatch.h"
 #include "src/cpu/threads.h"
 
@@ -25,8 +23,8 @@ void decode_group(bool columnwise, const Params& p, const Group& group) {
 void decode_rows(const Spec& spec, const Params& p) {
   Group group{};
   for (i32 index = 0; index < p.groups; ++index) {
-    group = {group.end, static_cast<i32>(std::clamp<i64>(p.offsets[index], group.end, p.rows)),
-             group.bands_before + ceil_div(group.end - group.begin, band_rows(spec, p.scales))};
+    const auto [begin, end] = p.grouping().after(group.end, index);
+    group = {begin, end, group.bands_before + ceil_div(group.end - group.begin, band_rows(spec, p.scales))};
     with_constant<DType::e4m3, DType::e2m1x2>(
         spec.input, [&]<DType kCodes>() { decode_group<kCodes>(spec.columnwise, p, group); });
   }

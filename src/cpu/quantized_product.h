@@ -126,7 +126,7 @@ inline void multiply_panel(const Block& block, const Span& span, i32 offset, Ran
 
 inline void multiply(const Block& block) {
   const GemmParams& p = block.params;
-  const GroupStart start = p.x_scales.start_of(p.offsets, p.rows, block.expert);
+  const GroupStart start = p.x_scales.start_of(p.grouping(), block.expert);
   dot::walk(
       block, [&](i32 row, Range slab) { pack_row(block, start, row, slab); }, multiply_panel);
 }

@@ -9,15 +9,6 @@
 namespace moiety::cpu {
 namespace {
 
-// Where each group starts, and after them where the last ends.
-using Starts = std::array<i32, kMaxExperts + 1>;
-
-void find_starts(const IndexVector& offsets, i32 groups, i32 rows, Starts& starts) {
-  starts[0] = 0;
-  for (i32 group = 0; group < groups; ++group)
-    starts[group + 1] = static_cast<i32>(std::clamp<i64>(offsets[group], starts[group], rows));
-}
-
 void sum_rows(DType type, const ColumnSumParams& p, i32 first, i32 end, float* __restrict sums) {
   std::fill_n(sums, p.columns, 0.0F);
   for (i32 row = first; row < end; ++row) {
@@ -49,21 +40,24 @@ float dot(const RowSumSpec& spec, const RowSumParams& p, i32 left_row, i32 right
 
 void sum_columns(const ColumnSumSpec& spec, const ColumnSumParams& p) {
   if (p.groups == 0 || p.columns == 0) return;
-  Starts starts;
-  find_starts(p.offsets, p.groups, p.rows, starts);
-  const auto piece_of = [&](i32 group) { return first_piece(group, starts[group]); };
+  std::array<GroupRows, kMaxExperts> groups;
+  for (i32 group = 0, before = 0; group < p.groups; before = groups[group++].end)
+    groups[group] = p.grouping().after(before, group);
+  const auto piece_of = [&](i32 group) { return first_piece(group, groups[group].begin); };
 
-  for_each_row(piece_of(p.groups), i64{lesser(kPieceRows, p.rows)} * p.columns, [&](i32 piece) {
+  const i32 numbers = first_piece(p.groups, groups[p.groups - 1].end);
+  for_each_row(numbers, i64{lesser(kPieceRows, p.rows)} * p.columns, [&](i32 piece) {
     const auto* const next = std::partition_point(
-        starts.data(), starts.data() + p.groups,
-        [&](const i32& start) { return piece_of(static_cast<i32>(&start - starts.data())) <= piece; });
-    const auto group = static_cast<i32>(next - starts.data()) - 1;
-    const i32 first = starts[group] + (piece - piece_of(group)) * kPieceRows;
-    if (first < *next) sum_rows(spec.input, p, first, lesser(first + kPieceRows, *next), p.piece(piece));
+        groups.data(), groups.data() + p.groups,
+        [&](const GroupRows& rows) { return piece_of(static_cast<i32>(&rows - groups.data())) <= piece; });
+    const auto group = static_cast<i32>(next - groups.data()) - 1;
+    const auto [begin, end] = groups[group];
+    const i32 first = begin + (piece - piece_of(group)) * kPieceRows;
+    if (first < end) sum_rows(spec.input, p, first, lesser(first + kPieceRows, end), p.piece(piece));
   });
 
   for_each_row(p.groups, p.columns, [&](i32 group) {
-    const i32 pieces = ceil_div(starts[group + 1] - starts[group], kPieceRows);
+    const i32 pieces = ceil_div(groups[group].size(), kPieceRows);
     float* const sums = p.piece(piece_of(group));
     for (i32 piece = 1; piece < pieces; ++piece) {
       const float* const part = p.piece(piece_of(group) + piece);
@@ -74,11 +68,9 @@ void sum_columns(const ColumnSumSpec& spec, const ColumnSumParams& p) {
 }
 
 void finish_row_sums(const RowSumSpec& spec, const RowSumParams& p) {
-  Starts starts;
-  const i32 groups = p.row_of_slot == nullptr ? p.slots.experts : 0;
-  find_starts(p.offsets, groups, p.slot_count(), starts);
+  const i32 used_rows = p.row_of_slot == nullptr ? p.grouping().end() : 0;
   for_each_row(p.slot_count(), i64{1} + p.part_count + p.columns, [&](i32 slot) {
-    const i32 row = p.row_of(slot, starts[groups]);
+    const i32 row = p.row_of(slot, used_rows);
     const i32 right_row = spec.has_dot() ? p.right_row(slot, row) : -1;
     p.finish(slot, row, right_row >= 0 ? dot(spec, p, slot / p.slots.top_k, right_row) : 0);
   });

@@ -95,9 +95,7 @@ class Wgrad {
 
   void run() const {
     constexpr double kTilesPerThread = 4;
-    i32 used_rows = 0;
-    for (i32 group = 0; group < p_.groups; ++group) used_rows = end_of(group, used_rows);
-    const double work = (static_cast<double>(used_rows) + p_.groups) * p_.n * p_.k;
+    const double work = (static_cast<double>(p_.grouping().end()) + p_.groups) * p_.n * p_.k;
     const int threads = threads_for(work);
     const double most_work = threads == 1 ? work : work / (kTilesPerThread * threads);
     Scratch* const scratch = memory_for<Scratch>(threads);
@@ -119,13 +117,10 @@ class Wgrad {
   }
 
  private:
-  i32 end_of(i32 group, i32 begin) const {
-    return static_cast<i32>(std::clamp<i64>(p_.offsets[group], begin, p_.rows));
-  }
-
   // The next group, in the largest tiles that take at most `most_work` products each.
   Group after(const Group& previous, double most_work) const {
-    Group group{previous.index + 1, previous.end, end_of(previous.index + 1, previous.end)};
+    const auto [begin, end] = p_.grouping().after(previous.end, previous.index + 1);
+    Group group{previous.index + 1, begin, end};
     if (group.begin == group.end && spec_.accumulate) return group;
     const i32 row_granule = 2 * kernel_.row_granule;  // as the kernels for column-major weights take them
     const double area = most_work / greater(group.end - group.begin, 1);

@@ -19,18 +19,14 @@ struct Spec {
 
 struct Params {
   Matrix x;
-  IndexVector offsets;  // each is clamped into [previous end, rows]; if its data is null, the end is `rows`
+  GroupSource offsets;  // if its data is null, all rows are one group
   Matrix values;
   u8* scales;
   i32 rows, columns, groups;
 
-  MOIETY_INLINE i64 end_of(i32 group) const {
-    return offsets.data == nullptr || group >= groups ? rows : lesser<i64>(offsets[group], rows);
-  }
+  MOIETY_INLINE Groups grouping() const { return {offsets, offsets.data == nullptr ? 0 : groups, rows}; }
   // Enough for any offsets. The rows past the last offset count as one more group, of zeros.
-  MOIETY_INLINE i32 bands() const {
-    return rows == 0 ? 0 : ceil_div(rows, kTileRows) + (offsets.data == nullptr ? 0 : groups);
-  }
+  MOIETY_INLINE i32 bands() const { return rows == 0 ? 0 : ceil_div(rows, kTileRows) + grouping().count; }
 };
 
 struct Band {

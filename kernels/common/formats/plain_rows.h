@@ -21,10 +21,12 @@ struct Params {
   // Column-wise, they are flat, with `swizzled_bytes` for their length and `block_columns` for a block's
   // rows.
   InputScales scales;
-  bool swizzled;        // of column-wise scales, which are otherwise plain and padded
-  IndexVector offsets;  // each is clamped into [previous end, rows]
-  Matrix out;           // with rows padded to kPatchColumns
+  bool swizzled;  // of column-wise scales, which are otherwise plain and padded
+  GroupSource offsets;
+  Matrix out;  // with rows padded to kPatchColumns
   i32 rows, columns, groups;
+
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
 };
 
 // A task is a patch. No block of scales is narrower or lower than that.

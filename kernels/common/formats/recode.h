@@ -20,11 +20,13 @@ struct Spec {
 struct Params {
   Matrix x;
   InputScales x_scales;  // of a 16-bit x: a static one, if present
-  IndexVector offsets;   // only for swizzled scales, as is `groups`
+  GroupSource offsets;   // only for swizzled scales, as is `groups`
   Matrix out;            // Storage::row_major, with rows padded to kLength
   Matrix out_scales;
   i32 rows, columns, groups;
   const i32* used_rows;  // if not null, at most `rows`; the rest are neither read nor written
+
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
 };
 
 constexpr int kLength = 16;  // the adjacent columns of one lane

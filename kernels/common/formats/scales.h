@@ -3,6 +3,7 @@
 
 #include "kernels/common/formats/scale_layout.h"
 #include "kernels/common/formats/weight_form.h"
+#include "kernels/common/views/groups.h"
 
 namespace moiety {
 
@@ -177,13 +178,14 @@ struct InputScales {
     return index < swizzled_bytes ? load_scale(type, values.data, index * values.column_stride) : 0;
   }
 
-  MOIETY_INLINE GroupStart start_of(const IndexVector& offsets, i32 rows, i32 group) const {
+  // It matters only to swizzled scales.
+  MOIETY_INLINE GroupStart start_of(const Groups& groups, i32 group) const {
     GroupStart start{};
     for (i32 earlier = 0; swizzled_bytes > 0 && earlier < group; ++earlier) {
-      const auto end = static_cast<i32>(lesser<i64>(greater<i64>(offsets[earlier], start.row), rows));
-      start = {end, start.padded_row + round_up(end - start.row, scale_layout::kTileRows)};
+      const GroupRows rows = groups.after(start.row, earlier);
+      start = {rows.end, start.padded_row + round_up(rows.size(), scale_layout::kTileRows)};
     }
-    return start;
+    return {groups.between(group, start.row, start.row).begin, start.padded_row};
   }
 };
 

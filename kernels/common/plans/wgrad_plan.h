@@ -37,7 +37,7 @@ struct Arguments {
   TensorMap b_map, out_map;  // of the wgmma family
   Matrix a, b;
   const i32* gather;
-  IndexVector offsets;
+  GroupSource offsets;
   Experts out;  // as the caller has it
   i32 rows, groups, m, n;
   i32 longest;  // the rows of a segment, at most
@@ -47,6 +47,8 @@ struct Arguments {
   Segment *unordered, *segments;
   Split* splits;
   float* partials;  // dense, in out's order
+
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
 };
 
 constexpr int kSegmentThreads = 1024;

@@ -49,7 +49,7 @@ struct GemmParams {
   Matrix x;
   const i32* gather;
   Experts w;
-  IndexVector offsets;  // each is clamped into [previous end, rows]
+  GroupSource offsets;
   Matrix out;
 
   Vector alpha;      // by expert; if its data is null, `host_alpha` serves all
@@ -80,7 +80,7 @@ struct GemmParams {
   WeightScales w_scales;
   InputScales x_scales;  // by row of x
 
-  // The groups go on from those of another launch: the first starts at offsets[-1], clamped into [0, rows].
+  // The groups go on from those of another launch.
   bool continues;
 
   Matrix preactivation;  // `zero_tail` covers it if it is written
@@ -93,6 +93,8 @@ struct GemmParams {
   // Read only if the spec requantizes.
   InputScales out_scale;  // a static one, if present
   Matrix out_scales;      // float32, written for each row and block
+
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows, continues}; }
 };
 
 }  // namespace moiety

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/steps/moe.h"
+#include "kernels/common/views/groups.h"
 
 namespace moiety {
 
@@ -34,12 +35,13 @@ struct ColumnSumParams {
   Matrix y;
   const i32* gather;       // may be null
   const float* row_scale;  // likewise
-  IndexVector offsets;     // each is clamped into [previous end, rows]
-  Matrix out;              // [groups, columns]
+  GroupSource offsets;
+  Matrix out;  // [groups, columns]
   DType output;
   i32 rows, groups, columns;  // any may be 0
   float* scratch;             // of column_sum_scratch_floats, 16-byte aligned
 
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
   MOIETY_INLINE float* piece(i32 number) const { return scratch + i64{number} * columns; }
 };
 
@@ -81,7 +83,7 @@ struct RowSumParams {
   Slots slots;
   // If this is null the sums are by row, and a row past the last offset counts as none.
   const i32* row_of_slot;
-  IndexVector offsets;
+  GroupSource offsets;
   Matrix out;
   DType output;
 
@@ -91,6 +93,7 @@ struct RowSumParams {
   i32 columns;
 
   MOIETY_INLINE i32 slot_count() const { return slots.tokens * slots.top_k; }
+  MOIETY_INLINE Groups grouping() const { return {offsets, slots.experts, slot_count()}; }  // only by row
 
   // Negative if there is none. `used_rows` matters only by row.
   MOIETY_INLINE i32 row_of(i32 slot, i32 used_rows) const {

@@ -1,7 +1,7 @@
 // The gradient of a grouped GEMM's weights: out[e] = dy[rows of e].T @ x[rows of e], summed in FP32.
 #pragma once
 
-#include "kernels/common/views/operands.h"
+#include "kernels/common/views/groups.h"
 
 namespace moiety {
 
@@ -22,10 +22,12 @@ struct WgradSpec {
 struct WgradParams {
   Matrix dy, x;  // [rows, n] and [rows, k]
   const i32* gather;
-  IndexVector offsets;     // each is clamped into [previous end, rows]
+  GroupSource offsets;
   Experts out;             // [groups, n, k]
   i32 rows, groups, n, k;  // any may be 0
   void* scratch;           // of WgradStep::scratch_bytes, aligned as a workspace is
+
+  MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
 };
 
 }  // namespace moiety

@@ -30,7 +30,7 @@ class InputGate {
 
   MOIETY_DEVICE void wait_for(const Tile& tile) {
     if (open_) return;
-    const i64 rows = p_.offsets[tile.group] - (tile.group > 0 ? p_.offsets[tile.group - 1] : 0);
+    const i64 rows = p_.grouping().trusted_size(tile.group);
     open_ = __any_sync(kAllLanes, ptx::load_and_acquire(p_.progress + tile.group) != rows * p_.k);
     if (open_) ptx::wait_for_previous_kernel();
     ptx::fence_async_proxy_global();

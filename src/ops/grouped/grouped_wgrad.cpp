@@ -36,7 +36,7 @@ void GroupedWgrad::run(const Operands& operands, const moiety_launch& launch) co
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   const Groups groups{operands.offsets, problem_.groups, operands.rows};
   const std::vector<i64> ends =
-      check_offsets(backend(), problem_.device, groups.offsets, groups.count, groups.rows, launch.stream);
+      check_offsets(backend(), problem_.device, groups.source, groups.count, groups.rows, launch.stream);
   dy_.check("dy_scale", operands.dy, ends);
   x_.check("x_scale", operands.x, ends);
   if (groups.count == 0 || problem_.n == 0 || problem_.k == 0) return;
@@ -45,7 +45,7 @@ void GroupedWgrad::run(const Operands& operands, const moiety_launch& launch) co
   if (upload_ != nullptr) out.table = upload(operands.out.table, workspace, launch.stream);
   wgrad_->run({.dy = dy_.of(operands.dy, groups, dy_room_.in(workspace), launch.stream),
                .x = x_.of(operands.x, groups, x_room_.in(workspace), launch.stream),
-               .offsets = groups.offsets,
+               .offsets = groups.source,
                .out = out,
                .rows = groups.rows,
                .groups = groups.count,

@@ -30,7 +30,7 @@ Matrix PlainOperand::of(const ScaledRows& rows, const Groups& groups, std::byte*
   if (!needed_) return rows.values;
   const Matrix out{room, stride(), 1};
   step_->run(
-      {rows.values, rows.scales, rows.swizzled, groups.offsets, out, groups.rows, columns_, groups.count},
+      {rows.values, rows.scales, rows.swizzled, groups.source, out, groups.rows, columns_, groups.count},
       stream);
   return out;
 }

@@ -26,11 +26,6 @@ struct ScaledRows {
   bool swizzled;  // of column-wise scales
 };
 
-struct Groups {
-  IndexVector offsets;
-  i32 count, rows;
-};
-
 class PlainOperand {
  public:
   PlainOperand(Device device, RowsForm given, i32 columns);
