@@ -5,8 +5,11 @@
 #include <map>
 #include <span>
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
+#include "src/plan/families/small_batch.h"
+#include "src/plan/planner.h"
 #include "src/plan/profiles.h"
+#include "src/plan/wgrad.h"
 #include "src/support/error.h"
 
 namespace moiety::tools {
@@ -74,19 +77,18 @@ constexpr auto kVariants = std::to_array<Variant>({
      aligned(up(fp16, Activation::situ, GateLayout::interleaved32, fp32), Storage::row_major)},
 });
 
-// Warpgroups that trade registers wait for ever unless they start with these.
-int required_registers(const Tactic& tactic) {
-  const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
-  return kernel != nullptr && kernel->moves_registers() ? kernel->even_registers() : 0;
+template <class Tactic>
+Job job_of(std::string name, const Tactic& tactic, const DeviceProfile& device) {
+  return {std::move(name), device.target(), tactic.kernel->source(), tactic.registers};
 }
 
-std::vector<Tactic> tactics_of(const GemmSpec& spec, const DeviceProfile& device) {
-  return list_tactics({.spec = spec, .rows = 4096, .groups = 8, .n = 2048, .k = 1024}, device);
+std::vector<GemmTactic> tactics_of(const GemmSpec& spec, const DeviceProfile& device) {
+  return list_tactics(GemmProblem{.spec = spec, .rows = 4096, .groups = 8, .n = 2048, .k = 1024}, device);
 }
 
 void add_gemms(std::vector<Job>& jobs, const Card& card, std::map<std::string, size_t>& turn_of_family) {
   const DeviceProfile& device = named_profile(card.profile);
-  const std::vector<Tactic> listed =
+  const std::vector<GemmTactic> listed =
       tactics_of(aligned({.input = fp16, .output = fp16}, Storage::row_major), device);
   for (size_t index = 0; index < listed.size(); ++index) {
     if (listed[index].refused()) continue;
@@ -94,12 +96,14 @@ void add_gemms(std::vector<Job>& jobs, const Card& card, std::map<std::string, s
     for (int count = 0; count < card.variants; ++count) {
       auto [name, spec] = kVariants[turn_of_family[report.family]++ % kVariants.size()];
       if (tactics_of(spec, device)[index].refused()) spec.input = fp16;
-      if (report.family == "simt" && spec.output == fp32) spec.input = fp32;  // no other family takes it
-      const Tactic tactic = tactics_of(spec, device)[index];
+      if (GemmSpec wide = spec; spec.output == fp32) {  // few families take it
+        wide.input = fp32;
+        if (!tactics_of(wide, device)[index].refused()) spec = wide;
+      }
+      const GemmTactic tactic = tactics_of(spec, device)[index];
       if (tactic.refused())
         fail(MOIETY_FAILED, report.name, " refuses '", name, "': it ", tactic.report.refused);
-      jobs.push_back({concat(report.name, ", ", name), device.target(), cuda::gemm_source(spec, tactic),
-                      required_registers(tactic)});
+      jobs.push_back(job_of(concat(report.name, ", ", name), tactic, device));
     }
   }
 }
@@ -112,9 +116,8 @@ void add_small_batch(std::vector<Job>& jobs, const DeviceProfile& device, size_t
   constexpr auto kDown = std::to_array<GemmSpec>(
       {{.input = fp16, .output = fp32, .bias = fp16}, {.input = bf16, .output = bf16}});
   if (!device.has_async_copy()) return;
-  jobs.push_back({"small_batch, up", device.target(), cuda::small_batch_source(kUp[turn % kUp.size()])});
-  jobs.push_back(
-      {"small_batch, down", device.target(), cuda::small_batch_source(kDown[turn % kDown.size()])});
+  jobs.push_back({"small_batch, up", device.target(), small_batch_source(kUp[turn % kUp.size()])});
+  jobs.push_back({"small_batch, down", device.target(), small_batch_source(kDown[turn % kDown.size()])});
 }
 
 constexpr GemmSpec keeping(GemmSpec spec) {
@@ -144,20 +147,16 @@ void add_training(std::vector<Job>& jobs, const DeviceProfile& device, size_t tu
   });
   for (size_t index = 0; index < tactics_of(variants[0].spec, device).size(); ++index) {
     const auto& [name, spec] = variants[(turn + index + 1) % variants.size()];
-    if (const Tactic tactic = tactics_of(spec, device)[index]; !tactic.refused())
-      jobs.push_back({concat(tactic.report.name, ", ", name), device.target(),
-                      cuda::gemm_source(spec, tactic), required_registers(tactic)});
+    if (const GemmTactic tactic = tactics_of(spec, device)[index]; !tactic.refused())
+      jobs.push_back(job_of(concat(tactic.report.name, ", ", name), tactic, device));
   }
 
   const auto specs = std::to_array<WgradSpec>(
       {{type, type, Gathered::x}, {fp16, fp32, Gathered::neither, true}, {type, type, Gathered::dy}});
-  for (size_t index = 0; index < (device.has_wgmma() ? specs.size() : 1); ++index) {
+  for (size_t index = 0; index < (device.target().is_specific() ? specs.size() : 1); ++index) {
     const WgradSpec& spec = specs[(turn + index) % specs.size()];
-    for (const WgradTactic& tactic : list_wgrad_tactics({spec, 4096, 8, 2048, 1024}, device)) {
-      const int registers = tactic.report.family == "wgmma" ? 65536 / tactic.threads / 8 * 8 : 0;
-      if (tactic.report.refused.empty())
-        jobs.push_back(
-            {"wgrad, " + tactic.report.name, device.target(), cuda::wgrad_source(spec, tactic), registers});
+    for (const WgradTactic& tactic : list_tactics(WgradProblem{spec, 4096, 8, 2048, 1024}, device)) {
+      if (!tactic.refused()) jobs.push_back(job_of("wgrad, " + tactic.report.name, tactic, device));
     }
   }
   jobs.push_back({"wgrad, segments", device.target(), cuda::wgrad_segments_source()});
@@ -237,10 +236,10 @@ void add_quantized_gemms(std::vector<Job>& jobs, const DeviceProfile& device, st
       if (spec.input == bf16 && !device.has_bf16_mma()) spec.input = fp16;
       spec.requantizes = spec.form.is_fp8();
       if (tactics_of(spec, device)[index].refused()) spec.requantizes = false;
-      const Tactic tactic = tactics_of(spec, device)[index];
+      const GemmTactic tactic = tactics_of(spec, device)[index];
       if (tactic.refused()) continue;
-      jobs.push_back({concat(tactic.report.name, ", ", format.name, ", ", variant.name), device.target(),
-                      cuda::gemm_source(spec, tactic), required_registers(tactic)});
+      jobs.push_back(
+          job_of(concat(tactic.report.name, ", ", format.name, ", ", variant.name), tactic, device));
       ++turn;
       break;
     }
@@ -254,12 +253,10 @@ void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
     for (const Variant& variant : std::span(kVariants).first(3)) {
       const GemmSpec spec = format.in(variant.spec);
       const std::string name = concat(", ", format.name, ", ", variant.name);
-      jobs.push_back({"small_batch" + name, device.target(), cuda::small_batch_source(spec)});
-      for (const Tactic& tactic : tactics_of(spec, device)) {
-        const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
-        if (kernel != nullptr && kernel->scales_sums)
-          jobs.push_back({tactic.report.name + name, device.target(), cuda::gemm_source(spec, tactic),
-                          required_registers(tactic)});
+      jobs.push_back({"small_batch" + name, device.target(), small_batch_source(spec)});
+      for (const GemmTactic& tactic : tactics_of(spec, device)) {
+        if (!tactic.refused() && tactic.registers > 0 && tactic.report.blocks_per_sm > 1)
+          jobs.push_back(job_of(tactic.report.name + name, tactic, device));
       }
     }
   }
@@ -272,14 +269,14 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
 
   const Format plain{"plain", turn % 2 == 0 ? e2m1x2 : fp32, turn % 4 < 2 ? int4x2 : e4m3};
   const GemmSpec general = plain.in(kVariants[turn % kVariants.size()].spec);
-  jobs.push_back(
-      {"simt, plain codes", device.target(), cuda::gemm_source(general, tactics_of(general, device).back())});
+  const GemmTactic last = tactics_of(general, device).back();
+  jobs.push_back(job_of(last.report.family + ", plain codes", last, device));
   for (const Format& format :
        {kPackedFormats[turn % kPackedFormats.size()], kFp8Formats[turn % kFp8Formats.size()]}) {
     GemmSpec spec = format.in(kVariants[(turn + int{format.form.is_fp8()}) % 3].spec);
     spec.input = format.form.is_fp8() ? bf16 : spec.input, spec.x_scales = ScaleSpan::none;
     if (device.has_async_copy())
-      jobs.push_back({concat("small_batch, ", format.name), device.target(), cuda::small_batch_source(spec)});
+      jobs.push_back({concat("small_batch, ", format.name), device.target(), small_batch_source(spec)});
   }
   constexpr auto kRecodings = std::to_array<recode::Spec>({{bf16, e4m3, ScaleSpan::block, true},
                                                            {fp16, e4m3, ScaleSpan::row, false},

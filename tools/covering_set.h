@@ -11,7 +11,7 @@ namespace moiety::tools {
 struct Job {
   std::string name;
   Target target;
-  cuda::KernelSource source;
+  KernelSource source;
   int registers = 0;  // that it must be given; 0 for any number
 };
 

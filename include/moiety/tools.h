@@ -41,7 +41,8 @@ MOIETY_API moiety_status moiety_model_plan(const moiety_model* model, const char
 /* ---- Reports ---- */
 
 /* [{"name", "architecture" (90 for compute capability 9.0), "target", "sms", "shared_per_block",
- *   "shared_per_sm", "l2_bytes", "clock_hz", "memory_bytes_per_second", "mma_macs_per_cycle"}, ...] */
+ *   "shared_per_sm", "l2_bytes", "clock_hz", "memory_bytes_per_second", "mma_macs_per_cycle",
+ *   "l2_bytes_per_cycle"}, ...] */
 MOIETY_API moiety_status moiety_profiles(const char** json);
 
 /* What is missing is reported, and is no failure. Each "error" is null if there is none.

@@ -1,6 +1,7 @@
-/* Moiety's autotuner: chooses each GEMM's tactic on a GPU by measuring, and keeps the winners in a file.
+/* Moiety's autotuner: chooses the tactics of GEMMs and wgrads on a GPU by measuring, and keeps the winners in
+ * a file.
  *
- * Planning a GEMM with no tactic named takes the process's known winner for it. Without one, it measures if
+ * Planning one with no tactic named takes the process's known winner for it. Without one, it measures if
  * the innermost open scope says so, and otherwise asks the cost model. Scopes and winners belong to the
  * process: every thread sees them, whichever thread made them. A plan that exists keeps its tactics.
  *
@@ -24,6 +25,7 @@ MOIETY_API moiety_status moiety_tuning_begin(const char* path, int32_t measure, 
 /* What the scope has measured so far, as JSON. The scope owns it, until the next report. NULL on failure.
  *
  *   {"problems": [{"key": "device=NVIDIA_H100 ... rows=48", "device": "NVIDIA H100",
+ *                  "operation": "gemm" or "wgrad",
  *                  "rows": 48, "groups": 8, "n": 512, "k": 256, "default": "a", "winner": "b",
  *                  "tactics": [{"name": "a", "microseconds": 12.5, "launches": 15},
  *                              {"name": "b", "microseconds": 11.25, "launches": 15},

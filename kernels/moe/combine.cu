@@ -1,6 +1,6 @@
 // The weighted sum of each token's rows, in slot order. A warp takes one segment of one token's columns.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/cache.cuh"

@@ -1,7 +1,7 @@
 // The router's backward pass. A warp takes a token, and each lane up to two of its choices.
 #include "kernels/common/steps/route_gradient.h"
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/device/reduce.cuh"
 #include "kernels/device/tasks.cuh"
 

@@ -1,6 +1,6 @@
 // Finishes each slot's sum. A thread takes a slot, or a warp does if there is a dot product to add.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/device/elements.cuh"
 #include "kernels/device/groups.cuh"
 #include "kernels/device/tasks.cuh"

@@ -6,7 +6,7 @@
 // writes each run's histogram and a second adds those up. No block ever waits for another.
 #pragma once
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/common/tiles/tiling.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/moe/prefetch_slot.cuh"

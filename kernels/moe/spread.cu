@@ -1,7 +1,7 @@
 // Copies each token to the rows of its slots, bit for bit. A warp takes one slot, and zeroes the row of the
 // same number if no slot has it.
 #include "configuration.h"  // generated: kSpec
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"
 

@@ -1,6 +1,6 @@
 // Copies its own argument to device memory. One block.
 #include "configuration.h"  // generated: kWords
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety {

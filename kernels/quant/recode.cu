@@ -1,4 +1,4 @@
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "kernels/ptx/grid.cuh"
 #include "kernels/quant/recode.cuh"
 

@@ -1,8 +1,8 @@
 // Cuts a wgrad's groups into segments, and orders them so that the blocks finish close together. One block.
-#include "kernels/common/plans/wgrad_plan.h"
 #include "kernels/common/tiles/tiling.h"
 #include "kernels/device/groups.cuh"
 #include "kernels/ptx/grid.cuh"
+#include "kernels/wgrad/plan.h"
 
 namespace moiety::wgrad {
 

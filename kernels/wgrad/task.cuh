@@ -2,10 +2,10 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec, and for a family kTactic
-#include "kernels/common/plans/wgrad_plan.h"
 #include "kernels/common/tiles/banks.h"
 #include "kernels/device/warp.cuh"
 #include "kernels/ptx/grid.cuh"
+#include "kernels/wgrad/plan.h"
 
 namespace moiety::wgrad {
 

@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "kernels/common/formats/dequantize.h"
-#include "kernels/common/plans/small_batch_plan.h"
+#include "kernels/common/steps/epilogue.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
 #include "kernels/common/steps/route.h"
 #include "kernels/common/steps/route_gradient.h"
+#include "kernels/common/steps/small_batch.h"
 #include "src/plan/problem.h"
 
 namespace moiety {
@@ -20,7 +21,7 @@ namespace moiety {
 using Stream = void*;
 
 struct StepReport {
-  std::string family;  // "wgmma", "mma", "simt" or "cpu"
+  std::string family;  // of a GPU's kernels, or "cpu"
   std::string tactic;  // empty for a step that has only one way
   int shared_bytes = 0;
   std::vector<TacticReport> tactics;  // every alternative, the chosen one included

@@ -5,10 +5,13 @@
 #include <mutex>
 #include <vector>
 
+#include "src/cuda/embedded.h"
 #include "src/cuda/formats.h"
+#include "src/cuda/gpu_bench.h"
 #include "src/cuda/steps.h"
+#include "src/plan/families/small_batch.h"
 #include "src/plan/planner.h"
-#include "src/plan/small_batch.h"
+#include "src/tune/tuner.h"
 
 namespace moiety::cuda {
 namespace {
@@ -20,10 +23,12 @@ class CudaBackend final : public Backend {
   std::string name() const override { return device_.profile().name; }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const override {
-    return make_gemm(device_, problem, tactic);
+    const auto [name, chooser] = settle(problem, tactic);
+    return make_gemm(device_, problem, name, chooser);
   }
   std::unique_ptr<WgradStep> wgrad(const WgradProblem& problem, std::string_view tactic) const override {
-    return make_wgrad(device_, problem, tactic);
+    const auto [name, chooser] = settle(problem, tactic);
+    return make_wgrad(device_, problem, name, chooser);
   }
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override {
     return make_route(device_, problem);
@@ -94,6 +99,14 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  // With no tactic named the tuner is asked first, and may measure.
+  std::pair<std::string, Chooser> settle(const tune::Problem& problem, std::string_view tactic) const {
+    if (!tactic.empty()) return {std::string(tactic), Chooser::caller};
+    const std::string winner = tune::tuner().tactic_for(
+        problem, {device_.profile(), embedded_digest(), [&] { return make_gpu_bench(device_); }});
+    return {winner, winner.empty() ? Chooser::cost_model : Chooser::tuner};
+  }
+
   Device device_;
   CudaFormats formats_{device_};
 };

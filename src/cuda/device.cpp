@@ -38,7 +38,8 @@ DeviceProfile real_profile(CUdevice device) {
           .clock_hz = 1e3 * attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE),
           .memory_bytes_per_second =
               transfers_per_second * attribute(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) / 8,
-          .mma_macs_per_cycle = mma_rate(architecture, name.data())};
+          .mma_macs_per_cycle = mma_rate(architecture, name.data()),
+          .l2_bytes_per_cycle = l2_rate(architecture)};
 }
 
 // Never destroyed: the driver holds on to its images, and other threads may still be running at exit.
@@ -75,6 +76,10 @@ Device::Scope::Scope(const Device& device) {
   CUdevice current = 0;
   pushed_ = driver().cuCtxGetDevice(&current) != CUDA_SUCCESS || current != device.device_;
   if (pushed_) check(driver().cuCtxPushCurrent(device.primary_context_), "switch to the tensors' GPU");
+}
+
+Device::Scope::Scope(CUcontext context) : pushed_(true) {
+  check(driver().cuCtxPushCurrent(context), "switch to the stream's context");
 }
 
 Device::Scope::~Scope() {
@@ -114,6 +119,35 @@ Kernel::Kernel(const Device& device, const KernelSource& source, SharedNeed shar
       entry_(source.entry),
       shared_(shared),
       image_(kernel_store().request(source, device.profile().target())) {}
+
+// Only the primary context's answer is kept. Any other may be destroyed, and its handle given to another.
+bool Kernel::fits(const LaunchShape& shape, Stream stream) const {
+  if (shape.cluster == 1) return true;
+  CUcontext context = nullptr;
+  // If the driver does not name the context, the launch is left to say what is wrong.
+  if (driver().cuStreamGetCtx(static_cast<CUstream>(stream), &context) != CUDA_SUCCESS) return true;
+  if (context != device_.primary_context()) return shape.cluster <= largest_cluster(shape, context);
+  if (largest_in_primary_ == 0) largest_in_primary_ = largest_cluster(shape, context);
+  return shape.cluster <= largest_in_primary_;
+}
+
+int Kernel::largest_cluster(const LaunchShape& shape, CUcontext context) const {
+  constexpr unsigned kLargestPortableCluster = 8;
+  const Device::Scope scope(context);
+  const RelaxedCapture relaxed;
+  CUfunction function = nullptr;
+  check(driver().cuKernelGetFunction(&function, kernel_), "load a kernel");
+  const CUlaunchConfig config{.gridDimX = kLargestPortableCluster,
+                              .gridDimY = 1,
+                              .gridDimZ = 1,
+                              .blockDimX = static_cast<unsigned>(shape.threads),
+                              .blockDimY = 1,
+                              .blockDimZ = 1,
+                              .sharedMemBytes = static_cast<unsigned>(shape.shared_bytes)};
+  int largest = 0;
+  check(driver().cuOccupancyMaxPotentialClusterSize(&largest, function, &config), "ask which clusters fit");
+  return std::max(largest, 1);
+}
 
 void Kernel::launch(const LaunchShape& shape, const void* argument, Stream stream) const {
   std::array<CUlaunchAttribute, 2> attributes{};

@@ -1,6 +1,7 @@
 // One GPU: its profile, its loaded kernels, and launching them.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <string>
@@ -32,11 +33,13 @@ class Device {
   explicit Device(int index);
 
   const DeviceProfile& profile() const { return profile_; }
+  CUcontext primary_context() const { return primary_context_; }
 
   // Makes the device current for this thread, unless it already is, and restores the previous one.
   class Scope {
    public:
     explicit Scope(const Device& device);
+    explicit Scope(CUcontext context);
     ~Scope();
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -69,13 +72,19 @@ class Kernel {
   void load() { kernel_ = device_.load(image_.get(), entry_, shared_); }
   // The device must be current.
   void launch(const LaunchShape& shape, const void* argument, Stream stream) const;
+  // Whether the driver has room for one of the launch's clusters among the SMs that the stream may use. A
+  // green context, or a client of MPS, has only some of a card's. The device must be current.
+  bool fits(const LaunchShape& shape, Stream stream) const;
 
  private:
+  int largest_cluster(const LaunchShape& shape, CUcontext context) const;
+
   const Device& device_;
   std::string entry_;
   SharedNeed shared_;
   FutureImage image_;
   CUkernel kernel_ = nullptr;
+  mutable std::atomic<int> largest_in_primary_ = 0;  // 0 until the driver is asked
 };
 
 }  // namespace moiety::cuda

@@ -28,12 +28,14 @@ struct Driver {
   MOIETY_IMPORT(cuLibraryGetKernel);
   MOIETY_IMPORT(cuKernelGetFunction);
   MOIETY_IMPORT(cuKernelSetAttribute);
+  MOIETY_IMPORT(cuOccupancyMaxPotentialClusterSize);
   MOIETY_IMPORT(cuLaunchKernelEx);
   MOIETY_IMPORT(cuTensorMapEncodeTiled);
   MOIETY_IMPORT(cuMemAlloc);
   MOIETY_IMPORT(cuMemFree);
   MOIETY_IMPORT(cuMemcpyHtoDAsync);
   MOIETY_IMPORT(cuMemcpyDtoHAsync);
+  MOIETY_IMPORT(cuStreamGetCtx);
   MOIETY_IMPORT(cuStreamIsCapturing);
   MOIETY_IMPORT(cuStreamSynchronize);
 };

@@ -1,5 +1,4 @@
-// A kernel is one file of kernels/ and the constants that it is compiled with. Token counts are never among
-// them.
+// The kernels that belong to no family, and run on any card.
 #pragma once
 
 #include <string>
@@ -9,23 +8,15 @@
 #include "kernels/common/formats/swizzle.h"
 #include "kernels/common/steps/moe.h"
 #include "kernels/common/steps/sums.h"
-#include "src/plan/tactic.h"
-#include "src/plan/wgrad.h"
+#include "src/plan/device.h"
+#include "src/plan/problem.h"
+#include "src/plan/source.h"
 
 namespace moiety::cuda {
 
-struct KernelSource {
-  std::string path;
-  std::string entry;
-  std::string configuration;  // the text of "configuration.h"
-};
-
-KernelSource gemm_source(const GemmSpec& spec, const Tactic& tactic);
-KernelSource wgrad_source(const WgradSpec& spec, const WgradTactic& tactic);
 KernelSource wgrad_segments_source();
 KernelSource wgrad_sum_source(const WgradSpec& spec);
 KernelSource route_source(int experts);
-KernelSource small_batch_source(GemmSpec spec);
 KernelSource sort_source(const SortProblem& problem = {});
 KernelSource spread_source(const SpreadSpec& spec);
 KernelSource recode_source(const recode::Spec& spec);

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "src/cuda/plain_step.h"
 #include "src/cuda/steps.h"
 

@@ -8,11 +8,14 @@
 
 namespace moiety::cuda {
 
-// With an empty `tactic` the tuner is asked first, and may measure.
-std::unique_ptr<GemmStep> make_gemm(const Device& device, const GemmProblem& problem,
-                                    std::string_view tactic);
+// Who chose a tactic. A caller gets exactly the one that it names.
+enum class Chooser : u8 { cost_model, tuner, caller };
+
+// `tactic` is empty if the cost model is to choose.
+std::unique_ptr<GemmStep> make_gemm(const Device& device, const GemmProblem& problem, std::string_view tactic,
+                                    Chooser chooser);
 std::unique_ptr<WgradStep> make_wgrad(const Device& device, const WgradProblem& problem,
-                                      std::string_view tactic);
+                                      std::string_view tactic, Chooser chooser);
 std::unique_ptr<Step<RouteParams>> make_route(const Device& device, const RouteProblem& problem);
 std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem);

@@ -4,9 +4,13 @@
 #include <map>
 #include <thread>
 
+#include "kernels/common/steps/moe_launch.h"
 #include "src/cuda/backend.h"
 #include "src/cuda/device.h"
 #include "src/cuda/embedded.h"
+#include "src/plan/families/small_batch.h"
+#include "src/plan/planner.h"
+#include "src/support/folder_lock.h"
 
 namespace moiety::cuda {
 namespace {
@@ -32,8 +36,8 @@ class Collector final : public ops::ProfileBackend {
     GemmProblem variant = problem;
     for (const bool batch_invariant : {false, true}) {
       variant.batch_invariant = batch_invariant;
-      for (const Tactic& tactic : list_tactics(variant, profile())) {
-        if (!tactic.refused()) want(gemm_source(problem.spec, tactic));
+      for (const GemmTactic& tactic : list_tactics(variant, profile())) {
+        if (!tactic.refused()) want(tactic.kernel->source());
       }
     }
     return ProfileBackend::gemm(problem, name);
@@ -124,6 +128,7 @@ void warm(const DeviceProfile& profile, int driver_major, const Warming& warming
   for (const bool may_requantize : {true, false}) warming.plan(Collector(profile, wanted, may_requantize));
   entries_so_far(warming.bundle_path);  // a file of another kind is refused before the work, not after
   std::vector<BundleEntry> entries = compile_all(wanted, profile.target(), driver_major, warming);
+  const FolderLock lock(warming.bundle_path);  // another process may be adding to the same bundle
   for (BundleEntry& earlier : entries_so_far(warming.bundle_path)) {
     if (!earlier.stale() && !wanted.contains(earlier.kernel)) entries.push_back(std::move(earlier));
   }

@@ -1,21 +1,20 @@
 #include <optional>
 
-#include "src/backend/reports.h"
+#include "src/cuda/chosen_kernel.h"
 #include "src/cuda/steps.h"
-#include "src/cuda/tensor_maps.h"
 
 namespace moiety::cuda {
 namespace {
 
 class Wgrad final : public WgradStep {
  public:
-  Wgrad(const Device& device, const WgradProblem& problem, std::string_view tactic)
+  Wgrad(const Device& device, const WgradProblem& problem, std::string_view tactic, Chooser chooser)
       : device_(device),
         plan_(problem, device.profile(), tactic),
         scratch_(plan_.scratch()),
         // Plans share a loaded kernel, so it is allowed what any of them needs.
         segments_(device, wgrad_segments_source(), {device.profile().shared_limit(1)}),
-        main_(device, wgrad_source(problem.spec, plan_.tactic()), {plan_.tactic().report.shared_bytes}) {
+        main_(device, plan_.choice(), chooser) {
     if (plan_.may_split(problem.rows)) sum_.emplace(device, wgrad_sum_source(problem.spec));
   }
 
@@ -24,21 +23,25 @@ class Wgrad final : public WgradStep {
     main_.load();
     if (sum_) sum_->load();
   }
-  StepReport report() const override { return report_of(plan_); }
+  StepReport report() const override { return main_.report(BlocksOf{plan_}); }
   size_t scratch_bytes() const override { return scratch_.bytes; }
 
   void run(const WgradParams& params, Stream stream) const override {
     if (params.groups == 0 || params.n == 0 || params.k == 0) return;
     const Device::Scope scope(device_);
-    wgrad::Arguments arguments = arguments_of(params);
-    if (const auto* kernel = std::get_if<wgrad::WgmmaTactic>(&plan_.tactic().kernel))
-      add_tensor_maps(arguments, plan_.problem().spec, *kernel);
+    const wgrad::Arguments arguments = arguments_of(params);
     segments_.launch(plan_.segments_shape(), &arguments, stream);
-    main_.launch(plan_.main_shape(), &arguments, stream);
+    main_.launch(arguments, BlocksOf{plan_}, stream);
     if (sum_ && plan_.may_split(params.rows)) sum_->launch(plan_.sum_shape(), &arguments, stream);
   }
 
  private:
+  struct BlocksOf {
+    const WgradPlan& plan;
+
+    i64 operator()(const WgradTactic& tactic) const { return plan.main_blocks(tactic); }
+  };
+
   wgrad::Arguments arguments_of(const WgradParams& p) const {
     const WgradSpec& spec = plan_.problem().spec;
     const bool swaps = wgrad::swaps(spec);
@@ -66,15 +69,16 @@ class Wgrad final : public WgradStep {
   const Device& device_;
   WgradPlan plan_;
   WgradScratch scratch_;
-  Kernel segments_, main_;
+  Kernel segments_;
+  ChosenKernel<WgradTactic> main_;
   std::optional<Kernel> sum_;
 };
 
 }  // namespace
 
 std::unique_ptr<WgradStep> make_wgrad(const Device& device, const WgradProblem& problem,
-                                      std::string_view tactic) {
-  return std::make_unique<Wgrad>(device, problem, tactic);
+                                      std::string_view tactic, Chooser chooser) {
+  return std::make_unique<Wgrad>(device, problem, tactic, chooser);
 }
 
 }  // namespace moiety::cuda

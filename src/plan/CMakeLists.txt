@@ -1,1 +1,3 @@
-target_sources(moiety_core PRIVATE cost.cpp launch.cpp planner.cpp profiles.cpp refusals.cpp small_batch.cpp tactic.cpp wgrad.cpp)
+file(GLOB_RECURSE families CONFIGURE_DEPENDS families/*.cpp)
+target_sources(moiety_core PRIVATE cost.cpp launch.cpp planner.cpp profiles.cpp refusals.cpp source.cpp wgrad.cpp
+                                   ${families})

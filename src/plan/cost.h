@@ -1,7 +1,7 @@
 // A model of the hardware that ranks tactics without running them.
 #pragma once
 
-#include "src/plan/tactic.h"
+#include "src/plan/family.h"
 
 namespace moiety {
 
@@ -10,6 +10,9 @@ struct Estimate {
   double waves;  // tiles for each resident cluster
 };
 
-Estimate estimate(const GemmProblem& problem, const Tactic& tactic, const DeviceProfile& device);
+Estimate estimate(const GemmProblem& problem, const GemmTactic& tactic, const DeviceProfile& device);
+// `longest` is the most rows in a segment.
+Estimate estimate(const WgradProblem& problem, const WgradTactic& tactic, i32 longest,
+                  const DeviceProfile& device);
 
 }  // namespace moiety

@@ -11,14 +11,19 @@ struct Target {
   int architecture;
   bool portable = false;  // PTX, which the driver finishes, instead of machine code
 
-  // As the compiler spells it. Only the "a" target has wgmma.
+  // Whether it is an "a" target, with instructions that no other architecture has, older or newer.
+  bool is_specific() const { return architecture == 90; }
+  // As the compiler spells it.
   std::string name() const {
-    return (portable ? "compute_" : "sm_") + std::to_string(architecture) + (architecture == 90 ? "a" : "");
+    return (portable ? "compute_" : "sm_") + std::to_string(architecture) + (is_specific() ? "a" : "");
   }
 };
 
 // The narrowest operands that they take.
 enum class TensorCores : unsigned char { none, half, fp8 };
+
+// What an SM can take from L2 in a cycle, if L2 keeps up.
+constexpr int kSmPortBytes = 64;
 
 struct DeviceProfile {
   std::string name;
@@ -28,8 +33,9 @@ struct DeviceProfile {
   int l2_bytes;
   double clock_hz;
   double memory_bytes_per_second;
-  int mma_macs_per_cycle;  // of one SM: mma.sync on dense 16-bit inputs, summed in FP32
-  bool emulated = false;   // a newer card stands in for this architecture
+  int mma_macs_per_cycle;                 // of one SM: mma.sync on dense 16-bit inputs, summed in FP32
+  int l2_bytes_per_cycle = kSmPortBytes;  // into each SM, when all of them read
+  bool emulated = false;                  // a newer card stands in for this architecture
 
   Target target() const { return {architecture, emulated}; }
 
@@ -40,9 +46,12 @@ struct DeviceProfile {
   TensorCores tensor_cores() const {
     return has_fp8() ? TensorCores::fp8 : has_mma() ? TensorCores::half : TensorCores::none;
   }
-  // Features do not accumulate: the generations after Hopper have no wgmma.
-  bool has_wgmma() const { return architecture == 90; }
+  // On 9.x and 10.x, mma.sync widens FP8 and multiplies it at the 16-bit rate.
+  bool has_fast_fp8_mma() const { return has_fp8() && architecture / 10 != 9 && architecture / 10 != 10; }
   bool has_dependent_launch() const { return architecture >= 90 && !emulated; }
+
+  // Of one SM's CUDA cores, in FP32.
+  int core_macs_per_cycle() const { return architecture <= 80 ? 64 : 128; }
 
   // What the driver keeps for itself in each block's shared memory.
   int reserved_shared() const { return architecture >= 80 ? 1024 : 0; }

@@ -1,7 +1,7 @@
 // The grids of the kernels around a layer's GEMMs.
 #pragma once
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "src/plan/device.h"
 #include "src/plan/problem.h"
 

@@ -1,39 +1,71 @@
 #include "src/plan/planner.h"
 
-#include <algorithm>
-#include <utility>
-
 #include "src/plan/cost.h"
-#include "src/plan/named.h"
 
 namespace moiety {
 namespace {
 
-const Tactic& fastest(const std::vector<Tactic>& tactics) {
-  return *std::ranges::min_element(tactics, {}, [](const Tactic& tactic) {
-    return std::pair(tactic.refused(), tactic.report.estimated_seconds);
+// Any one tactic adds in the same order for every batch. But the choice varies with the batch, so it must
+// stay among tactics that add alike. Which tactics can run does not depend on the batch.
+void keep_one_order(std::vector<GemmTactic>& tactics, std::string_view name) {
+  const auto model = std::ranges::find_if(tactics, [&](const GemmTactic& tactic) {
+    return !tactic.refused() && (name.empty() || tactic.report.name == name);
+  });
+  if (model == tactics.end()) return;
+  for (GemmTactic& tactic : tactics) {
+    if (tactic.refused() ||
+        (tactic.report.family == model->report.family && tactic.k_parts == model->k_parts))
+      continue;
+    tactic.report.refused = concat("adds in another order than ", model->report.name,
+                                   ", so a batch-invariant call takes it only by name");
+  }
+}
+
+bool uses_tensor_cores(const GemmTactic& tactic) {
+  return std::ranges::any_of(families(), [&](const Family& family) {
+    return family.uses_tensor_cores && family.name == tactic.report.family;
   });
 }
 
 }  // namespace
 
-bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
-  return std::ranges::any_of(list_tactics(problem, device), [&](const Tactic& tactic) {
-    return !tactic.refused() && !std::holds_alternative<simt::Tactic>(tactic.kernel) &&
-           (name.empty() || tactic.report.name == name);
-  });
+std::vector<GemmTactic> list_tactics(const GemmProblem& problem, const DeviceProfile& device,
+                                     std::string_view name) {
+  // Clusters that split K cannot draw tiles, and how many are resident depends on how a card's SMs are
+  // grouped. So each tile gets its own, and the GPU deals them out.
+  constexpr int kLongestGrid = 1 << 16;
+  std::vector<GemmTactic> tactics = tactics_of_families(&Family::gemm_tactics, problem, device);
+  if (problem.batch_invariant) keep_one_order(tactics, name);
+  for (GemmTactic& tactic : tactics) {
+    tactic.resident_blocks = resident_blocks(tactic.report, problem.max_sms, device);
+    tactic.most_blocks =
+        tactic.k_parts > 1 && !is_capped(problem.max_sms, device) ? kLongestGrid : tactic.resident_blocks;
+    if (!tactic.refused()) tactic.report.estimated_seconds = estimate(problem, tactic, device).seconds;
+  }
+  return tactics;
 }
 
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
-  const std::vector<Tactic> tactics = list_tactics(problem, device);
-  const Tactic& tactic = named_tactic(tactics, name.empty() ? fastest(tactics).report.name : name);
-  // With one wave there is nothing to share out. The simt family, and clusters that split K, always take
-  // turns.
-  const bool draws = !std::holds_alternative<simt::Tactic>(tactic.kernel) && tactic.k_parts == 1;
-  const bool wants_counter = draws && estimate(problem, tactic, device).waves > 1;
-  GemmChoice choice{tactic, wants_counter, {}};
-  for (const Tactic& alternative : tactics) choice.alternatives.push_back(alternative.report);
+  const auto can_replace = [&](const GemmTactic& planned, const GemmTactic& other) {
+    return !problem.spec.gradient.sums_rows || other.row_sum_parts == planned.row_sum_parts;
+  };
+  GemmChoice choice{choose_among(list_tactics(problem, device, name), name, can_replace)};
+  // With one wave there is nothing to share out.
+  choice.wants_tile_counter = choice.tactic.draws_tiles && estimate(problem, choice.tactic, device).waves > 1;
   return choice;
+}
+
+bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& device, std::string_view name) {
+  return std::ranges::any_of(list_tactics(problem, device, name), [&](const GemmTactic& tactic) {
+    return !tactic.refused() && uses_tensor_cores(tactic) && (name.empty() || tactic.report.name == name);
+  });
+}
+
+int grid_blocks(const GemmTactic& tactic, i32 rows, i32 groups, i32 columns) {
+  const i64 most_row_tiles = i64{std::min(groups, rows)} + rows / tactic.tile.max_rows;
+  const i64 most_tiles = most_row_tiles * ceil_div(columns, tactic.tile.columns);
+  return static_cast<int>(std::clamp<i64>(most_tiles, 1, tactic.most_blocks / tactic.cluster)) *
+         tactic.cluster;
 }
 
 }  // namespace moiety

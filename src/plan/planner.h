@@ -4,20 +4,27 @@
 #include <string_view>
 #include <vector>
 
-#include "src/plan/tactic.h"
+#include "src/plan/choice.h"
 
 namespace moiety {
 
-struct GemmChoice {
-  Tactic tactic;
+struct GemmChoice : Choice<GemmTactic> {
   bool wants_tile_counter;
-  std::vector<TacticReport> alternatives;
 };
+
+// Every tactic, fitted to this problem and device, and priced. Those that cannot run say why. A
+// batch-invariant problem keeps the tactics that give the same bits as the one that is named, or else as the
+// first.
+std::vector<GemmTactic> list_tactics(const GemmProblem& problem, const DeviceProfile& device,
+                                     std::string_view name = {});
 
 // An empty `name` takes the tactic that the cost model expects to be fastest.
 GemmChoice choose_tactic(const GemmProblem& problem, const DeviceProfile& device, std::string_view name);
 
 // Whether a tactic of a tensor-core family can run it: the one that is named, or any.
 bool has_tensor_cores_for(const GemmProblem& problem, const DeviceProfile& device, std::string_view name);
+
+// How many blocks to launch: the most that it may, unless there cannot be that many tiles.
+int grid_blocks(const GemmTactic& tactic, i32 rows, i32 groups, i32 columns);
 
 }  // namespace moiety

@@ -43,10 +43,10 @@ const DeviceProfile& find_profile(const char* argument, std::string_view name, c
 // docs/gpus.md names the sources.
 std::span<const DeviceProfile> named_profiles() {
   static const auto profiles = std::to_array<DeviceProfile>({
-      // name, architecture, SMs, shared memory of a block and of an SM, L2, clock, memory, mma rate
-      {"V100", 70, 80, 96 * kKiB, 96 * kKiB, 6 * kMiB, 1.53e9, 900e9, 512},
+      // name, architecture, SMs, shared memory of a block and of an SM, L2, clock, memory, mma rate, L2 rate
+      {"V100", 70, 80, 96 * kKiB, 96 * kKiB, 6 * kMiB, 1.53e9, 900e9, 512, 26},
       {"T4", 75, 40, 64 * kKiB, 64 * kKiB, 4 * kMiB, 1.59e9, 320e9, 512},
-      {"A100", 80, 108, 163 * kKiB, 164 * kKiB, 40 * kMiB, 1.41e9, 2039e9, 1024},
+      {"A100", 80, 108, 163 * kKiB, 164 * kKiB, 40 * kMiB, 1.41e9, 2039e9, 1024, 47},
       {"A10", 86, 72, 99 * kKiB, 100 * kKiB, 6 * kMiB, 1.695e9, 600e9, 512},
       {"RTX 3090", 86, 82, 99 * kKiB, 100 * kKiB, 6 * kMiB, 1.695e9, 936e9, 256},
       {"L4", 89, 58, 99 * kKiB, 100 * kKiB, 48 * kMiB, 2.04e9, 300e9, 512},
@@ -75,6 +75,11 @@ int mma_rate(int architecture, std::string_view name) {
   return only_in_data_centres ? 1024 : 256;
 }
 
+int l2_rate(int architecture) {
+  const auto card = std::ranges::find(named_profiles(), architecture, &DeviceProfile::architecture);
+  return card != named_profiles().end() ? card->l2_bytes_per_cycle : kSmPortBytes;
+}
+
 DeviceProfile emulate(const DeviceProfile& real, std::string_view name) {
   const DeviceProfile& older = find_profile("MOIETY_EMULATE", name);
   const auto refuse = [&](const auto&... reason) {
@@ -83,7 +88,8 @@ DeviceProfile emulate(const DeviceProfile& real, std::string_view name) {
   };
   if (older.architecture > real.architecture)
     refuse("has a newer architecture, SM", older.architecture, ", than the GPU's SM", real.architecture);
-  if (older.has_wgmma() && !real.has_wgmma()) refuse("has wgmma");
+  if (older.target().is_specific() && older.architecture != real.architecture)
+    refuse("has instructions that only SM", older.architecture, " runs");
   if (older.shared_per_block > real.shared_per_block)
     refuse("gives a block ", older.shared_per_block, " bytes of shared memory");
 
@@ -106,7 +112,8 @@ std::string profile_json(const DeviceProfile& profile) {
                        {"l2_bytes", concat(profile.l2_bytes)},
                        {"clock_hz", concat(profile.clock_hz)},
                        {"memory_bytes_per_second", concat(profile.memory_bytes_per_second)},
-                       {"mma_macs_per_cycle", concat(profile.mma_macs_per_cycle)}});
+                       {"mma_macs_per_cycle", concat(profile.mma_macs_per_cycle)},
+                       {"l2_bytes_per_cycle", concat(profile.l2_bytes_per_cycle)}});
 }
 
 }  // namespace moiety

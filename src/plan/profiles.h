@@ -16,6 +16,8 @@ const DeviceProfile& named_profile(std::string_view name);
 
 // DeviceProfile::mma_macs_per_cycle, which the driver does not tell, for a card of any name.
 int mma_rate(int architecture, std::string_view name);
+// Likewise for DeviceProfile::l2_bytes_per_cycle.
+int l2_rate(int architecture);
 
 // `real`, held to the instructions and shared memory of the card named. MOIETY_BAD_VALUE if it cannot do
 // that.

@@ -1,20 +1,20 @@
-// Why a family of kernels cannot run a problem on a card. Each reason completes "it ...", and is empty if it
-// can.
+// The reasons for refusing a problem that several families share. Each completes "it ...", and is empty if it
+// does not apply.
 #pragma once
 
 #include <string>
 
-#include "src/plan/tactic.h"
+#include "src/plan/device.h"
+#include "src/plan/problem.h"
 
 namespace moiety {
 
-std::string why_not(const wgmma::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device);
-std::string why_not(const mma::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device);
-std::string why_not(const simt::Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device);
+constexpr const char* kCannotRequantize = "cannot quantize its output; naming it adds a pass that does";
 
-// The parts that the wgrad and the small-batch kernel share.
-std::string why_no_wgmma(const DeviceProfile& device);
-std::string why_no_mma(DType input, const DeviceProfile& device);
+// What a family needs of its operands if it copies them by vectors into the tiles of operand_tile.h.
+std::string why_not_tensor_cores(const GemmProblem& problem, const DeviceProfile& device);
+std::string why_not_tensor_cores(const WgradSpec& spec);
+
 std::string why_not_arranged(const GemmProblem& problem);
 
 // A tile's gates, and its ups, must start on a multiple of `rows`.

@@ -2,24 +2,14 @@
 #pragma once
 
 #include <string_view>
-#include <variant>
 #include <vector>
 
-#include "kernels/common/plans/wgrad_plan.h"
-#include "src/plan/launch.h"
+#include "src/plan/choice.h"
 
 namespace moiety {
 
-struct WgradTactic {
-  std::variant<wgrad::WgmmaTactic, wgrad::MmaTactic, wgrad::SimtTactic> kernel;
-  TacticReport report;
-  int threads, cluster;
-  i64 tiles;     // of one group, each for a whole cluster
-  int clusters;  // that can be resident
-};
-
-// Every tactic, the fastest first. Those that cannot run say why.
-std::vector<WgradTactic> list_wgrad_tactics(const WgradProblem& problem, const DeviceProfile& device);
+// Every tactic, fitted to this problem and device, and priced. Those that cannot run say why.
+std::vector<WgradTactic> list_tactics(const WgradProblem& problem, const DeviceProfile& device);
 
 // Where each array of wgrad::Arguments starts in the scratch memory. The counts are at 0.
 struct WgradScratch {
@@ -32,8 +22,7 @@ class WgradPlan {
   WgradPlan(const WgradProblem& problem, const DeviceProfile& device, std::string_view name);
 
   const WgradProblem& problem() const { return problem_; }
-  const WgradTactic& tactic() const { return tactic_; }
-  const std::vector<TacticReport>& alternatives() const { return alternatives_; }
+  const Choice<WgradTactic>& choice() const { return choice_; }
 
   // The most rows in a segment, when a call has `rows` in all.
   i32 longest_segment(i32 rows) const;
@@ -41,15 +30,15 @@ class WgradPlan {
   WgradScratch scratch() const;
 
   LaunchShape segments_shape() const;
-  LaunchShape main_shape() const;
+  // Any tactic can work on the segments that were cut for the chosen one.
+  i64 main_blocks(const WgradTactic& tactic) const;
   LaunchShape sum_shape() const;
 
  private:
   i32 most_partials() const;
 
   WgradProblem problem_;
-  WgradTactic tactic_;
-  std::vector<TacticReport> alternatives_;
+  Choice<WgradTactic> choice_;
   int most_blocks_;  // of the launch that sums
 };
 

@@ -1,4 +1,2 @@
-target_sources(moiety_core PRIVATE file.cpp key.cpp measure.cpp numbers.cpp tuner.cpp workload.cpp)
-if(MOIETY_CUDA)
-  target_sources(moiety_core PRIVATE gpu_bench.cpp gpu_queue.cpp)
-endif()
+target_sources(moiety_core PRIVATE file.cpp gemm_workload.cpp key.cpp measure.cpp numbers.cpp operands.cpp problem.cpp
+                                   tuner.cpp wgrad_workload.cpp)

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "src/plan/problem.h"
+#include "src/tune/problem.h"
 
 namespace moiety::tune {
 
@@ -16,7 +16,7 @@ class Bench {
   virtual ~Bench() = default;
 
   // Makes the operands of the problem that the other calls are about. It is not empty.
-  virtual void set_up(const GemmProblem& problem) = 0;
+  virtual void set_up(const Problem& problem) = 0;
   // Returns at once, so that tactics compile side by side.
   virtual void start_compiling(const std::string& tactic) = 0;
   // Runs the tactic for the first time, and returns part of its output: the same part for every tactic, with

@@ -56,6 +56,21 @@ std::string words_for(const GemmSpec& spec) {
                                     " requantizes=", describe(requantizes)));
 }
 
+std::string words_for(const GemmProblem& problem) {
+  const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem;
+  return concat("max_sms=", max_sms, batch_invariant ? " batch_invariant=true " : " ", words_for(spec));
+}
+
+std::string words_for(const WgradProblem& problem) {
+  constexpr auto kGathered = std::to_array<std::string_view>({"neither", "dy", "x"});
+  const auto& [spec, rows, groups, n, k, max_sms] = problem;
+  const auto& [input, output, gathered, accumulate, dy, x, out] = spec;
+  return concat("max_sms=", max_sms, " operation=wgrad input=", describe(input), " output=", describe(output),
+                " gathered=", kGathered.at(static_cast<size_t>(gathered)),
+                " accumulate=", describe(accumulate), " dy=", word_for(dy), " x=", word_for(x),
+                " out=", word_for(out));
+}
+
 }  // namespace
 
 i32 bucket_of(i32 rows) {
@@ -64,12 +79,11 @@ i32 bucket_of(i32 rows) {
   return static_cast<i32>(std::min<i64>(rows <= between ? between : power, kMaxExtent));
 }
 
-std::string key_of(const GemmProblem& problem, const DeviceProfile& device, std::string_view sources) {
-  const auto& [spec, rows, groups, n, k, max_sms, batch_invariant] = problem;
+std::string key_of(const Problem& problem, const DeviceProfile& device, std::string_view sources) {
+  const auto [rows, groups, n, k] = extents_of(problem);
   return concat("device=", one_word(device.name), " architecture=", device.architecture, " sms=", device.sms,
-                " max_sms=", max_sms, batch_invariant ? " batch_invariant=true " : " ", words_for(spec),
-                " groups=", groups, " n=", n, " k=", k, " rows=", bucket_of(rows),
-                " sources=", sources.substr(0, kDigestDigits));
+                " ", std::visit([](const auto& p) { return words_for(p); }, problem), " groups=", groups,
+                " n=", n, " k=", k, " rows=", bucket_of(rows), " sources=", sources.substr(0, kDigestDigits));
 }
 
 std::string_view without_sources(std::string_view key) { return key.substr(0, key.rfind('=') + 1); }

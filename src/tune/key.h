@@ -4,8 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "src/plan/device.h"
-#include "src/plan/problem.h"
+#include "src/tune/problem.h"
 
 namespace moiety::tune {
 
@@ -13,7 +12,7 @@ namespace moiety::tune {
 i32 bucket_of(i32 rows);
 
 // Words of the form name=value. `sources` is the digest of the kernels' text.
-std::string key_of(const GemmProblem& problem, const DeviceProfile& device, std::string_view sources);
+std::string key_of(const Problem& problem, const DeviceProfile& device, std::string_view sources);
 
 // The start of a key, which it shares with the same problem's key in every other release.
 std::string_view without_sources(std::string_view key);

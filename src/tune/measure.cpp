@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "src/plan/planner.h"
+#include "src/plan/choice.h"
 #include "src/support/json.h"
 #include "src/support/log.h"
 
@@ -25,10 +25,15 @@ constexpr int kFewestRounds = 5;
 
 double total(const std::vector<double>& values) { return std::reduce(values.begin(), values.end()); }
 
-// Tactics add in different orders, so a sum may round to the neighbouring number. With quantized weights the
-// families also multiply differently, and an activation can magnify that several times.
+// Tactics add in different orders, so a sum may round to the neighbouring number.
+double rounding_of(DType output) { return output == DType::bf16 ? 0x1p-6 : 0x1p-9; }
+
+double tolerance_for(const WgradSpec& spec) { return rounding_of(spec.output); }
+
+// With quantized weights the families also multiply differently, and an activation can magnify that several
+// times.
 double tolerance_for(const GemmSpec& spec) {
-  double tolerance = spec.output == DType::bf16 ? 0x1p-6 : 0x1p-9;
+  double tolerance = rounding_of(spec.output);
   // Only the tensor cores may round each weight to 16 bits.
   if (spec.form.scales != DType::none) tolerance += spec.input == DType::bf16 ? 0x1p-4 : 0x1p-7;
   // Their FP8 sums keep about 14 bits: over a block, or over the whole of K.
@@ -94,9 +99,11 @@ class Contest {
     if (!std::ranges::all_of(expected, [](float value) { return std::isfinite(value); })) {
       fail(MOIETY_FAILED, "the default tactic, ", default_->tactic, ", left output that is not finite");
     }
+    const double tolerance =
+        std::visit([](const auto& problem) { return tolerance_for(problem.spec); }, result_.problem);
     for_each_running([&](const Trial& trial) {
       if (&trial == default_) return;
-      require_match(bench_.sample_output(trial.tactic), expected, tolerance_for(result_.problem.spec));
+      require_match(bench_.sample_output(trial.tactic), expected, tolerance);
     });
   }
 
@@ -137,9 +144,10 @@ std::string trial_json(const Trial& trial) {
 }
 
 std::string measurement_json(const Measurement& measurement) {
-  const GemmProblem& problem = measurement.problem;
+  const Extents problem = extents_of(measurement.problem);
   return json::object({{"key", json::string(measurement.key)},
                        {"device", json::string(measurement.device)},
+                       {"operation", json::string(operation_of(measurement.problem))},
                        {"rows", std::to_string(problem.rows)},
                        {"groups", std::to_string(problem.groups)},
                        {"n", std::to_string(problem.n)},
@@ -157,14 +165,15 @@ double Trial::median() const {
   return std::midpoint(sorted[(sorted.size() - 1) / 2], sorted[sorted.size() / 2]);
 }
 
-Measurement measure(const std::string& key, const GemmProblem& problem, const DeviceProfile& device,
+Measurement measure(const std::string& key, const Problem& problem, const DeviceProfile& device,
                     Bench& bench) {
-  const Tactic chosen = choose_tactic(problem, device, {}).tactic;
-  const double limit = kHopelessEstimate * chosen.report.estimated_seconds;
-  Measurement result{key, device.name, problem, chosen.report.name};
-  for (const Tactic& tactic : list_tactics(problem, device)) {
-    Trial trial{.tactic = tactic.report.name, .skipped = tactic.report.refused};
-    if (tactic.report.estimated_seconds > limit) {
+  const std::vector<TacticReport> tactics = tactics_of(problem, device);
+  const TacticReport& chosen = *std::ranges::min_element(tactics, {}, rank_of);
+  const double limit = kHopelessEstimate * chosen.estimated_seconds;
+  Measurement result{key, device.name, problem, chosen.name};
+  for (const TacticReport& tactic : tactics) {
+    Trial trial{.tactic = tactic.name, .skipped = tactic.refused};
+    if (tactic.estimated_seconds > limit) {
       trial.skipped = concat("is expected to take over ", kHopelessEstimate, " times as long as the default");
     }
     result.trials.push_back(std::move(trial));

@@ -20,13 +20,13 @@ struct Trial {
 
 struct Measurement {
   std::string key, device;
-  GemmProblem problem;
+  Problem problem;
   std::string default_tactic, winner;
   std::vector<Trial> trials;
 };
 
 // A tactic that fails costs a warning. Throws if the default does, since then nothing can be checked.
-Measurement measure(const std::string& key, const GemmProblem& problem, const DeviceProfile& device,
+Measurement measure(const std::string& key, const Problem& problem, const DeviceProfile& device,
                     Bench& bench);
 
 // As moiety_tuning_report describes it.

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "src/plan/planner.h"
 #include "src/support/environment.h"
 #include "src/support/files.h"
 #include "src/support/log.h"
@@ -25,9 +24,9 @@ FileContents read_and_warn(const fs::path& path, bool measures) {
 }
 
 // Empty if it can run.
-std::string why_not(const std::string& name, const GemmProblem& problem, const DeviceProfile& device) {
-  for (const Tactic& tactic : list_tactics(problem, device)) {
-    if (tactic.report.name == name) return tactic.report.refused;
+std::string why_not(const std::string& name, const Problem& problem, const DeviceProfile& device) {
+  for (const TacticReport& tactic : tactics_of(problem, device)) {
+    if (tactic.name == name) return tactic.refused;
   }
   return "is unknown";
 }
@@ -69,11 +68,10 @@ void Tuner::forget() {
 }
 
 // A new winner needs no new generation: any plan of this one that wanted it would have measured it.
-std::string Tuner::tactic_for(const GemmProblem& problem, const Gpu& gpu) {
-  if (problem.rows == 0 || problem.groups == 0 || problem.n == 0 || problem.k == 0) return {};
+std::string Tuner::tactic_for(const Problem& problem, const Gpu& gpu) {
   std::unique_lock lock(mutex_);
   if (known_.empty() && !measuring()) return {};
-  if (problem.spec.codes != DType::none && !has_tensor_cores_for(problem, gpu.device, {})) return {};
+  if (!is_worth_tuning(problem, gpu.device)) return {};
   const std::string key = key_of(problem, gpu.device, gpu.sources);
   if (!measuring()) return look_up(key, problem, gpu.device);
 
@@ -96,7 +94,7 @@ std::string Tuner::tactic_for(const GemmProblem& problem, const Gpu& gpu) {
   return tactic;
 }
 
-std::string Tuner::look_up(const std::string& key, const GemmProblem& problem, const DeviceProfile& device) {
+std::string Tuner::look_up(const std::string& key, const Problem& problem, const DeviceProfile& device) {
   const auto found = known_.find(key);
   if (found == known_.end()) {
     if (!measuring()) warn_if_stale(key);
@@ -120,10 +118,11 @@ void Tuner::warn_if_stale(const std::string& key) {
        " was measured with another release's kernels, so default tactics are used. Tune again.");
 }
 
-const Measurement* Tuner::try_measuring(OpenScope& scope, const std::string& key, GemmProblem problem,
+const Measurement* Tuner::try_measuring(OpenScope& scope, const std::string& key, Problem problem,
                                         const Gpu& gpu) {
   if (scope.failed.contains(key)) return nullptr;
-  problem.rows = bucket_of(problem.rows);  // so that it does not matter which call came first
+  problem = with_rows(
+      problem, bucket_of(extents_of(problem).rows));  // so that it does not matter which call came first
   std::unique_ptr<Bench>& bench = scope.benches[&gpu.device];
   try {
     if (bench == nullptr) bench = gpu.make_bench();
@@ -131,7 +130,8 @@ const Measurement* Tuner::try_measuring(OpenScope& scope, const std::string& key
   } catch (const std::exception& error) {
     bench = nullptr;  // if memory is short, the caller needs it more
     scope.failed.insert(key);
-    warn("the GEMM with ", problem.rows, " rows, n=", problem.n, " and k=", problem.k,
+    const auto [rows, groups, n, k] = extents_of(problem);
+    warn("the ", operation_of(problem), " with ", rows, " rows, n=", n, " and k=", k,
          " could not be tuned, so it takes the default tactic: ", headline(error.what()));
     debug("tuning failed for ", key, ": ", error.what());
     return nullptr;

@@ -38,7 +38,7 @@ class Tuner {
   void forget();
 
   // A tactic that can run the problem, or an empty name to leave the choice to the cost model.
-  std::string tactic_for(const GemmProblem& problem, const Gpu& gpu);
+  std::string tactic_for(const Problem& problem, const Gpu& gpu);
 
  private:
   struct Known {
@@ -47,9 +47,9 @@ class Tuner {
   };
 
   bool measuring() const { return !scopes_.empty() && scopes_.back().measures; }
-  std::string look_up(const std::string& key, const GemmProblem& problem, const DeviceProfile& device);
+  std::string look_up(const std::string& key, const Problem& problem, const DeviceProfile& device);
   void warn_if_stale(const std::string& key);
-  static const Measurement* try_measuring(OpenScope& scope, const std::string& key, GemmProblem problem,
+  static const Measurement* try_measuring(OpenScope& scope, const std::string& key, Problem problem,
                                           const Gpu& gpu);
   static void save(OpenScope& scope, const std::string& key, const std::string& tactic);
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "moiety/moiety.hpp"
-#include "tests/driver/mock.h"
+#include "tests/driver/on_mock.h"
 
 namespace moiety::driver_test {
 
@@ -69,12 +69,6 @@ class Calls {
   std::deque<QuantizedWeights> quantized_;
   std::deque<MoE> layers_;
   moiety_weights w1_, w2_;
-};
-
-// Points Moiety at the mock NVRTC, and keeps it from any cache, bundle or tuning file.
-class OnMock : public ::testing::Test {
- protected:
-  static void SetUpTestSuite();
 };
 
 }  // namespace moiety::driver_test

@@ -15,7 +15,7 @@ namespace moiety::mock {
 struct Launch {
   std::string entry;
   const std::string* image;
-  unsigned blocks, threads, shared_bytes;
+  unsigned blocks, threads, shared_bytes, cluster;
 
   bool operator==(const Launch&) const = default;
 };
@@ -24,6 +24,7 @@ struct Launch {
 struct Stream {
   std::vector<Launch> launches;
   bool capturing = false;
+  void* green_context = nullptr;  // without one, it belongs to the GPU's primary context
 };
 
 // What is held on one GPU.
@@ -35,7 +36,10 @@ struct Holdings {
 };
 
 // Returns the new GPU's index. Moiety has loaded nothing on it yet.
-int add_gpu(const DeviceProfile& card);
+// Under MPS a process may have too few of its SMs for the largest clusters.
+int add_gpu(const DeviceProfile& card, int largest_cluster = 8);
+// A part of a GPU's SMs.
+void* add_green_context(int gpu, int largest_cluster);
 Holdings holdings(int gpu);
 
 // This thread's calls to the driver since it last asked, by name.

@@ -18,6 +18,7 @@
 struct CUctx_st {
   CUdevice index;
   moiety::DeviceProfile card;
+  int largest_cluster;
   moiety::mock::Holdings held;
 };
 
@@ -39,7 +40,7 @@ namespace {
 
 struct Machine {
   std::mutex mutex;
-  std::deque<CUctx_st> gpus;
+  std::deque<CUctx_st> gpus, green_contexts;
   std::deque<CUlib_st> libraries;
   std::map<CUdeviceptr, std::pair<CUcontext, size_t>> allocations;
 } machine;  // NOLINT(bugprone-throwing-static-initialization): a test may end so
@@ -87,6 +88,18 @@ bool is_capturing(CUstream stream) {
   return stream != nullptr && reinterpret_cast<Stream*>(stream)->capturing;
 }
 
+CUctx_st& context_of(CUstream stream) {
+  void* const green = stream != nullptr ? reinterpret_cast<Stream*>(stream)->green_context : nullptr;
+  return green != nullptr ? *static_cast<CUcontext>(green) : current();
+}
+
+unsigned cluster_of(const CUlaunchConfig& config) {
+  const std::span attributes(config.attrs, config.numAttrs);
+  const auto found =
+      std::ranges::find(attributes, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, &CUlaunchAttribute::id);
+  return found != attributes.end() ? found->value.clusterDim.x : 1;
+}
+
 int attribute_of(const DeviceProfile& card, CUdevice_attribute attribute) {
   constexpr int kBusBits = 4000;
   switch (attribute) {
@@ -106,15 +119,15 @@ int attribute_of(const DeviceProfile& card, CUdevice_attribute attribute) {
 
 void check_launch(const CUlaunchConfig& config, const CUkern_st& kernel) {
   const CUctx_st& gpu = current();
-  require(kernel.library->context == &gpu, "the kernel was loaded for another GPU");
+  require(kernel.library->context->index == gpu.index, "the kernel was loaded for another GPU");
   require(config.gridDimX >= 1 && config.gridDimX <= INT32_MAX, "the grid is out of range");
   require(config.blockDimX >= 1 && config.blockDimX <= 1024, "the block is out of range");
   require(config.sharedMemBytes <= kernel.most_shared_bytes, "the shared memory was not reserved");
-  for (const CUlaunchAttribute& attribute : std::span(config.attrs, config.numAttrs)) {
-    require(gpu.card.architecture >= 90, "clusters and dependent launch need compute capability 9.0");
-    if (attribute.id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
-      require(config.gridDimX % attribute.value.clusterDim.x == 0, "the grid is no multiple of the cluster");
-  }
+  require(config.numAttrs == 0 || gpu.card.architecture >= 90,
+          "clusters and dependent launch need compute capability 9.0");
+  require(config.gridDimX % cluster_of(config) == 0, "the grid is no multiple of the cluster");
+  require(std::cmp_less_equal(cluster_of(config), context_of(config.hStream).largest_cluster),
+          "the context has no room for the cluster");
 }
 
 bool is_aligned(const void* address, size_t bytes) {
@@ -130,9 +143,16 @@ void require_allocated(CUdeviceptr address, size_t bytes) {
 
 }  // namespace
 
-int add_gpu(const DeviceProfile& card) {
+int add_gpu(const DeviceProfile& card, int largest_cluster) {
   const std::scoped_lock lock(machine.mutex);
-  return machine.gpus.emplace_back(CUctx_st{static_cast<CUdevice>(machine.gpus.size()), card}).index;
+  return machine.gpus
+      .emplace_back(CUctx_st{static_cast<CUdevice>(machine.gpus.size()), card, largest_cluster})
+      .index;
+}
+
+void* add_green_context(int gpu, int largest_cluster) {
+  const std::scoped_lock lock(machine.mutex);
+  return &machine.green_contexts.emplace_back(CUctx_st{gpu, machine.gpus.at(gpu).card, largest_cluster});
 }
 
 Holdings holdings(int gpu) {
@@ -180,6 +200,18 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, this_thread.capture_mode);
   return CUDA_SUCCESS;
 }
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+  *context = &context_of(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  delete reinterpret_cast<Stream*>(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent /*event*/) { return CUDA_SUCCESS; }
 
 CUresult cuMemFree(CUdeviceptr address) {
   const std::scoped_lock lock(machine.mutex);
@@ -247,6 +279,14 @@ CUresult cuKernelSetAttribute(CUfunction_attribute attribute, int value, CUkerne
   });
 }
 
+CUresult cuOccupancyMaxPotentialClusterSize(int* largest, CUfunction function, const CUlaunchConfig* config) {
+  return call(__func__, [&] {
+    require(current().card.architecture >= 90, "clusters need compute capability 9.0");
+    check_launch(*config, *reinterpret_cast<CUkernel>(function));
+    *largest = context_of(config->hStream).largest_cluster;
+  });
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** /*arguments*/, void**) {
   return call(__func__, [&] {
     const CUkern_st& kernel = *reinterpret_cast<CUkernel>(function);
@@ -254,7 +294,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     if (config->hStream == nullptr) return;
     reinterpret_cast<Stream*>(config->hStream)
         ->launches.push_back({kernel.entry, &kernel.library->image, config->gridDimX, config->blockDimX,
-                              config->sharedMemBytes});
+                              config->sharedMemBytes, cluster_of(*config)});
   });
 }
 
@@ -304,6 +344,39 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream /*
     require_allocated(from, bytes);
     std::memcpy(to, reinterpret_cast<const void*>(from), bytes);
   });
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream /*stream*/) {
+  return call(__func__, [&] {
+    require_allocated(to, bytes);
+    require_allocated(from, bytes);
+    std::memcpy(reinterpret_cast<void*>(to), reinterpret_cast<const void*>(from), bytes);
+  });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream /*stream*/) {
+  return call(__func__, [&] {
+    require_allocated(to, bytes);
+    std::memset(reinterpret_cast<void*>(to), value, bytes);
+  });
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned /*flags*/) {
+  return call(__func__, [&] { *stream = reinterpret_cast<CUstream>(new Stream); });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned /*flags*/) {
+  return call(__func__, [&] { *event = nullptr; });
+}
+
+CUresult cuEventRecord(CUevent /*event*/, CUstream /*stream*/) {
+  return call(__func__, [] {});
+}
+
+// Everything takes a millisecond. Moiety asks for the function by its first name.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent /*start*/, CUevent /*stop*/) {
+  return call(__func__, [&] { *milliseconds = 1; });
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

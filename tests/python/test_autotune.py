@@ -11,7 +11,8 @@ from support import oracle, process
 from support.arrays import BF16, FP16, place
 from support.backends import gemm_kernels
 from support.calls import random_gemm, random_ids, random_layer
-from support.compare import assert_close, assert_layer_close
+from support.card import half
+from support.compare import assert_close, assert_exact, assert_layer_close
 
 import moiety
 
@@ -152,6 +153,25 @@ def test_every_epilogue_term_is_measured_with_operands_of_its_own(path, capfd):
     with moiety.autotune(path) as tuning:
         assert_close(moiety.grouped_gemm(**call), oracle.grouped_gemm(**call))
     assert len(tuning.problems) == 1
+    assert warnings_in(capfd) == []
+
+
+@gpu
+@pytest.mark.parametrize("out_dtype", [None, torch.float32])
+def test_a_wgrad_is_priced_and_measured_and_its_winner_is_saved(path, capfd, out_dtype):
+    dy, x = (torch.randint(-2, 3, (4096, 256)).to("cuda", half("cuda")) for _ in range(2))
+    call = {"dy": dy, "x": x, "offsets": torch.tensor([1000, 4096]).int().cuda(), "out_dtype": out_dtype}
+    untuned = moiety.grouped_wgrad(**call)  # sums of small integers are exact in any order
+    with moiety.autotune(path) as tuning:
+        assert_exact(moiety.grouped_wgrad(**call), untuned)
+    [problem] = tuning.problems
+    assert problem["operation"] == "wgrad"
+
+    moiety.forget_tuning()
+    with moiety.autotune(path, measure=False):
+        [kernel] = gemm_kernels(moiety.explain(moiety.grouped_wgrad, **call))
+    assert kernel.tuned and kernel.tactic == problem["winner"]
+    assert all(tactic.estimated_us > 0 for tactic in kernel.tactics if not tactic.refused)
     assert warnings_in(capfd) == []
 
 

@@ -35,6 +35,15 @@ def test_large_calls_run_on_the_cards_fastest_family(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.per_card
+@every_gpu_tactic
+def test_a_whole_card_has_room_for_every_tactics_clusters(backend):
+    call = random_gemm("cuda", dtype=half("cuda"))
+    [kernel] = gemm_kernels(moiety.explain(moiety.grouped_gemm, **call, tactic=backend.tactic))
+    assert kernel.tactic == backend.tactic
+
+
+@pytest.mark.gpu
+@pytest.mark.per_card
 def test_small_aligned_calls_run_on_tensor_cores():
     """Where there are two such families, either may win. Forced tactics skip when refused; this does not."""
     fast = set(CARD.families(half("cuda"))[:-1]) or {"simt"}

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec and kTactic
-#include "kernels/common/plans/mma_plan.h"
+#include "kernels/gemm/mma/plan.h"
 #include "kernels/gemm/stage_scales.cuh"
 #include "kernels/ptx/grid.cuh"
 

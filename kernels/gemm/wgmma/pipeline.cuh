@@ -2,8 +2,8 @@
 #pragma once
 
 #include "configuration.h"  // generated: kSpec and kTactic
-#include "kernels/common/plans/wgmma_plan.h"
 #include "kernels/device/channels.cuh"
+#include "kernels/gemm/wgmma/plan.h"
 
 namespace moiety::wgmma {
 

@@ -1,9 +1,9 @@
 // What stands in for the sort: every block groups the slots for itself, a thread for each slot.
 #pragma once
 
-#include "kernels/common/plans/small_batch_plan.h"
 #include "kernels/device/shared.cuh"
 #include "kernels/device/warp.cuh"
+#include "kernels/moe/small_batch/plan.h"
 
 namespace moiety::small_batch {
 

@@ -1,9 +1,10 @@
 #include <algorithm>
 
-#include "kernels/common/plans/moe_plan.h"
+#include "kernels/common/steps/moe_launch.h"
 #include "moiety/tools.h"
 #include "src/cuda/embedded.h"
 #include "src/cuda/kernel_store.h"
+#include "src/plan/planner.h"
 #include "src/plan/profiles.h"
 #include "tests/cpp/cuda/with_nvrtc.h"
 #include "tests/cpp/support/mentions.h"
@@ -148,8 +149,8 @@ TEST_F(Warms, ExtendABundleThatThenServesTheLayerWithNoNvrtc) {
   const GemmSpec up{
       .input = DType::bf16, .output = DType::bf16, .activation = Activation::swiglu, .gather = true};
   for (const GemmSpec& spec : {logits, up, down}) {
-    for (const Tactic& tactic : list_tactics({spec, 77, 8, 256, 256}, named_profile("T4"))) {
-      if (!tactic.refused()) sources.push_back(gemm_source(spec, tactic));
+    for (const GemmTactic& tactic : list_tactics(GemmProblem{spec, 77, 8, 256, 256}, named_profile("T4"))) {
+      if (!tactic.refused()) sources.push_back(tactic.kernel->source());
     }
   }
   Bundles bundles(path);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "kernels/common/plans/wgmma_plan.h"
+#include "kernels/gemm/wgmma/plan.h"
 
 namespace moiety::operand_tile {
 namespace {

@@ -3,10 +3,10 @@
 
 #include "src/formats/arrange.h"
 #include "src/formats/quantize.h"
+#include "src/plan/families/small_batch.h"
 #include "src/plan/launch.h"
 #include "src/plan/planner.h"
 #include "src/plan/profiles.h"
-#include "src/plan/small_batch.h"
 #include "tests/cpp/support/mentions.h"
 #include "tests/cpp/support/sandbox.h"
 
@@ -68,7 +68,7 @@ std::vector<DeviceProfile> cards() {
   return profiles;
 }
 
-::testing::AssertionResult can_launch(const Tactic& tactic, const GemmProblem& problem,
+::testing::AssertionResult can_launch(const GemmTactic& tactic, const GemmProblem& problem,
                                       const DeviceProfile& card) {
   const TacticReport& report = tactic.report;
   const auto refuse = [&](const char* reason) {
@@ -98,7 +98,7 @@ std::vector<DeviceProfile> cards() {
 
 void expect_all_to_launch(const GemmProblem& problem, const DeviceProfile& card) {
   ASSERT_TRUE(can_launch(choose_tactic(problem, card, "").tactic, problem, card));
-  for (const Tactic& tactic : list_tactics(problem, card)) {
+  for (const GemmTactic& tactic : list_tactics(problem, card)) {
     if (tactic.refused()) {
       ASSERT_TRUE(tactic.report.refused.starts_with("needs ") ||
                   tactic.report.refused.starts_with("gathers ") ||
@@ -197,9 +197,9 @@ TEST(Fit, AGemmThatRequantizesFitsWhereverItIsOffered) {
     for (GemmProblem problem : quantized_sweep(card, DType::bf16, 1024, 512)) {
       problem.spec.requantizes = true;
       EXPECT_EQ(has_tensor_cores_for(problem, card, ""),
-                card.has_wgmma() && problem.spec.gather && problem.spec.form.is_fp8())
+                card.architecture == 90 && problem.spec.gather && problem.spec.form.is_fp8())
           << card.name;
-      for (const Tactic& tactic : list_tactics(problem, card))
+      for (const GemmTactic& tactic : list_tactics(problem, card))
         ASSERT_TRUE(tactic.refused() ? testing::AssertionSuccess() : can_launch(tactic, problem, card));
     }
   }
@@ -221,7 +221,7 @@ TEST(Fit, EachCardAndDtypeGetsItsFamily) {
 TEST(Fit, ARefusedTacticCannotBeForced) {
   const GemmProblem problem{up(DType::bf16), 128, 8, 1024, 1024};
   const DeviceProfile& t4 = named_profile("T4");
-  for (const Tactic& tactic : list_tactics(problem, t4)) {
+  for (const GemmTactic& tactic : list_tactics(problem, t4)) {
     if (tactic.report.family == "simt") continue;
     EXPECT_MENTIONS(tactic.report.refused, tactic.report.family == "mma" ? "bfloat16" : "wgmma");
     EXPECT_MENTIONS(test::failure_of([&] { choose_tactic(problem, t4, tactic.report.name); }),
@@ -235,10 +235,29 @@ TEST(Fit, BatchInvarianceKeepsOneFamilyForEveryNumberOfRows) {
         .spec = up(DType::fp16), .rows = 65536, .groups = 8, .n = 1024, .k = 1024, .batch_invariant = true};
     const std::string family = choose_tactic(problem, card, "").tactic.report.family;
     for (; problem.rows > 0; problem.rows /= 4) {
-      for (const Tactic& tactic : list_tactics(problem, card))
+      for (const GemmTactic& tactic : list_tactics(problem, card))
         EXPECT_TRUE(tactic.refused() || tactic.report.family == family) << card.name << tactic.report.name;
     }
     EXPECT_NE(judge({problem, 1}, card).refused, "");
+  }
+}
+
+TEST(Fit, ANamedTacticOfAnyFamilyServesEveryBatchOfAnInvariantProblem) {
+  const DeviceProfile& h100 = named_profile("H100");
+  GemmProblem problem{down(DType::bf16), 64, 8, 1024, 4096};
+  const std::vector<GemmTactic> offered = list_tactics(problem, h100);
+  problem.batch_invariant = true;
+  for (const GemmTactic& unnamed : list_tactics(problem, h100)) {
+    if (unnamed.report.family != "wgmma" || unnamed.k_parts > 1) {
+      EXPECT_MENTIONS(unnamed.report.refused, "only by name");
+    }
+  }
+  for (const GemmTactic& named : offered) {
+    for (const i32 rows : {1, 64, 65536}) {
+      problem.rows = rows;
+      const GemmChoice choice = choose_tactic(problem, h100, named.report.name);
+      EXPECT_EQ(choice.tactic.kernel->source().configuration, named.kernel->source().configuration);
+    }
   }
 }
 
@@ -246,9 +265,10 @@ TEST(Fit, OnlyAProblemThatNeedNotBeBatchInvariantScalesItsSums) {
   GemmSpec spec = down(DType::bf16);
   spec.codes = DType::int4x2;
   spec.form = {.arrangement = Arrangement::packed, .scales = DType::bf16, .group = 128};
-  const auto scales_sums = [](const Tactic& tactic) {
-    const auto* kernel = std::get_if<wgmma::Tactic>(&tactic.kernel);
-    return kernel != nullptr && kernel->scales_sums;
+  // It is the last of the kernel's constants.
+  const auto scales_sums = [](const GemmTactic& tactic) {
+    return tactic.report.family == "wgmma" &&
+           tactic.kernel->source().configuration.ends_with("true, };\n}\n");
   };
   GemmProblem problem{spec, 128, 64, 2048, 768};
   EXPECT_TRUE(std::ranges::any_of(list_tactics(problem, named_profile("H100")), scales_sums));

@@ -58,6 +58,12 @@ TEST(Profiles, GiveAnUnknownCardTheLowestRateOfItsArchitecture) {
   EXPECT_EQ(mma_rate(130, "NVIDIA Z1"), 256);
 }
 
+TEST(Profiles, GiveACardTheL2RateOfItsArchitecture) {
+  EXPECT_EQ(l2_rate(80), 5120 / 108);
+  EXPECT_EQ(l2_rate(90), kSmPortBytes);
+  EXPECT_EQ(l2_rate(130), kSmPortBytes);
+}
+
 TEST(Emulation, TakesTheOlderCardsLimitsAndKeepsTheSms) {
   const DeviceProfile t4 = emulate(named_profile("H100"), "t4");
   EXPECT_EQ(t4.name, "H100 emulating T4");
@@ -65,7 +71,8 @@ TEST(Emulation, TakesTheOlderCardsLimitsAndKeepsTheSms) {
   EXPECT_EQ(t4.sms, 132);
   EXPECT_EQ(t4.shared_limit(1), 65536);
   EXPECT_TRUE(t4.has_mma());
-  EXPECT_FALSE(t4.has_async_copy() || t4.has_bf16_mma() || t4.has_wgmma() || t4.has_dependent_launch());
+  EXPECT_FALSE(t4.has_async_copy() || t4.has_bf16_mma() || t4.target().is_specific() ||
+               t4.has_dependent_launch());
   EXPECT_FALSE(emulate(named_profile("H200"), "H100").has_dependent_launch());
 }
 
@@ -74,7 +81,7 @@ TEST(Emulation, RefusesWhatTheRealCardLacks) {
     return failure_of([&] { emulate(named_profile(real), older); });
   };
   EXPECT_MENTIONS(refusal("H100", "B200"), "newer architecture");
-  EXPECT_MENTIONS(refusal("B200", "H100"), "wgmma");
+  EXPECT_MENTIONS(refusal("B200", "H100"), "only SM90");
   EXPECT_MENTIONS(refusal("L40S", "A100"), "166912 bytes");
   EXPECT_MENTIONS(refusal("H100", "P100"), "MOIETY_EMULATE is 'P100'; expected V100, T4");
 }

@@ -66,6 +66,23 @@ TEST(TuningKeys, ChangeWithEveryFieldOfTheProblemAndTheCard) {
   change(sources, "1");
 }
 
+TEST(TuningKeys, ChangeWithEveryFieldOfAWgrad) {
+  WgradProblem problem = up_wgrad();
+  std::set keys{key_of(problem, card(), "0")};
+  const auto change = [&](auto& field, auto value) {
+    const auto before = std::exchange(field, value);
+    EXPECT_TRUE(keys.insert(key_of(problem, card(), "0")).second);
+    field = before;
+  };
+  auto& [input, output, gathered, accumulate, dy, x, out] = problem.spec;
+  for (DType* type : {&input, &output}) change(*type, DType::fp16);
+  for (const Gathered other : {Gathered::neither, Gathered::dy}) change(gathered, other);
+  change(accumulate, true);
+  for (Storage* storage : {&dy, &x, &out}) change(*storage, Storage::strided);
+  for (int* number : {&problem.rows, &problem.groups, &problem.n, &problem.k, &problem.max_sms})
+    change(*number, *number + 1);
+}
+
 using TuningFiles = WithFolder;
 
 TEST_F(TuningFiles, OfFormat1StayReadable) {
@@ -79,17 +96,30 @@ TEST_F(TuningFiles, OfFormat1StayReadable) {
 
 TEST_F(TuningFiles, SurviveEditors) {
   const std::string text = text_of(kFormat1);
-  std::string utf16 = "\xFF\xFE";
-  for (const char character : text) utf16 += {character, '\0'};
   for (const std::string& variant :
-       {"\xEF\xBB\xBF" + text, utf16, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"),
+       {"\xEF\xBB\xBF" + text, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"),
         text.substr(0, text.size() - 1), "\n" + replaced(text, "\n", " \n\n\t"), replaced(text, " ", "\t "),
-        text + text}) {
+        text + text, text + "\xEF\xBB\xBF" + text}) {
     put(path, variant);
     const FileContents file = read_tuning_file(path);
     EXPECT_EQ(file.complaint, "") << variant;
     EXPECT_EQ(file.winners, read_tuning_file(kFormat1).winners) << variant;
   }
+}
+
+TEST_F(TuningFiles, InUtf16AreRefusedForTheirEncodingAndLeftAlone) {
+  std::string utf16 = "\xFF\xFE";
+  for (const char character : text_of(kFormat1)) utf16 += {character, '\0'};
+  put(path, utf16);
+  EXPECT_TRUE(read_tuning_file(path).complaint.ends_with("in ASCII or UTF-8"));
+  EXPECT_THROW(add_to_tuning_file(path, {{"a=1", "a"}}), Failure);
+  EXPECT_EQ(text_of(path), utf16);
+}
+
+TEST_F(TuningFiles, KeepTheKeysOfFormat1) {
+  DeviceProfile h100 = card();
+  h100.name = "NVIDIA H100 80GB HBM3";
+  EXPECT_TRUE(read_tuning_file(kFormat1).winners.contains(key_of(up_gemm(), h100, "0123456789abcdef")));
 }
 
 TEST_F(TuningFiles, CutAnywhereAreNoticedAndKeepTheirWholeLines) {

@@ -17,7 +17,7 @@
 namespace moiety::tune {
 
 inline DeviceProfile card() {
-  return {"Some H100", 90, 132, 232448, 233472, 50 << 20, 1.98e9, 3.35e12, 2048};
+  return {"Some H100", 90, 132, 232448, 233472, 50 << 20, 1.98e9, 3.35e12, 1024};
 }
 
 // The up GEMM of a layer with H = I = 256.
@@ -29,6 +29,9 @@ inline GemmProblem up_gemm(i32 tokens = 16, i32 experts = 8, i32 top_k = 2) {
       .n = 512,
       .k = 256};
 }
+
+// The gradient of its weights.
+inline WgradProblem up_wgrad() { return {{DType::bf16, DType::bf16, Gathered::x}, 4096, 8, 512, 256}; }
 
 inline std::string default_for(const GemmProblem& problem) {
   return choose_tactic(problem, card(), {}).tactic.report.name;
@@ -51,7 +54,7 @@ struct Script {
   std::map<std::string, std::vector<float>> outputs;
   std::function<void(std::string_view call, const std::string& tactic)> before = [](auto, const auto&) {};
 
-  std::vector<GemmProblem> problems;
+  std::vector<Problem> problems;
   int benches = 0;  // that exist now
 
   void takes(const std::string& tactic, double share_of_usual) {
@@ -64,7 +67,7 @@ class FakeBench final : public Bench {
   explicit FakeBench(Script& script) : script_(script) { ++script_.benches; }
   ~FakeBench() override { --script_.benches; }
 
-  void set_up(const GemmProblem& problem) override {
+  void set_up(const Problem& problem) override {
     script_.problems.push_back(problem);
     script_.before("set_up", {});
   }

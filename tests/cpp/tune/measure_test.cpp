@@ -50,7 +50,7 @@ TEST_F(Contests, DropASlowTacticAfterOneLaunch) {
 }
 
 TEST_F(Contests, HaveFewRoundsWhenLaunchesAreLong) {
-  for (const Tactic& tactic : list_tactics(problem, card())) script.takes(tactic.report.name, 10000);
+  for (const GemmTactic& tactic : list_tactics(problem, card())) script.takes(tactic.report.name, 10000);
   winner();
   EXPECT_EQ(trial(usual).seconds.size(), 5);
 }
@@ -137,7 +137,8 @@ TEST(TuningReport, GivesEachTacticsTimeOrWhyItHasNone) {
       "a",   "a",    {{"a", {4e-6, 1e-6, 2.5e-6}}, {"b", {}, "no"}, {"c", {}, "", "oh"}}};
   EXPECT_EQ(
       to_json({measurement}),
-      R"({"problems": [{"key": "key", "device": "card", "rows": 32, "groups": 8, "n": 512, "k": 256, )"
+      R"({"problems": [{"key": "key", "device": "card", "operation": "gemm", )"
+      R"("rows": 32, "groups": 8, "n": 512, "k": 256, )"
       R"("default": "a", "winner": "a", "tactics": [{"name": "a", "microseconds": 2.5, "launches": 3}, )"
       R"({"name": "b", "skipped": "no"}, {"name": "c", "failed": "oh"}]}]})");
 }

@@ -16,7 +16,7 @@ class Tuning : public WithFolder {
  protected:
   Tuning() { script.takes(rival, 0.5); }
 
-  std::string tactic(const GemmProblem& problem = up_gemm()) {
+  std::string tactic(const Problem& problem = up_gemm()) {
     return tuner->tactic_for(problem, {device, sources, [&] { return std::make_unique<FakeBench>(script); }});
   }
   void tune() {
@@ -26,7 +26,7 @@ class Tuning : public WithFolder {
   }
   void restart() { tuner = std::make_unique<Tuner>(); }
   // What a new process says when it reads the file and then plans twice, finding no winner.
-  std::string log_of_miss(const GemmProblem& problem = up_gemm()) {
+  std::string log_of_miss(const Problem& problem = up_gemm()) {
     restart();
     return log_of([&] {
       tuner->begin(path, false);
@@ -49,17 +49,45 @@ TEST_F(Tuning, MeasuresAQuantizedGemmOnlyIfTensorCoresCanRunIt) {
   EXPECT_EQ(tactic(problem), "");
   problem.spec.form = {Arrangement::packed, true};
   EXPECT_NE(tactic(problem), "");
-  EXPECT_EQ(script.problems, std::vector{problem});
+  EXPECT_EQ(script.problems, std::vector<Problem>{problem});
 }
 
 TEST_F(Tuning, MeasuresEachBucketOnceAtItsOwnSize) {
   const Tuner::Scope scope = tuner->begin({}, true);
   for (const i32 tokens : {13, 16, 15, 17, 0}) tactic(up_gemm(tokens));
-  EXPECT_EQ(script.problems, (std::vector{up_gemm(16), up_gemm(24)}));
+  EXPECT_EQ(script.problems, (std::vector<Problem>{up_gemm(16), up_gemm(24)}));
   EXPECT_NE(tuner->report(scope).find("\"winner\": \"" + rival), std::string::npos);
   EXPECT_EQ(script.benches, 1);
   tuner->end(scope);
   EXPECT_EQ(script.benches, 0);
+}
+
+TEST_F(Tuning, KeepsAWgradsWinnerInTheFileBesideTheGemms) {
+  script.takes("mma_128x128", 0.1);
+  const Tuner::Scope scope = tuner->begin(path, true);
+  EXPECT_EQ(tactic(up_wgrad()), "mma_128x128");
+  EXPECT_NE(tuner->report(scope).find(R"("operation": "wgrad")"), std::string::npos);
+  tactic();
+  EXPECT_EQ(read_tuning_file(path).winners.size(), 2);
+
+  WgradProblem other = up_wgrad();
+  other.spec.gathered = Gathered::dy;
+  EXPECT_EQ(log_of_miss(other), "");
+  EXPECT_EQ(tactic(up_wgrad()), "mma_128x128");
+  EXPECT_EQ(script.problems.size(), 2);
+}
+
+TEST_F(Tuning, GivesAnInvariantProblemNoWinnerThatAddsInAnotherOrder) {
+  GemmProblem invariant = up_gemm();
+  invariant.batch_invariant = true;
+  for (const char* other : {"mma_128x32", "wgmma_128x32_split"}) {
+    add_to_tuning_file(path, {{key_of(invariant, device, sources), other}});
+    EXPECT_TRUE(is_one_warning(log_of_miss(invariant), "adds in another order"));
+    script = {};
+    script.takes(other, 0.1);
+    tuner->begin({}, true);
+    EXPECT_EQ(tactic(invariant), default_for(invariant));
+  }
 }
 
 TEST_F(Tuning, KeepsWinnersAfterTheScopeUntilTheyAreForgotten) {

@@ -1,19 +1,22 @@
 // The operands that the tuner measures with, tried on the CPU.
-#include "src/tune/workload.h"
+#include "src/tune/gemm_workload.h"
 
 #include <cmath>
 
 #include "src/backend/names.h"
 #include "src/cpu/backend.h"
 #include "src/support/error.h"
+#include "src/tune/wgrad_workload.h"
 #include "tests/cpp/tune/fixture.h"
 
 namespace moiety::tune {
 namespace {
 
 // A workload in host memory. Whatever it does not fill is NaN, so reading out of place shows.
+template <class Workload = GemmWorkload>
 struct OnHost {
-  explicit OnHost(const GemmProblem& problem) : workload(problem), memory(workload.bytes(), std::byte{0xff}) {
+  template <class Problem>
+  explicit OnHost(const Problem& problem) : workload(problem), memory(workload.bytes(), std::byte{0xff}) {
     for (const auto& [span, pattern] : workload.inputs()) {
       for (size_t i = 0; i < span.bytes; ++i) memory.at(span.offset + i) = pattern[i % pattern.size()];
     }
@@ -166,7 +169,7 @@ TEST(Workloads, KeepThePromiseOfEachStorage) {
 TEST(Workloads, HaveUnevenGroupsThatAreNewInEachDraw) {
   constexpr i32 kGroups = 64;
   constexpr i32 kMean = 100;
-  OnHost host({.spec = up_gemm().spec, .rows = kGroups * kMean, .groups = kGroups, .n = 2, .k = 1});
+  OnHost host(GemmProblem{.spec = up_gemm().spec, .rows = kGroups * kMean, .groups = kGroups, .n = 2, .k = 1});
   std::map<std::vector<i64>, int> draws;
   double squares = 0;
   for (int draw = 0; draw < kDraws; ++draw) {
@@ -181,6 +184,27 @@ TEST(Workloads, HaveUnevenGroupsThatAreNewInEachDraw) {
     EXPECT_EQ(++draws[sizes], 1);
   }
   EXPECT_NEAR(std::sqrt(squares / (kDraws * kGroups)), std::hypot(0.4 * kMean, std::sqrt(kMean)), 3);
+}
+
+TEST(Workloads, GiveAWgradOutputsOfOrdinarySize) {
+  for (const Gathered gathered : {Gathered::neither, Gathered::dy, Gathered::x}) {
+    for (const Storage storage : {Storage::row_major, Storage::column_major, Storage::strided}) {
+      const WgradProblem problem{
+          {DType::bf16, DType::fp32, gathered, false, storage, storage, storage}, 384, 12, 70, 37};
+      OnHost<WgradWorkload> host(problem);
+      EXPECT_TRUE(std::isnan(host.sample().back()));
+      const auto wgrad = cpu::backend().wgrad(problem, {});
+      wgrad->load();
+      std::vector<std::byte> scratch(wgrad->scratch_bytes());
+      WgradParams params = host.workload.params(host.memory.data(), kDraws - 1);
+      params.scratch = scratch.data();
+      wgrad->run(params, nullptr);
+      const std::vector<float> after = host.sample();
+      double squares = 0;
+      for (const float value : after) squares += value * value;
+      EXPECT_NEAR(std::sqrt(squares / after.size()), 1, 0.3);
+    }
+  }
 }
 
 }  // namespace

@@ -1,0 +1,29 @@
+// The wgmma wgrad's tile and shared memory. The kernel and the planner both read them here.
+#pragma once
+
+#include "kernels/common/tiles/channel_sizes.h"
+#include "kernels/wgrad/plan.h"
+
+namespace moiety::wgrad {
+
+struct WgmmaTactic {
+  static constexpr int kTileM = 128, kTileN = 256, kDepth = 64;
+  static constexpr int kConsumers = kTileM / kBoxColumns;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads, kBlocksPerSm = 1;
+  static constexpr int kBoxBytes = kDepth * kCacheLineBytes;
+  static constexpr int kStageBytes = (kTileM + kTileN) / kBoxColumns * kBoxBytes;
+
+  int stages;
+  int cluster;  // blocks that share b, and lie side by side along m: 1 or 2
+  int slices;   // boxes of out that each consumer stages for TMA. With none, threads store it
+
+  // Offsets in shared memory. The stages start at 0, each with a and then b.
+  MOIETY_INLINE constexpr int staging() const { return stages * kStageBytes; }
+  MOIETY_INLINE constexpr int tasks() const { return staging() + kConsumers * slices * kBoxBytes; }
+  MOIETY_INLINE constexpr int task_ready() const { return tasks() + kQueueDepth * kVectorBytes; }
+  MOIETY_INLINE constexpr int full() const { return task_ready() + kQueueDepth * kBarrierBytes; }
+  MOIETY_INLINE constexpr int empty() const { return full() + stages * kBarrierBytes; }
+  MOIETY_INLINE constexpr int shared_bytes() const { return empty() + stages * kBarrierBytes; }
+};
+
+}  // namespace moiety::wgrad

@@ -1,0 +1,163 @@
+// The wgmma GEMM's tactics: how each fits a problem, when it cannot run, and what it costs.
+#include <array>
+
+#include "src/plan/families/wgmma/family.h"
+#include "src/plan/families/wgmma/gemm_kernel.h"
+#include "src/plan/refusals.h"
+
+namespace moiety::wgmma {
+namespace {
+
+// Staging is left out: it gets the shared memory that the stages leave. With one block on an SM, an H100
+// would have room for fewer than 16 clusters of 8.
+constexpr std::array kTactics = {
+    Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
+    Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
+    Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
+    Tactic{.consumers = 2, .max_tokens = 192, .stages = 3, .cluster = 2},
+    Tactic{.consumers = 1, .max_tokens = 32, .stages = 3, .cluster = 8, .blocks_per_sm = 2, .splits_k = true},
+};
+
+// With quantized weights, stages are the most that are of use, and a format gets what fits. Promoted sums
+// leave room for 128 tokens.
+constexpr std::array kFp8Tactics = {
+    Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
+    Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 2},
+    Tactic{.consumers = 2, .max_tokens = 144, .stages = 4, .cluster = 2},
+};
+
+// One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
+// for a pair to gain by sharing them.
+constexpr std::array kPackedTactics = {
+    Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
+    Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
+    Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 1},
+};
+
+std::span<const Tactic> tactics_for(const GemmSpec& spec) {
+  if (spec.codes == DType::none) return kTactics;
+  if (spec.form.is_fp8()) return kFp8Tactics;
+  return kPackedTactics;
+}
+
+std::string why_not(const Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device) {
+  if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
+  if (problem.spec.gather && problem.k % kVectorLength != 0)
+    return "gathers only rows that are a multiple of 16 bytes";
+  if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)
+    return "takes no preactivation, for want of registers";
+  if (kernel.max_tokens > 128) {  // the sums then leave few registers
+    if (promotes(problem.spec)) return "needs fast accumulation";
+    if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
+  }
+  if (problem.spec.requantizes &&
+      (kernel.consumers != 2 || !problem.spec.form.is_fp8() || !is_gated(problem.spec.activation) ||
+       problem.columns() % kVectorBytes != 0))
+    return kCannotRequantize;
+  return {};
+}
+
+std::string suffix_of(const Tactic& kernel) {
+  if (kernel.splits_k) return "_split";
+  return kernel.cluster > 1 ? "_pair" : "";
+}
+
+bool can_store_by_tma(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return spec.output != DType::fp32 && !spec.accumulate && spec.preactivation == DType::none &&
+         spec.out_storage == Storage::row_major && problem.columns() % kVectorLength == 0;
+}
+
+// The more of a tile the slices hold, the less of its store the consumers wait for. Tall slices take fewer
+// barriers, but there must be two: one is filled while the other drains.
+void add_staging(Tactic& kernel, const GemmSpec& spec, int shared_limit) {
+  for (const int slice_tokens : {32, 16}) {
+    kernel.slice_tokens = slice_tokens;
+    for (kernel.slices = std::max(2, ceil_div(kernel.max_tokens, slice_tokens)); kernel.slices >= 2;
+         --kernel.slices) {
+      if (shared_plan(spec, kernel).bytes <= shared_limit) return;
+    }
+  }
+  kernel.slice_tokens = kernel.slices = 0;
+}
+
+// See flipped.cuh, which takes one scale for a block of weights and finds gates and ups in different blocks.
+bool gains_by_flipping(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  const bool whole_blocks = spec.form.square_blocks && !splits_strips(problem, kBlockRows);
+  return spec.x_scales == ScaleSpan::block && !gates_alternate(spec) &&
+         (whole_blocks || !has_strip_scales(spec));
+}
+
+// With few tokens a thread has fewer sums than weights in a stage, and the registers for a second set of
+// them.
+bool gains_by_scaling_sums(const Tactic& kernel, const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return kernel.max_tokens <= 64 && packed::can_scale_sums(spec.unit()) &&
+         spec.form.group == packed::kDepth && !problem.batch_invariant;
+}
+
+// FP8 takes half the time, so a step of it is like a 16-bit one.
+Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& device) {
+  constexpr double kLoneGapCycles = 240;    // with no second consumer on the SM
+  constexpr double kPromotionCycles = 300;  // of which a second consumer hides half
+  const bool alone = kernel.consumers * kernel.blocks_per_sm == 1;
+  const double promotion = promotes(spec) ? kPromotionCycles / (alone ? 1 : 2) : 0;
+  return {.macs_per_cycle = macs_per_cycle(device) * (is_fp8(spec.input) ? 2 : 1),
+          .gap_cycles = promotion + (alone ? kLoneGapCycles : kGapCycles * kernel.consumers),
+          .store_cycles = kStoreCycles * kernel.consumers,
+          .memory_stall = memory_stall(kernel.stages * kernel.blocks_per_sm)};
+}
+
+// Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does.
+int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
+  return kernel.flipped || (spec.form.is_packed() && !kernel.scales_sums) ? 64 : 48;
+}
+
+GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
+  const int limit = device.shared_limit(kernel.blocks_per_sm);
+  const bool staged = can_store_by_tma(problem);
+  kernel.flipped = staged && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
+  kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
+  if (problem.spec.codes != DType::none) {
+    // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
+    kernel.slices = staged ? 2 : 0;
+    kernel.slice_tokens = !staged ? 0 : problem.spec.requantizes && !kernel.flipped ? 32 : 16;
+    while (kernel.stages > 2 && shared_plan(problem.spec, kernel).bytes > limit) --kernel.stages;
+  }
+  if (staged && !problem.spec.requantizes && !kernel.flipped) add_staging(kernel, problem.spec, limit);
+
+  const GemmSpec& spec = problem.spec;
+  GemmTactic tactic{};
+  tactic.kernel = gemm_kernel(spec, kernel);
+  tactic.report = {.name = concat("wgmma_", kernel.weight_rows(), "x", kernel.max_tokens, suffix_of(kernel)),
+                   .shared_bytes = shared_plan(spec, kernel).bytes,
+                   .refused = why_not(kernel, problem, device),
+                   .blocks_per_sm = kernel.blocks_per_sm};
+  tactic.pace = pace_of(kernel, spec, device);
+  tactic.threads = kernel.threads();
+  tactic.cluster = kernel.cluster;
+  // Warpgroups that trade registers wait for ever unless they start with these.
+  tactic.registers = kernel.moves_registers() ? kernel.even_registers() : 0;
+  tactic.tile = tile_shape(spec, kernel);
+  tactic.weight_rows = kernel.weight_rows();
+  tactic.fewest_tokens = fewest_tokens(kernel, spec);
+  tactic.row_sum_parts = ceil_div(problem.n, kPanelRows);
+  tactic.k_parts = kernel.k_parts();
+  tactic.draws_tiles = !kernel.splits_k;
+  return tactic;
+}
+
+}  // namespace
+
+std::vector<GemmTactic> gemm_tactics(const GemmProblem& problem, const DeviceProfile& device) {
+  std::vector<GemmTactic> tactics;
+  for (const Tactic& tactic : tactics_for(problem.spec)) tactics.push_back(fit(tactic, problem, device));
+  return tactics;
+}
+
+}  // namespace moiety::wgmma
