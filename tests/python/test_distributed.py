@@ -1,48 +1,21 @@
 """Several processes give what one gives. support/ranks.py is what each of them runs."""
 
 import inspect
-import os
 import re
-import signal
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from support import oracle
 from support.compare import FP32_ERROR, assert_close, raises
-from support.process import PATIENCE
-from support.ranks import CASES, Case, whole
+from support.ranks import CASES, Case, python, whole
 
 import moiety
 import moiety.distributed
 
 HERE = Path(__file__).parent
 GPUS = torch.cuda.device_count()
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-
-
-def python(*arguments, **environment):
-    """What the program printed. If it hangs, its children end with it."""
-    paths = [str(HERE), str(Path(moiety.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(":")]
-    paths = ":".join(os.path.abspath(path) for path in paths if path)
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | LOOPBACK | {"PYTHONPATH": paths} | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as process:
-        try:
-            printed, errors = process.communicate(timeout=PATIENCE)
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGTERM)
-    assert process.returncode == 0, errors
-    return printed
 
 
 def launch(folder, backend, device, *sizes):
@@ -107,6 +80,9 @@ def assert_refusals(results):
         "shapes": r"expected \[T,H\], \[T,k\] and \[T,k\]",
         "ids": "ids is torch.float32; expected int32 or int64",
         "option": "takes no first_expert",
+        "y_width": r"combine: the ranks differ in the width of y: \[(64, )+32\]",
+        "y_dtype": "combine: the ranks differ in y's dtype",
+        "y_grad": "combine: the ranks differ in whether the result requires grad",
     }
     for found in results:
         for name, words in expected.items():

@@ -8,14 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import moiety
+from moiety import _operations
 from moiety._arrays.library import type_name
 from moiety._arrays.torch_autocast import FLOATS, autocast
 from moiety._operations import Weights
+from moiety._shard import slice_experts
 from moiety.distributed._autograd import Combine, Dispatch
 from moiety.distributed._plan import Group, Plan, make_plan
 
 _MAX_TOP_K = 64
+_DTYPES = "(0 is bfloat16, 1 float16, 2 float32)"
 _LOCAL_ONLY = ("first_expert", "expert_map", "out", "return_preactivation")
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -52,7 +54,7 @@ def own_experts(num_experts: int, group: Group = None) -> slice:
         raise RuntimeError("moiety.distributed needs torch.distributed.init_process_group to be called first")
     if (rank := dist.get_rank(group)) < 0:
         raise ValueError(f"moiety.distributed: rank {dist.get_rank()} is not a member of the group")
-    return moiety.slice_experts(num_experts, (rank, dist.get_world_size(group)))
+    return slice_experts(num_experts, (rank, dist.get_world_size(group)))
 
 
 def _check(x: Tensor, ids: Tensor, weights: Tensor) -> None:
@@ -91,7 +93,7 @@ def _dispatch(
         "num_experts": num_experts,
         "the width of x": x.shape[1],
         "top_k": ids.shape[1],
-        "x's dtype (0 is bfloat16, 1 float16, 2 float32)": FLOATS.index(x.dtype),
+        f"x's dtype {_DTYPES}": FLOATS.index(x.dtype),
         "whether x requires grad": _is_trained(x),
         "whether weights require grad": _is_trained(weights),
         "whether the result requires grad": trains_experts or _is_trained(x, weights),
@@ -119,6 +121,12 @@ def dispatch(x: Tensor, ids: Tensor, weights: Tensor, num_experts: int, *, group
 
 
 @_outside_the_graph
+def _combine(y: Tensor, dispatched: Dispatched) -> Tensor:
+    result: Tensor = Combine.apply(y, dispatched._link, dispatched.plan)  # type: ignore[no-untyped-call]
+    return result
+
+
+@_outside_the_graph
 def combine(y: Tensor, dispatched: Dispatched) -> Tensor:
     """Return each row of y to its token's rank, and sum each token's rows there. Every rank must call it.
 
@@ -138,8 +146,13 @@ def combine(y: Tensor, dispatched: Dispatched) -> Tensor:
     if y.ndim != 2 or len(y) != len(dispatched.x) or y.device != dispatched.x.device:
         expected = f"[{len(dispatched.x)}, N] on {dispatched.x.device}"
         raise ValueError(f"combine: y has shape {list(y.shape)} on {y.device}; expected {expected}")
-    result: Tensor = Combine.apply(y, dispatched._link, dispatched.plan)  # type: ignore[no-untyped-call]
-    return result
+    agreed = {
+        "the width of y": y.shape[1],
+        f"y's dtype {_DTYPES}": FLOATS.index(y.dtype),
+        "whether the result requires grad": _is_trained(y, dispatched._link),
+    }
+    dispatched.plan.require_agreement("combine", agreed)
+    return _combine(y, dispatched)
 
 
 def fused_moe(
@@ -174,5 +187,5 @@ def fused_moe(
     [x] = autocast("fused_moe", (x,))  # before it travels
     trains_experts = _is_trained(w1, w2, options.get("bias1"), options.get("bias2"))
     here = _dispatch(x, ids, weights, num_experts, group, trains_experts)
-    y = moiety.fused_moe(here.x, w1, w2, here.ids, here.weights, first_expert=own.start, **options)
-    return combine(y, here)
+    y = _operations.fused_moe(here.x, w1, w2, here.ids, here.weights, first_expert=own.start, **options)
+    return _combine(y, here)

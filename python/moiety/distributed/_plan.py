@@ -1,13 +1,14 @@
 """Which tokens go to which rank, and the exchanges that follow from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import moiety
+from moiety._operations import combine
+from moiety._shard import slice_experts
 
 Group = dist.ProcessGroup | None
 
@@ -36,12 +37,30 @@ class Plan:
     def gather(self, values: Tensor) -> Tensor:
         """The transpose of `scatter`. A token's rows are summed in float32, by rising rank."""
         returned = self._exchange(values.contiguous(), self.received, self.sent)
-        return moiety.combine(returned, self.rows, torch.ones_like(self.rows, dtype=torch.float32))
+        return combine(returned, self.rows, torch.ones_like(self.rows, dtype=torch.float32))
+
+    def require_agreement(self, operation: str, agreed: Mapping[str, int]) -> None:
+        """Ranks that differ would misread each other's rows, or hang. A GPU asserts it, so as not to wait."""
+        device, one_each = self.rows.device, [1] * len(self.sent)
+        own = torch.tensor([list(agreed.values())], device="cpu").to(device, non_blocking=True)
+        found = self._exchange(own.repeat(len(one_each), 1), one_each, one_each)
+        if found.is_cuda:
+            torch._assert_async(
+                (found == own).all(), f"{operation}: the ranks differ in {' or '.join(agreed)}"
+            )
+        else:
+            _require_agreement(operation, agreed, found.T.tolist())
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         arrived = rows.new_empty(sum(received), rows.shape[1])
         dist.all_to_all_single(arrived, rows, received, sent, group=self.group)
         return arrived
+
+
+def _require_agreement(operation: str, names: Iterable[str], settings: list[list[int]]) -> None:
+    for name, values in zip(names, settings, strict=True):
+        if len(set(values)) > 1:
+            raise ValueError(f"{operation}: the ranks differ in {name}: {values}; expected one value on all")
 
 
 def _destinations(ids: Tensor, ends: Tensor) -> Tensor:
@@ -59,7 +78,7 @@ def make_plan(ids: Tensor, num_experts: int, group: Group, agreed: Mapping[str, 
     `agreed` travels with them. Where ranks differ in it a later exchange would hang, so all of them raise.
     """
     ranks = dist.get_world_size(group)
-    ends = [moiety.slice_experts(num_experts, (rank, ranks)).stop for rank in range(ranks)]
+    ends = [slice_experts(num_experts, (rank, ranks)).stop for rank in range(ranks)]
     constants = torch.tensor([*ends, *agreed.values()], device="cpu").to(ids.device, non_blocking=True)
     destinations, slots = _destinations(ids, constants[:ranks]).flatten().sort(stable=True)
     counts = torch.searchsorted(destinations, torch.arange(ranks + 1, device=ids.device)).diff()
@@ -69,7 +88,5 @@ def make_plan(ids: Tensor, num_experts: int, group: Group, agreed: Mapping[str, 
     incoming = torch.empty_like(outgoing)
     dist.all_to_all_single(incoming, outgoing, group=group)
     sent, received, *settings = torch.cat([counts[None], incoming.T]).tolist()
-    for name, values in zip(agreed, settings, strict=True):
-        if len(set(values)) > 1:
-            raise ValueError(f"dispatch: the ranks differ in {name}: {values}; expected one value on all")
+    _require_agreement("dispatch", agreed, settings)
     return Plan(group, sent, received, slots[: sum(sent)] // ids.shape[1], rows.view(ids.shape))

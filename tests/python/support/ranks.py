@@ -6,6 +6,8 @@ python -m support.ranks FOLDER BACKEND DEVICE RANKS...
 import importlib
 import os
 import re
+import signal
+import subprocess
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -17,9 +19,33 @@ from torch.utils.checkpoint import checkpoint
 
 import moiety
 import moiety.distributed
+from support.process import PATIENCE
 
+HERE = Path(__file__).parents[1]
 HIDDEN, WIDTH = 64, 32
 OF_TOKENS, OF_EXPERTS = ("x", "weights"), ("w1", "w2", "bias1", "bias2")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+def python(*arguments, **environment):
+    """What the program printed. If it hangs, its children end with it."""
+    paths = [str(HERE), str(Path(moiety.__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(":")]
+    paths = ":".join(os.path.abspath(path) for path in paths if path)
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | LOOPBACK | {"PYTHONPATH": paths} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            printed, errors = process.communicate(timeout=PATIENCE)
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGTERM)
+    assert process.returncode == 0, errors
+    return printed
 
 
 class Case(NamedTuple):
@@ -148,6 +174,18 @@ def refusals(device):
         try:
             moiety.distributed.fused_moe(**call | change)
         except (TypeError, ValueError) as error:
+            messages[name] = str(error)
+    here = moiety.distributed.dispatch(frozen["x"], call["ids"], frozen["weights"], 8)
+    y = here.x.bfloat16()
+    for name, odd in {
+        "y_width": y[:, :32],
+        "y_dtype": y.half(),
+        "y_grad": y.clone().requires_grad_(),
+    }.items():
+        try:
+            if not y.is_cuda:  # where the check is an assertion, which ends the process
+                moiety.distributed.combine(odd if is_last else y, here)
+        except ValueError as error:
             messages[name] = str(error)
     return messages
 
