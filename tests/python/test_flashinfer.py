@@ -1,8 +1,6 @@
 """The adapter for FlashInfer's layer, against that layer's formula."""
 
-import gc
 import inspect
-import weakref
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from support.arrays import BF16, FP16, FP32
 from support.backends import every_device
 from support.compare import assert_layer_close, raises
 
-import moiety
 from moiety.compat import ActivationType, cutlass_fused_moe, forget_weights
 
 E4M3 = torch.float8_e4m3fn
@@ -64,19 +61,6 @@ def assert_fp8_close(actual, expected, roundings):
     return None
 
 
-@pytest.fixture
-def imports(monkeypatch):
-    """Weak references to the weights that have been converted."""
-    made, from_fp8 = [], moiety.QuantizedWeights.from_fp8
-
-    def counted(*arguments, **options):
-        made.append(weakref.ref(weights := from_fp8(*arguments, **options)))
-        return weights
-
-    monkeypatch.setattr(moiety.QuantizedWeights, "from_fp8", counted)
-    return made
-
-
 def test_the_order_of_the_arguments():
     names = """input token_selected_experts token_final_scales fc1_expert_weights fc2_expert_weights
         output_dtype quant_scales fc1_expert_biases fc2_expert_biases input_sf swiglu_alpha swiglu_beta
@@ -90,7 +74,7 @@ def test_the_order_of_the_arguments():
 @every_device
 def test_unquantized(backend):
     call = layer(backend.device)
-    [out] = cutlass_fused_moe(*call, BF16, None)
+    out = cutlass_fused_moe(*call, BF16, None)[0]
     assert_layer_close(out, formula(*call))
     given = torch.empty_like(out)
     with torch.autocast(backend.device, FP16):
@@ -102,7 +86,7 @@ def test_unquantized(backend):
 def test_every_activation(number, kind):
     x, *rest = layer(dtype=FP32, gates=oracle.rows_per_column(kind), tokens=9)
     call = (x * 5, *rest)  # past the clamps
-    [out] = cutlass_fused_moe(*call, FP32, None, activation_type=number)
+    out = cutlass_fused_moe(*call, FP32, None, activation_type=number)[0]
     assert_layer_close(out, formula(*call, oracle.Activation(kind, layout="up_gate")))
 
 
@@ -121,7 +105,7 @@ def test_parameters_for_each_expert(kind, columns):
     call, number = layer(dtype=FP32, tokens=9), ActivationType[kind]
     given = {name: torch.rand(EXPERTS) + 0.5 for name in columns if isinstance(name, str)}
     table = torch.stack([given[c] if c in given else torch.full((EXPERTS,), c) for c in columns], 1)
-    [out] = cutlass_fused_moe(*call, FP32, None, activation_type=number, **given)
+    out = cutlass_fused_moe(*call, FP32, None, activation_type=number, **given)[0]
     activation = oracle.Activation(KINDS.split()[number], layout="up_gate")
     assert_layer_close(out, formula(*call, activation, expert_activation=table))
 
@@ -137,7 +121,7 @@ def test_tensor_and_expert_parallel_ranks_sum_to_the_layer(backend):
             matrices = w1[own][:, rows].contiguous(), w2[own][..., columns].contiguous()
             biases = bias1[own][:, rows], bias2[own]
             ranks = 2, tp_rank, 2, ep_rank
-            [part] = cutlass_fused_moe(x, ids, weights, *matrices, BF16, None, *biases, *[None] * 4, *ranks)
+            part = cutlass_fused_moe(x, ids, weights, *matrices, BF16, None, *biases, *[None] * 4, *ranks)[0]
             total = total + part.double()
     assert_layer_close(total.to(BF16), formula(*call, bias1=bias1, bias2=bias2))
 
@@ -148,11 +132,21 @@ def test_fp8(backend):
     assert_fp8_close(cutlass_fused_moe(*call)[0], expected, 1)
 
 
-def test_fp8_with_an_activation_scale_for_each_expert():
-    (*call, (dequantize1, quantize2, dequantize2, s_x)), expected = per_tensor()
-    factors = torch.tensor([1, 2, 4, 0.5])
-    [out] = cutlass_fused_moe(*call, [dequantize1, quantize2 * factors, dequantize2 / factors, s_x])
-    assert_layer_close(out, expected)
+@every_device
+@pytest.mark.parametrize("factors", [[1, 4, 16, 0.3]])
+def test_the_activations_are_rounded_by_their_static_scales(backend, factors):
+    """One for all experts, or one for each. The larger factors clip."""
+    (x, ids, weights, w1, w2, _, (dequantize1, quantize2, dequantize2, s_x)), _ = per_tensor(backend.device)
+    factors = 8 * torch.tensor(factors, device=backend.device)
+    scales = [dequantize1, quantize2 * factors, dequantize2 / factors, s_x]
+    ups, gates = (x.double() @ w1.double().mT * dequantize1[:, None, None]).chunk(2, -1)
+    hidden = (ups * torch.nn.functional.silu(gates) * scales[1][:, None, None]).clamp(-448, 448)
+    each = hidden.to(E4M3).double() @ w2.double().mT * scales[2][:, None, None]
+    expected = torch.einsum("eth,tke,tk->th", each, torch.eye(EXPERTS).to(each)[ids], weights.double())
+    options = {"ep_size": 2, "ep_rank": 1}
+    out = cutlass_fused_moe(x, ids + EXPERTS, weights, w1, w2, BF16, scales, **options)[0]
+    # About 1 in 30 activations takes the next code for having been bfloat16 first.
+    assert (out - expected).norm() < 0.02 * expected.norm()
 
 
 @every_device
@@ -161,45 +155,55 @@ def test_fp8_blocks(backend):
     assert_fp8_close(cutlass_fused_moe(*call, use_deepseek_fp8_block_scale=True)[0], expected, 3)
 
 
+def negate(w):
+    w.data.view(torch.uint8).bitwise_xor_(0x80)
+
+
 @pytest.mark.parametrize("make", [per_tensor, in_blocks])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_weights_are_converted_once_and_freed_with_their_tensors(imports, make, mode):
+def test_the_result_follows_writes_that_torch_does_not_count(make, mode):
     with mode():
-        (x, ids, weights, w1, w2, dtype, scales), _ = make()
-        options = {"use_deepseek_fp8_block_scale": make is in_blocks}
-        [first] = cutlass_fused_moe(x, ids, weights, w1, w2, dtype, scales, **options)
-        for again in (scales, [scale.detach() for scale in scales], [scale.clone() for scale in scales]):
-            [out] = cutlass_fused_moe(x, ids, weights, w1[:], w2.detach(), dtype, again, **options)
-            assert torch.equal(out, first)
-    assert len(imports) == 2
-    del w1, w2
-    gc.collect()
-    assert [converted() for converted in imports] == [None, None]
-
-
-def test_changed_weights_and_scales_are_converted_again(imports):
-    call, expected = per_tensor()
-    w2, scales = call[4], call[6]
-    cutlass_fused_moe(*call)
-    w2.copy_(-w2.float())
-    assert_layer_close(cutlass_fused_moe(*call)[0], -expected)
-    scales[2] *= 2
-    with pytest.warns(UserWarning, match="quant_scales changed"):
-        assert_layer_close(cutlass_fused_moe(*call)[0], -2 * expected)
-    assert len(imports) == 4
-    w2.data.copy_(-w2.float())
-    forget_weights()
-    assert_layer_close(cutlass_fused_moe(*call)[0], 2 * expected)
+        call, options = make()[0], {"use_deepseek_fp8_block_scale": make is in_blocks}
+        first = cutlass_fused_moe(*call, **options)[0]
+        negate(call[4])
+        assert torch.equal(cutlass_fused_moe(*call, **options)[0], -first)
+        call[6][1 if make is in_blocks else 2].data.mul_(2)
+        assert torch.equal(cutlass_fused_moe(*call, **options)[0], -2 * first)
+        forget_weights()
+        assert torch.equal(cutlass_fused_moe(*call, **options)[0], -2 * first)
 
 
 @pytest.mark.gpu
-def test_a_converted_layer_is_captured_in_a_graph():
-    call, _ = per_tensor("cuda")
-    [expected] = cutlass_fused_moe(*call)
+@pytest.mark.parametrize("make", [per_tensor, in_blocks])
+def test_a_graph_follows_a_write(make):
+    call, options = make("cuda")[0], {"use_deepseek_fp8_block_scale": make is in_blocks}
+    cutlass_fused_moe(*call, **options)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        [out] = cutlass_fused_moe(*call)
+        out = cutlass_fused_moe(*call, **options)[0]
+    negate(call[4])
+    call[6][0].mul_(0.5)
     graph.replay()
+    assert torch.equal(out, cutlass_fused_moe(*call, **options)[0])
+
+
+def test_no_routing_weights_are_ones_and_the_result_is_a_list_of_four():
+    x, ids, weights, w1, w2 = layer(tokens=9)
+    result = cutlass_fused_moe(x, ids, None, w1, w2, BF16, None)
+    assert_layer_close(result[0], formula(x, ids, torch.ones_like(weights), w1, w2))
+    assert isinstance(result, list)
+    rest = [((1,), torch.int32), ((EXPERTS, 9), FP32), ((EXPERTS,), torch.int32)]
+    assert [(tensor.shape, tensor.dtype) for tensor in result[1:]] == rest
+
+
+@pytest.mark.parametrize("place", [0, 2, 3])
+def test_a_backward_pass_is_refused(place):
+    call = layer(tokens=9)
+    expected = cutlass_fused_moe(*call, BF16, None)[0]
+    call[place].requires_grad_()
+    out = cutlass_fused_moe(*call, BF16, None)[0]
     assert torch.equal(out, expected)
+    with raises(NotImplementedError, "cutlass_fused_moe has no backward pass"):
+        (call[0] + out).sum().backward()
 
 
 def test_other_modes_and_bad_arguments():
@@ -225,6 +229,13 @@ def test_other_modes_and_bad_arguments():
         (ValueError, "ep_rank is 2", {"ep_size": 2, "ep_rank": 2}),
         (ValueError, "4 items; expected 0 for unquantized", {"quant_scales": scales}),
         (ValueError, "swiglu_limit has shape [3]; expected [4]", {"swiglu_limit": torch.ones(3)}),
+        (ValueError, "situ_beta is given|swiglu has no such", {"situ_beta": torch.ones(EXPERTS)}),
+        (ValueError, "swiglu_limit is given", {"swiglu_limit": torch.ones(EXPERTS), "activation_type": 4}),
+        (
+            NotImplementedError,
+            "quant_scales[1] for each expert",
+            fp8 | {"quant_scales": [scales[0]] * 4, "swiglu_limit": torch.ones(EXPERTS)},
+        ),
         (TypeError, "output is torch.float32", {"output": plain["input"].float()}),
         (TypeError, "bfloat16; expected float8_e4m3fn", blocks),
         (TypeError, "input is torch.bfloat16; expected float8", fp8 | {"input": plain["input"]}),
@@ -240,12 +251,14 @@ def test_other_modes_and_bad_arguments():
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_under_torch_compile(imports, quantized):
+def test_under_torch_compile(quantized):
     call = per_tensor()[0] if quantized else (*layer(), BF16, None)
-    [expected] = cutlass_fused_moe(*call)
+    expected = cutlass_fused_moe(*call)[0]
     compiled = torch.compile(
         lambda: cutlass_fused_moe(*call)[0], fullgraph=not quantized, backend="aot_eager"
     )
     for _ in range(2):
         assert torch.equal(compiled(), expected)
-    assert len(imports) == 2 * quantized
+    if quantized:
+        negate(call[4])
+        assert torch.equal(compiled(), -expected)

@@ -135,6 +135,18 @@ def test_scaled_with_other_types_and_orders(form):
     assert_all_exact([actual], [in_float64(a, b, offs, *scales)])
 
 
+@pytest.mark.parametrize("place", range(4))
+def test_scaled_refuses_a_backward_pass(place):
+    a, b, offs = operands("2x3", ALIGNED, "cpu", E4M3)
+    call = (a, b, *scales_for(a, b, offs), offs)
+    expected = scaled_grouped_mm(*call)
+    call[place].requires_grad_()
+    actual = scaled_grouped_mm(*call)
+    assert torch.equal(actual, expected)
+    with raises(NotImplementedError, "scaled_grouped_mm has no backward pass"):
+        actual.sum().backward()
+
+
 @pytest.mark.gpu
 @every_form
 def test_scaled_equals_torchs_own(form):

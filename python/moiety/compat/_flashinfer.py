@@ -8,10 +8,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-import moiety
+from moiety._activation import Activation
 from moiety._arrays.torch_autocast import FLOATS
-from moiety.compat._converted import converted
+from moiety._operations import combine, fused_moe, permute
+from moiety._quantized import QuantizedWeights
 from moiety.compat._forms import no_autocast, require_tensors
+from moiety.compat._no_gradient import refusing_gradients
+from moiety.compat._static_scales import as_codes, product_of_codes
 
 _NAME = "cutlass_fused_moe"
 _BLOCK = 128
@@ -33,20 +36,20 @@ class ActivationType(IntEnum):
     Situ = 10
 
 
-_ACTIVATIONS: dict[int, moiety.Activation] = {
-    ActivationType.Gelu: moiety.Activation("gelu"),
-    ActivationType.Relu: moiety.Activation("relu"),
-    ActivationType.Silu: moiety.Activation("silu"),
-    ActivationType.Swiglu: moiety.Activation("swiglu", layout="up_gate"),
-    ActivationType.Geglu: moiety.Activation("geglu", layout="up_gate"),
-    ActivationType.SwigluBias: moiety.Activation("swiglu", layout="up_gate"),
-    ActivationType.Relu2: moiety.Activation("relu2"),
-    ActivationType.SwigluStep: moiety.Activation("swiglu_step", layout="up_gate"),
-    ActivationType.GegluTanh: moiety.Activation("geglu_tanh", layout="up_gate"),
-    ActivationType.Identity: moiety.Activation("identity"),
-    ActivationType.Situ: moiety.Activation("situ", layout="up_gate"),
+_ACTIVATIONS: dict[int, Activation] = {
+    ActivationType.Gelu: Activation("gelu"),
+    ActivationType.Relu: Activation("relu"),
+    ActivationType.Silu: Activation("silu"),
+    ActivationType.Swiglu: Activation("swiglu", layout="up_gate"),
+    ActivationType.Geglu: Activation("geglu", layout="up_gate"),
+    ActivationType.SwigluBias: Activation("swiglu", layout="up_gate"),
+    ActivationType.Relu2: Activation("relu2"),
+    ActivationType.SwigluStep: Activation("swiglu_step", layout="up_gate"),
+    ActivationType.GegluTanh: Activation("geglu_tanh", layout="up_gate"),
+    ActivationType.Identity: Activation("identity"),
+    ActivationType.Situ: Activation("situ", layout="up_gate"),
 }
-# The argument and the default for each column of `expert_activation`. A kind ignores a column with no name.
+# The argument and the default for each column of `expert_activation`. A column with no name is not read.
 _PARAMETERS = {
     "swiglu": (("swiglu_alpha", 1.0), ("swiglu_beta", 0.0), ("swiglu_limit", math.inf)),
     "swiglu_step": (("", 1.0), ("", 0.0), ("swiglu_limit", 7.0)),
@@ -71,8 +74,12 @@ def _require(name: str, value: Tensor, like: Tensor, *shapes: tuple[int, ...]) -
 
 
 def _expert_activation(kind: str, w1: Tensor, **given: Tensor | None) -> Tensor | None:
-    if all(given.get(name) is None for name, _ in _PARAMETERS.get(kind, ())):
+    names = [name for name, values in given.items() if values is not None]
+    if not names:
         return None
+    for name in names:
+        if name not in dict(_PARAMETERS.get(kind, ())):
+            raise ValueError(f"{_NAME}: {name} is given, but the activation {kind} has no such parameter")
     columns = []
     for name, default in _PARAMETERS[kind]:
         if (values := given.get(name)) is None:
@@ -82,11 +89,10 @@ def _expert_activation(kind: str, w1: Tensor, **given: Tensor | None) -> Tensor 
     return torch.stack(columns, 1)
 
 
-def _in_blocks(name: str, weight: Tensor, scale: Tensor) -> moiety.QuantizedWeights:
+def _in_blocks(name: str, weight: Tensor, scale: Tensor) -> QuantizedWeights:
     experts, rows, columns = weight.shape
     _require(name, scale, weight, (experts, -(-rows // _BLOCK), -(-columns // _BLOCK)))
-    block = (_BLOCK, _BLOCK)
-    return converted(weight, [scale], lambda: moiety.QuantizedWeights.from_fp8(weight, scale, block=block))
+    return QuantizedWeights.from_fp8(weight, scale.float(), block=(_BLOCK, _BLOCK))
 
 
 def _per_tensor(w1: Tensor, w2: Tensor, scales: Sequence[Tensor]) -> dict[str, Any]:
@@ -95,16 +101,37 @@ def _per_tensor(w1: Tensor, w2: Tensor, scales: Sequence[Tensor]) -> dict[str, A
     _require("quant_scales[0]", dequantize1, w1, (len(w1),))
     _require("quant_scales[1]", quantize2, w1, (), (1,), (len(w1),))
     _require("quant_scales[2]", dequantize2, w1, (len(w1),))
-
-    def imported(weight: Tensor, scale: Tensor) -> moiety.QuantizedWeights:
-        return moiety.QuantizedWeights.from_fp8(weight, scale.reshape(-1, 1, 1))
-
     return {
-        "w1": converted(w1, [dequantize1], lambda: imported(w1, dequantize1)),
-        "w2": converted(w2, [quantize2, dequantize2], lambda: imported(w2, dequantize2 * quantize2)),
-        # With one for each expert, the activations are scaled by their own magnitudes instead.
-        "hidden_scale": quantize2.reciprocal().reshape(1) if quantize2.numel() == 1 else None,
+        "w1": QuantizedWeights.from_fp8(w1, dequantize1.float().reshape(-1, 1, 1)),
+        "w2": QuantizedWeights.from_fp8(w2, (dequantize2 * quantize2).float().reshape(-1, 1, 1)),
+        "hidden_scale": quantize2.float().reciprocal().reshape(-1),
     }
+
+
+def _with_a_scale_for_each_expert(
+    x: Tensor,
+    w1: QuantizedWeights,
+    w2: QuantizedWeights,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    hidden_scale: Tensor,
+    activation: Activation,
+    expert_activation: Tensor | None,
+    bias1: Tensor | None,
+    bias2: Tensor | None,
+    first_expert: int,
+    out: Tensor,
+) -> None:
+    """`fused_moe` in parts, between which each expert's activations are rounded by its own `hidden_scale`."""
+    if expert_activation is not None:
+        _refuse("quant_scales[1] for each expert, with an activation's parameters,", "one value for all")
+    dtype = torch.float16 if out.dtype == torch.float16 else torch.bfloat16
+    rows, offsets, places = permute(x.to(dtype), ids - first_expert, len(w1))
+    hidden = product_of_codes(rows, w1, offsets, bias=bias1, activation=activation)
+    codes = as_codes(hidden, hidden_scale, offsets)
+    y = product_of_codes(codes, w2, offsets, alpha=hidden_scale, bias=bias2, out_dtype=out.dtype)
+    combine(y, places, weights, out=out)
 
 
 def _experts(x: Tensor, w1: Tensor, w2: Tensor, scales: Sequence[Tensor], in_blocks: bool) -> dict[str, Any]:
@@ -138,11 +165,16 @@ def _experts(x: Tensor, w1: Tensor, w2: Tensor, scales: Sequence[Tensor], in_blo
     }
 
 
-@torch.no_grad()
+def _layer(x: Tensor, w1: Tensor, w2: Tensor, scales: Sequence[Tensor], in_blocks: bool, **rest: Any) -> None:
+    experts = _experts(x, w1, w2, scales, in_blocks)
+    run = _with_a_scale_for_each_expert if len(experts.get("hidden_scale", ())) > 1 else fused_moe
+    run(x, **experts, **rest)
+
+
 def cutlass_fused_moe(
     input: Tensor,
     token_selected_experts: Tensor,
-    token_final_scales: Tensor,
+    token_final_scales: Tensor | None,
     fc1_expert_weights: Tensor,
     fc2_expert_weights: Tensor,
     output_dtype: torch.dtype,
@@ -181,17 +213,21 @@ def cutlass_fused_moe(
     backend: str = "cutlass",
     nvfp4_4over6: object = None,
 ) -> list[Tensor]:
-    """`moiety.fused_moe` with FlashInfer's arguments. The result is a list that holds the output.
+    """`moiety.fused_moe` with FlashInfer's arguments.
+
+    The result is a list of four, as there: the output, and three tensors of zeros that only FlashInfer's
+    `min_latency_mode` would fill.
 
     The rows of `fc1_expert_weights` are the ups, then the gates. Ids are global, and this rank has the
     experts from `ep_rank * E`. Only `tp_rank` 0 adds the second bias.
 
     Weights are unquantized, or FP8 with four `quant_scales`, or FP8 with two and
-    `use_deepseek_fp8_block_scale`. FP8 weights are converted on first use: see `forget_weights`. The other
-    modes raise NotImplementedError. Arguments that only steer FlashInfer's own kernels have no effect.
+    `use_deepseek_fp8_block_scale`. All are read in place. The other modes raise NotImplementedError.
+    Arguments that only steer FlashInfer's own kernels have no effect.
     """
     x, w1, w2 = input, fc1_expert_weights, fc2_expert_weights
-    require_tensors(_NAME, input=x, fc1_expert_weights=w1, fc2_expert_weights=w2)
+    require_tensors(_NAME, input=x, token_selected_experts=token_selected_experts)
+    require_tensors(_NAME, fc1_expert_weights=w1, fc2_expert_weights=w2)
     if use_wfp4afp8_humming:
         _refuse_format("use_wfp4afp8_humming", "from_mxfp4")
     if use_w4_group_scaling or use_packed_weights:
@@ -223,28 +259,42 @@ def cutlass_fused_moe(
     if output.dtype != output_dtype:
         raise TypeError(f"{_NAME}: output is {output.dtype}; expected output_dtype, which is {output_dtype}")
 
-    experts = _experts(x, w1, w2, quant_scales or (), use_deepseek_fp8_block_scale)
+    ids, weights, scales = token_selected_experts, token_final_scales, quant_scales or ()
+    if weights is None:
+        weights = torch.ones_like(ids, dtype=torch.float32)
     activation = _ACTIVATIONS[activation_type]
-    parameters = _expert_activation(
-        activation.kind,
-        w1,
-        swiglu_alpha=swiglu_alpha,
-        swiglu_beta=swiglu_beta,
-        swiglu_limit=swiglu_limit,
-        situ_beta=situ_beta,
-        situ_linear_beta=situ_linear_beta,
-    )
-    with no_autocast(x):
-        moiety.fused_moe(
+    parameters = {
+        "swiglu_alpha": swiglu_alpha,
+        "swiglu_beta": swiglu_beta,
+        "swiglu_limit": swiglu_limit,
+        "situ_beta": situ_beta,
+        "situ_linear_beta": situ_linear_beta,
+    }
+    is_traced = w1.dtype not in FLOATS and torch.compiler.is_dynamo_compiling()
+    layer = (
+        torch.compiler.disable(_layer) if is_traced else _layer
+    )  # QuantizedWeights are made outside a graph
+    with torch.no_grad(), no_autocast(x):
+        layer(
             x,
-            **experts,
-            ids=token_selected_experts,
-            weights=token_final_scales,
+            w1,
+            w2,
+            scales,
+            use_deepseek_fp8_block_scale,
+            ids=ids,
+            weights=weights,
             activation=activation,
-            expert_activation=parameters,
+            expert_activation=_expert_activation(activation.kind, w1, **parameters),
             bias1=fc1_expert_biases,
             bias2=fc2_expert_biases if tp_rank == 0 else None,
             first_expert=ep_rank * len(w1),
             out=output,
         )
-    return [output]
+    inputs = x, weights, w1, w2, fc1_expert_biases, fc2_expert_biases, *scales, *parameters.values()
+    refusing_gradients(output, inputs, f"{_NAME} has no backward pass; moiety.fused_moe has one")
+    zero = x.new_zeros(1, dtype=torch.int32)
+    return [output, zero, zero.view(torch.float32).expand(len(w2), len(x)), zero.expand(len(w2))]
+
+
+def forget_weights() -> None:
+    """Does nothing: `cutlass_fused_moe` reads its weights in place, and keeps no copy to forget."""

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moiety
 from moiety._arrays.torch_autocast import FLOATS
+from moiety._gradients import grouped_wgrad
+from moiety._operations import grouped_gemm
 from moiety._torch.operator import operator
 from moiety.compat._forms import count_groups, even_offsets, no_autocast, require_tensors, row_major
 
@@ -14,7 +15,7 @@ from moiety.compat._forms import count_groups, even_offsets, no_autocast, requir
 @operator("(Tensor a, Tensor b, Tensor offsets, *, ScalarType out_dtype) -> Tensor")
 def grouped_outer(a: Tensor, b: Tensor, offsets: Tensor, *, out_dtype: torch.dtype) -> Tensor:
     """`grouped_wgrad`, with a backward pass."""
-    result: Tensor = moiety.grouped_wgrad(a, b, offsets, out_dtype=out_dtype)
+    result: Tensor = grouped_wgrad(a, b, offsets, out_dtype=out_dtype)
     return result
 
 
@@ -40,7 +41,7 @@ grouped_outer.register_autograd(_backward, setup_context=_setup)
 
 def _product(x: Tensor, w: Tensor, offsets: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
     with no_autocast(x):
-        result: Tensor = moiety.grouped_gemm(row_major(x), w, offsets, out_dtype=out_dtype)
+        result: Tensor = grouped_gemm(row_major(x), w, offsets, out_dtype=out_dtype)
     return result
 
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-import moiety
 from moiety._arrays.torch_autocast import FLOATS
+from moiety._gradients import grouped_wgrad
+from moiety._operations import grouped_gemm
 from moiety.compat._forms import count_groups, even_offsets, require_tensors, row_major
+from moiety.compat._no_gradient import refusing_gradients
 
 _NAME = "scaled_grouped_mm"
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -27,7 +29,7 @@ def _check(side: str, operand: Tensor, scale: Tensor, shape: list[int]) -> None:
 
 def _sums(x: Tensor, w: Tensor, x_scale: Tensor, offsets: Tensor, fast: bool) -> Tensor:
     """In float32, without w's scales: w is read in place, since in training it is new in every call."""
-    result: Tensor = moiety.grouped_gemm(
+    result: Tensor = grouped_gemm(
         row_major(x), w, offsets, x_scale=x_scale, fast_accumulation=fast, out_dtype=torch.float32
     )
     return result
@@ -40,7 +42,6 @@ def _for_each_row(scales: Tensor, offsets: Tensor, rows: int) -> Tensor:
     return torch.nn.functional.pad(scales, (0, 0, 0, 1)).index_select(0, groups)
 
 
-@torch.no_grad()
 def scaled_grouped_mm(
     input: Tensor,
     mat2: Tensor,
@@ -72,15 +73,29 @@ def scaled_grouped_mm(
         raise ValueError(f"{_NAME}: bias and scale_result must be None, as in torch; see moiety.grouped_gemm")
     if out_dtype not in (None, *FLOATS):
         raise TypeError(f"{_NAME}: out_dtype is {out_dtype}; expected bfloat16, float16 or float32")
+    with torch.no_grad():
+        result = _product(a, b, scale_a, scale_b, offs, out_dtype or torch.bfloat16, use_fast_accum)
+    return refusing_gradients(result, (a, b, scale_a, scale_b), f"{_NAME} has no backward pass, as in torch")
 
+
+def _product(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    offs: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
+) -> Tensor:
+    groups, m, n = len(a if offs is None else offs), a.shape[-2], b.shape[-1]
     if offs is None:
-        sums = _sums(a.flatten(0, 1), b.mT, scale_a.flatten(), even_offsets(a), use_fast_accum)
+        sums = _sums(a.flatten(0, 1), b.mT, scale_a.flatten(), even_offsets(a), fast)
         sums, scales = sums.view(groups, m, n), scale_b[:, None]
     elif b.ndim == 3:
-        sums, scales = _sums(a, b.mT, scale_a, offs, use_fast_accum), _for_each_row(scale_b, offs, m)
+        sums, scales = _sums(a, b.mT, scale_a, offs, fast), _for_each_row(scale_b, offs, m)
     elif a.ndim == 3:
-        sums, scales = _sums(b.T, a, scale_b, offs, use_fast_accum).T, _for_each_row(scale_a, offs, n).T
+        sums, scales = _sums(b.T, a, scale_b, offs, fast).T, _for_each_row(scale_a, offs, n).T
     else:
-        sums = moiety.grouped_wgrad(a.T, b, offs, out_dtype=torch.float32)
+        sums = grouped_wgrad(a.T, b, offs, out_dtype=torch.float32)
         sums, scales = sums.mul_(scale_a.reshape(groups, m, 1)), scale_b.reshape(groups, 1, n)
-    return torch.mul(sums, scales, out=sums.new_empty(sums.shape, dtype=out_dtype or torch.bfloat16))
+    return torch.mul(sums, scales, out=sums.new_empty(sums.shape, dtype=dtype))
