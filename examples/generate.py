@@ -44,9 +44,10 @@ def main() -> None:
         model = AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load {options.model}: {str(error).splitlines()[0]}")
-    model.to("cuda" if torch.cuda.is_available() else "cpu").set_experts_implementation("moiety")
-    if model.get_experts_implementation()[""] != "moiety":
-        sys.exit(f"{options.model} does not use transformers' experts interface: is it a dense model?")
+    try:
+        model.to("cuda" if torch.cuda.is_available() else "cpu").set_experts_implementation("moiety")
+    except ValueError as error:
+        sys.exit(str(error))
 
     if options.compare:
         model.set_experts_implementation("eager")

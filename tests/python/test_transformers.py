@@ -1,28 +1,20 @@
-"""`experts_implementation="moiety"`: gates, layouts, quantized experts and torch.compile."""
+"""`experts_implementation="moiety"`: gates, layouts and torch.compile."""
 
 import copy
+import gc
 import re
 import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-import transformers
 from support import families
-from support.compare import raises
+from support.experts import BF16_LAYER, FP32, H, I, assert_near, experts, inputs, reference, results
 from torch._dynamo.testing import CompileCounter
-from transformers.activations import ACT2FN
-from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
-from transformers.integrations.moe import use_experts_implementation
 
-import moiety
 from moiety import Activation
-from moiety.transformers import activation_of, pack_experts, quantize_experts
-
-E, H, I, TOP_K = 4, 64, 96, 2  # noqa: E741
-FP32, BF16_LAYER, FP8_LAYER = 2e-5, 1e-2, 8e-2  # relative L2; BF16 gradients round up to five times
+from moiety.transformers import _probe, activation_of
 
 
 def clamped(self, z):
@@ -42,71 +34,6 @@ def in_runs_of_32(self, z):
 def learned(self, z):
     gate, up = z.chunk(2, -1)
     return F.silu(gate) * up * self.gain
-
-
-def experts(gate=None, act="silu", **layout):
-    """A module of the interface whose own forward pass is a plain reference, slot by slot."""
-
-    @use_experts_implementation(**layout)
-    class Experts(torch.nn.Module):
-        if gate is not None:
-            _apply_gate = gate
-
-        def __init__(self, config):
-            super().__init__()
-            self.num_experts, self.limit, self.act_fn = E, 1.5, ACT2FN[act]
-            self.gain = torch.nn.Parameter(torch.ones(()))
-            self.up, rows = ("gate_up_proj", 2 * I) if layout.get("has_gate", True) else ("up_proj", I)
-            for name, (n, k) in {self.up: (rows, H), "down_proj": (H, I)}.items():
-                shape = (k, n) if layout.get("is_transposed") else (n, k)
-                self.register_parameter(name, torch.nn.Parameter(torch.randn(E, *shape) / k**0.5))
-                self.register_parameter(name + "_bias", torch.nn.Parameter(torch.randn(E, n)))
-
-        def project(self, name, x, ids):
-            w = getattr(self, name)[ids]
-            y = (x[:, None] @ (w if self.is_transposed else w.mT))[:, 0]
-            return y + getattr(self, name + "_bias")[ids] if self.has_bias else y
-
-        def forward(self, x, ids, weights):
-            token, slot = (ids < E).nonzero(as_tuple=True)
-            z = self.project(self.up, x[token], ids[token, slot])
-            y = self.project(
-                "down_proj", self._apply_gate(z) if self.has_gate else self.act_fn(z), ids[token, slot]
-            )
-            if getattr(self, "has_post_expert_norm", False):
-                y = self._apply_post_expert_norm(y, ids[token, slot])
-            return torch.zeros_like(x).index_add(0, token, y * weights[token, slot, None])
-
-    return Experts(SimpleNamespace(_experts_implementation="moiety"))
-
-
-def inputs(tokens=24, hidden=H, device="cpu", dtype=torch.float32):
-    """The id E is what expert parallelism gives to another rank's experts."""
-    x, weights = (a.to(device, dtype) for a in (torch.randn(tokens, hidden), torch.rand(tokens, TOP_K)))
-    return x, torch.randint(E + 1, (tokens, TOP_K)).to(device), weights
-
-
-def results(module, x, ids, weights, call=None):
-    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    module.zero_grad()
-    out = (call or module)(x, ids, weights)
-    out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out))
-    leaves = {"x": x, "weights": weights, **dict(module.named_parameters())}
-    return {"out": out.detach()} | {name: a.grad for name, a in leaves.items() if a.grad is not None}
-
-
-def reference(module, x, ids, weights):
-    module = copy.deepcopy(module).cpu().double()
-    module.config._experts_implementation = "eager"
-    return results(module, x.cpu().double(), ids.cpu(), weights.cpu().double())
-
-
-def assert_near(actual, expected, limit=FP32):
-    if torch.is_tensor(actual):
-        actual, expected = {"out": actual}, {"out": expected}
-    assert actual.keys() == expected.keys()
-    for name, value in expected.items():
-        assert (actual[name].cpu().double() - value.cpu()).norm() <= limit * value.cpu().norm(), name
 
 
 GPT_OSS = Activation("swiglu", alpha=1.702, beta=1, limit=1.5, layout="interleaved")
@@ -134,6 +61,10 @@ GATES = {
             )
         },
         Activation("situ", alpha=3, beta=20),
+    ),
+    "sliced_by_its_width": (
+        {"gate": lambda self, z: F.silu(z[:, : z.size(-1) // 2]) * z[:, z.shape[1] // 2 :]},
+        Activation("swiglu"),
     ),
     "ungated": ({"act": "relu2", "has_gate": False, "has_bias": True}, Activation("relu2")),
     "ungated_gelu": ({"act": "gelu", "has_gate": False}, Activation("gelu")),
@@ -170,21 +101,210 @@ def test_on_a_gpu_with_no_synchronisation(name):
     assert_near(out, expected["out"], BF16_LAYER)
 
 
-def test_a_gate_is_probed_once_and_again_when_it_changes():
-    calls = []
-    module, call = experts(lambda self, z: calls.append(z) or clamped(self, z)), inputs()
+def test_a_gate_is_probed_once(monkeypatch):
+    module, call = experts(clamped), inputs()
     module(*call)
-    calls.clear()
+    monkeypatch.setattr(_probe, "identify", None)
     module(*call)
-    assert not calls
-    module.limit = 0.5
-    assert_near(results(module, *call), reference(module, *call))
-    assert activation_of(module).limit == 0.5
+    assert activation_of(module) == GPT_OSS
 
+
+LIMIT = 1.5
+
+
+def limited(gate, up, limit):
+    return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+def by_closure(limit):
+    return halves(lambda g, u: limited(g, u, limit))
+
+
+def by_config(self, z):
+    return limited(*z.chunk(2, -1), getattr(self.config, "limit", 1.5))
+
+
+def by_private_attribute(self, z):
+    return limited(*z.chunk(2, -1), getattr(self, "_limit", 1.5))
+
+
+def set_closure(module, patch):
+    module._apply_gate.__closure__[0].cell_contents.__closure__[0].cell_contents = 0.5
+
+
+# Each gate, and something that changes it after its first call.
+CHANGES = {
+    "attribute": (lambda: clamped, lambda m, patch: setattr(m, "limit", 0.5)),
+    "private_attribute": (lambda: by_private_attribute, lambda m, patch: setattr(m, "_limit", 0.5)),
+    "config": (lambda: by_config, lambda m, patch: setattr(m.config, "limit", 0.5)),
+    "global": (
+        lambda: halves(lambda g, u: limited(g, u, LIMIT)),
+        lambda m, patch: patch.setitem(globals(), "LIMIT", 0.5),
+    ),
+    "closure": (lambda: by_closure(1.5), set_closure),
+    "act_fn": (lambda: None, lambda m, patch: setattr(m, "act_fn", torch.nn.ReLU())),
+    "forward_of_act_fn": (lambda: None, lambda m, patch: setattr(m.act_fn, "forward", F.relu)),
+    "class_of_act_fn": (
+        lambda: None,
+        lambda m, patch: patch.setattr(type(m.act_fn), "forward", lambda self, z: F.gelu(z)),
+    ),
+    "method_of_the_class": (lambda: None, lambda m, patch: setattr(type(m), "_apply_gate", clamped)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_change_to_the_gate_takes_effect(monkeypatch, name, compiled):
+    gate, change = CHANGES[name]
+    module, call = experts(gate()), inputs()
+    torch.compiler.reset()
+    run = torch.compile(module, fullgraph=True, dynamic=True, backend="eager") if compiled else module
+    run(*call)
+    before = activation_of(module)
+    change(module, monkeypatch)
+    assert_near(results(module, *call, run), reference(module, *call))
+    assert None is not before != activation_of(module) is not None
+
+
+HOOKS = {
+    "forward": lambda act: act.register_forward_hook(lambda _, z, out: out / 2),
+    "forward_pre": lambda act: act.register_forward_pre_hook(lambda _, z: z[0] / 2),
+    "backward": lambda act: act.register_full_backward_hook(lambda _, dz, dout: (dz[0] / 2,)),
+    "backward_pre": lambda act: act.register_full_backward_pre_hook(lambda _, dout: (dout[0] / 2,)),
+    "of_every_module": lambda act: torch.nn.modules.module.register_module_forward_hook(
+        lambda module, z, out: out / 2 if type(module) is type(act) else None
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.parametrize("has_gate", [True, False])
+def test_a_hook_on_the_activation_runs_until_it_is_removed(name, has_gate):
+    module, call = experts(has_gate=has_gate), inputs()
+    fused = activation_of(module)
+    with HOOKS[name](module.act_fn):
+        assert_near(results(module, *call), reference(module, *call))
+    assert activation_of(module) == fused is not None
+
+
+class Halved(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, z: z.clone())
+    backward = staticmethod(lambda ctx, dz: dz / 2)
+
+
+def with_a_hook_on_its_gradient(g, u):
+    if g.requires_grad:
+        g.register_hook(lambda dg: dg / 2)
+    return F.silu(g) * u
+
+
+def with_a_constant_sigmoid(g, u):
+    with torch.no_grad():
+        factor = g.sigmoid()
+    return g * factor * u
+
+
+# On a few rows of float32, each has SwiGLU's values.
+LOOKALIKES = {
+    "function": lambda g, u: F.silu(Halved.apply(g)) * u,
+    "detach": lambda g, u: (g + (F.silu(g) - g).detach()) * u,
+    "data": lambda g, u: g * g.data.sigmoid() * u,
+    "no_grad": with_a_constant_sigmoid,
+    "tensor_hook": with_a_hook_on_its_gradient,
+    "many_rows": lambda g, u: F.silu(g) * u / (2 if g.shape[0] > 40 else 1),
+    "one_dtype": lambda g, u: F.silu(g) * (u.clamp(max=1) if u.dtype == torch.float16 else u),
+    "narrow_window": lambda g, u: torch.where((g > 1.1) & (g < 1.4), 0, F.silu(g)) * u,
+}
+
+
+@pytest.mark.parametrize("name", LOOKALIKES)
+def test_a_gate_that_only_looks_like_a_known_one_runs_as_it_is(name):
+    module, (x, ids, weights) = experts(halves(LOOKALIKES[name])), inputs(tokens=48)
+    assert_near(results(module, x, ids, weights), reference(module, x, ids, weights))
+    assert activation_of(module) is None
+
+
+SEEN = []
+
+
+class Observer(torch.nn.Module):
+    def forward(self, z):
+        self.seen = [*getattr(self, "seen", ()), z]
+        return F.silu(z)
+
+
+@pytest.mark.parametrize("way", ["attribute", "closure", "nonlocal", "global", "hook", "caught"])
+def test_a_gate_with_state_sees_each_call_and_nothing_else(way):
+    seen = SEEN if way == "global" else []
+    seen.clear()
+
+    def rebinding(z):
+        nonlocal seen
+        seen = [*seen, z]
+        return F.silu(z)
+
+    def caught(z):
+        try:  # noqa: SIM105
+            seen.append(z)
+        except Exception:
+            pass
+        return F.silu(z)
+
+    functions = {
+        "closure": lambda z: seen.append(z) or F.silu(z),
+        "global": lambda z: SEEN.append(z) or F.silu(z),
+        "nonlocal": rebinding,
+        "caught": caught,
+    }
+    module, call = experts(), inputs()
+    if way == "hook":
+        module.act_fn.register_forward_hook(lambda _, z, out: seen.append(z[0]))
+    else:
+        del module.act_fn
+        module.act_fn = Observer() if way == "attribute" else functions[way]
+    assert activation_of(module) is None
+    for _ in range(2):
+        module(*call)
+    seen = module.act_fn.seen if way == "attribute" else seen
+    assert [z.shape for z in seen] == [(call[1].numel(), I)] * 2
+
+
+def test_an_observer_of_fake_quantization_records_the_real_range():
+    module, call = experts(), inputs()
+    module.act_fn = torch.nn.Sequential(torch.nn.SiLU(), torch.ao.quantization.FakeQuantize())
+    eager = copy.deepcopy(module)
+    eager.config._experts_implementation = "eager"
+    assert_near(module(*call), eager(*call), 1e-3)  # a value may round to the next of 256 levels
+    torch.testing.assert_close(*(m.act_fn[1].activation_post_process.max_val for m in (module, eager)))
+
+
+def test_the_probe_leaves_the_generator_alone(monkeypatch):
+    module, state = experts(lambda self, z: F.dropout(clamped(self, z), 1e-9)), torch.get_rng_state()
+    monkeypatch.setattr(torch, "set_rng_state", None)  # which would undo other threads' draws
+    assert activation_of(module) is None
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_the_probe_under_another_default_dtype(dtype):
+    modules = {name: experts(**settings) for name, (settings, _) in GATES.items()}
+    torch.set_default_dtype(dtype)
+    try:
+        found = {name: activation_of(module) for name, module in modules.items()}
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found == {name: expected for name, (_, expected) in GATES.items()}
+
+
+def test_a_probed_module_is_freed_at_once():
     module = experts()
-    module(*call)
-    module.act_fn = torch.nn.ReLU()
-    assert activation_of(module) == Activation("reglu")
+    module(*inputs())
+    gc.disable()
+    try:
+        reference, module = weakref.ref(module), None
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_a_norm_after_each_expert():
@@ -240,226 +360,27 @@ def test_layers_share_a_graph_only_if_they_share_a_gate():
         assert counter.frame_count == graphs
 
 
-def fp8_experts(block=(128, 128), width=128, fp4=False, **options):
-    """transformers' own module, with random codes and scales."""
-    config = transformers.Qwen3MoeConfig(hidden_size=256, moe_intermediate_size=width, num_experts=E)
-    config._experts_implementation, config.expert_dtype = "moiety", "fp4" if fp4 else "fp8"
-    if "expert_dtype" in FP8Experts.__init__.__annotations__:
-        options["expert_dtype"] = config.expert_dtype
-    kind = use_experts_implementation(
-        type("Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS
-    )
-    module = kind(config, block_size=block, **options)
-    for name in ("gate_up_proj", "down_proj"):
-        w, scale = getattr(module, name), getattr(module, name + "_scale_inv")
-        w.data = (torch.randint(-128, 128, w.shape) if fp4 else torch.randn(w.shape)).to(w.dtype)
-        scale.data = (2.0 ** torch.randint(-6, -3, scale.shape)).to(scale.dtype)
-    return module
-
-
-def fp8_reference(module, x, ids, weights):
-    def values(name):
-        w, scale = (getattr(module, key).detach().cpu() for key in (name, name + "_scale_inv"))
-        if w.dtype == torch.int8:
-            magnitudes, codes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), w.view(torch.uint8).long()
-            w = torch.cat([magnitudes, -magnitudes])[torch.stack([codes % 16, codes // 16], -1).flatten(-2)]
-        rows, columns = w.shape[1] // scale.shape[1], w.shape[2] // scale.shape[2]
-        return w.double() * scale.float().repeat_interleave(rows, 1).repeat_interleave(columns, 2)
-
-    x, ids, weights = x.cpu().double(), ids.cpu(), weights.cpu().double()
-    each = module._apply_gate(x @ values("gate_up_proj").mT) @ values("down_proj").mT
-    return torch.einsum("eth,tke,tk->th", each, F.one_hot(ids, E + 1)[..., :E].double(), weights)
-
-
-FP8_KINDS = {
-    "blocks": {},
-    "e8m0_blocks": {"scale_fmt": "ue8m0"},
-    "halves_under_a_block": {"width": 64},
-    "whole_tensors_and_static": {"block": None, "activation_scheme": "static"},
-    "mxfp8": {"block": (1, 32), "scale_fmt": "ue8m0"},
-    "fp4": {"fp4": True, "scale_fmt": "ue8m0"},
-    "fp4_with_float_scales": {"fp4": True},
-}
-
-
-@pytest.mark.parametrize("kind", FP8_KINDS)
-def test_the_fp8_registry(kind):
-    module, call = fp8_experts(**FP8_KINDS[kind]), inputs(hidden=256)
-    assert_near(module(*call), fp8_reference(module, *call))
-
-
-@pytest.mark.gpu
-def test_fp8_experts_follow_the_model_to_a_gpu():
-    module, call = fp8_experts(), inputs(200, 256, "cuda", torch.bfloat16)
-    expected = fp8_reference(module, *call)
-    module(*inputs(hidden=256))
-    with torch.no_grad():
-        assert_near(module.cuda()(*call), expected, FP8_LAYER)
-        pack_experts(module)
-        assert_near(module.cpu().cuda()(*call), expected, FP8_LAYER)
-
-
-def test_fp8_experts_are_copied_again_when_they_change_and_can_be_packed():
-    module, call = fp8_experts(), inputs(hidden=256)
-    before = module(*call)
-    with torch.no_grad():
-        module.down_proj_scale_inv.mul_(2)
-    assert torch.equal(module(*call), 2 * before)
-    pack_experts(module)
-    assert not list(module.parameters())
-    assert torch.equal(module(*call), 2 * before)
-
-
-def test_the_copy_of_fp8_experts_is_freed_with_its_source():
-    """Offloading puts meta tensors in the parameters' place after each call."""
-    module, call = fp8_experts(), inputs(hidden=256)
-    expected, state = module(*call), copy.deepcopy(module.state_dict())
-    copies = [weakref.ref(a) for a in vars(module).values() if isinstance(a, moiety.QuantizedWeights)]
-    module.to("meta")
-    assert [each() for each in copies] == [None, None]
-    module.load_state_dict(state, assign=True)
-    assert torch.equal(module(*call), expected)
-
-
-@pytest.mark.slow
-def test_fp8_experts_compile_before_any_eager_call():
-    torch.compiler.reset()
-    module, call = fp8_experts(), inputs(hidden=256)
-    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
-    assert_near(compiled(*call), fp8_reference(module, *call))
-    module.down_proj_scale_inv.data = 2 * module.down_proj_scale_inv.data
-    assert_near(compiled(*call), fp8_reference(module, *call))
-    pack_experts(module)
-    assert torch.equal(compiled(*call), module(*call))
-
-
-def test_fp4_scales_that_would_be_rounded_are_refused():
-    module = fp8_experts(fp4=True)
-    module.down_proj_scale_inv.data.fill_(0.3)
-    with raises(ValueError, "scales of FP4 experts|powers of two"):
-        module(*inputs(hidden=256))
-
-
-@pytest.mark.parametrize(
-    ("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4"), ("mixtral", "fp8_block")]
-)
-def test_a_quantized_model_is_the_eager_model_of_the_rounded_weights(family, format):
-    model, ids = families.build(family), torch.randint(families.VOCABULARY, (2, 9))
-    rounded = copy.deepcopy(model)
-    for module in families.experts_of(rounded):
-        for w in (module.gate_up_proj, module.down_proj):
-            view = w.requires_grad_(False).mT if module.is_transposed else w.requires_grad_(False)
-            view.copy_(moiety.quantize(view, format).dequantize())
-    expected = families.outputs_and_gradients(rounded, "eager", ids)
-
-    quantize_experts(model, format)
-    assert all(parameter.ndim < 3 for parameter in model.parameters())
-    assert_near(model(ids).logits, expected["output"])
-    assert_near(families.outputs_and_gradients(model, "moiety", ids), expected, 5 * FP32)
-
-
-def quantized(family="qwen3_moe"):
-    model = families.build(family)
-    quantize_experts(model, "int8")
-    return model
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize(("changed", "saved"), [("", ""), ("", "model"), ("model.layers.1", "")])
-def test_no_checkpoint_is_written_without_the_experts(tmp_path, family, changed, saved):
-    model = families.build(family)
-    quantize_experts(model.get_submodule(changed), "int8")
-    with raises((AttributeError, TypeError), "quantized by Moiety|save_pretrained cannot write them"):
-        model.get_submodule(saved).save_pretrained(tmp_path)
-    assert not list(tmp_path.glob("*.safetensors"))
-
-
-def test_a_refused_save_leaves_an_earlier_checkpoint_as_it_was(tmp_path):
-    model = families.build("qwen3_moe")
-    model.save_pretrained(tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    quantize_experts(model, "int8")
-    model.resize_token_embeddings(80, mean_resizing=False)
-    for each in (model, model.model, copy.deepcopy(model)):
-        with raises(TypeError, "save_pretrained cannot write them"):
-            each.save_pretrained(tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
-
-
-def test_a_wrapper_that_saves_only_an_adapter_still_can():
-    """As PEFT's does."""
-
-    class Adapted(torch.nn.ModuleDict):
-        def save_pretrained(self):
-            return [name for name in self.state_dict() if name.startswith("adapter")]
-
-    model = Adapted({"base": families.build("qwen3_moe"), "adapter": torch.nn.Linear(2, 2, bias=False)})
-    quantize_experts(model, "int8")
-    assert model.save_pretrained() == ["adapter.weight"]
-
-
-@pytest.mark.parametrize("wrapped", [False, True])
-def test_a_lora_adapter_trains_through_quantized_experts_and_is_saved(tmp_path, wrapped):
-    peft = pytest.importorskip("peft")
-    model, ids = quantized(), torch.randint(families.VOCABULARY, (2, 9))
-    restored, config = copy.deepcopy(model), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
-    if wrapped:
-        model = peft.get_peft_model(model, config)
-    else:
-        model.add_adapter(config)
-
-    before = model(ids, labels=ids).loss
-    before.backward()
-    torch.optim.SGD(model.parameters(), lr=0.01).step()
-    assert model(ids, labels=ids).loss < before
-
-    model.save_pretrained(tmp_path)
-    restored.load_adapter(str(tmp_path))
-    assert torch.equal(restored(ids).logits, model(ids).logits)
-
-
-def test_copies_pickles_and_state_dicts_hold_the_quantized_experts(tmp_path):
-    model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
-    torch.save([model, model.state_dict()], tmp_path / "saved")
-    whole, state = torch.load(tmp_path / "saved", weights_only=False)
-    other.load_state_dict(state)
-    for each in (whole, other, copy.deepcopy(model).to("cpu", torch.float32)):
-        assert torch.equal(each(ids).logits, model(ids).logits)
-
-    narrow = families.build("qwen3_moe", moe_intermediate_size=16)
-    quantize_experts(narrow, "int8")
-    with raises(ValueError, "expected experts of shape (4, 32, 64)|(4, 64, 64)"):
-        narrow.load_state_dict(state)
-
-
-@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
-def test_another_implementation_is_told_why_it_cannot_run_them(implementation):
-    model = quantized()
-    model.set_experts_implementation(implementation)
-    with raises((AttributeError, TypeError), 'only experts_implementation="moiety" runs them'):
-        model(torch.ones(1, 2, dtype=torch.long))
-
-
-def test_what_cannot_be_quantized_is_named_and_left_as_it_was():
-    with raises(ValueError, "quantize_experts: Linear has no module of transformers' experts interface"):
-        quantize_experts(torch.nn.Linear(2, 2), "int4")
-    model = families.build("qwen3_moe")
-    names = list(model.state_dict())
-    with raises(ValueError, "int3"):
-        quantize_experts(model, "int3")
-    with raises(ValueError, "pack_experts|not quantized"):
-        pack_experts(model)
-    with raises(ValueError, "offloaded or not loaded"):
-        quantize_experts(model.to("meta"), "int4")
-    assert list(model.state_dict()) == names
-    assert model.config._experts_implementation == "eager"
-
-
 def test_gradient_checkpointing_from_the_first_call():
     model, ids = families.build("gpt_oss").train(), torch.randint(families.VOCABULARY, (2, 9))
     expected = families.outputs_and_gradients(model, "eager", ids)
     model.gradient_checkpointing_enable()
     assert_near(families.outputs_and_gradients(model, "moiety", ids), expected, 5 * FP32)
+
+
+@pytest.mark.slow
+def test_adapters_on_the_experts_train_under_torch_compile():
+    peft = pytest.importorskip("peft")
+    torch.compiler.reset()
+    model, ids = families.build("qwen3_moe"), torch.randint(families.VOCABULARY, (2, 9))
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    compiled = copy.deepcopy(model)
+    compiled.compile(backend="aot_eager")
+    expected = families.outputs_and_gradients(model, "eager", ids)
+    assert len(expected) == 9
+    for _ in range(2):
+        assert_near(families.outputs_and_gradients(compiled, "moiety", ids), expected, 5 * FP32)
 
 
 @pytest.mark.gpu

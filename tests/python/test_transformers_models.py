@@ -1,7 +1,6 @@
 """Whole models against their eager experts: every family, FP8 checkpoints, training, and the example."""
 
 import copy
-import json
 import os
 import runpy
 import sys
@@ -10,10 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from support import families
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from moiety import load_layer
 from moiety.transformers import activation_of, pack_experts
@@ -43,44 +41,24 @@ def test_a_family_matches_eager_in_logits_and_gradients(family):
         assert (actual[name] - value).norm() <= ERROR * size, name
 
 
-def save_in_fp8(model, folder):
-    """Its experts in blocks of 32 by 32, as Qwen's and DeepSeek's are named. Returns their rounded values."""
-    model.save_pretrained(folder)
-    tensors = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
-    rounded = dict(tensors)
-    for name in [name for name in tensors if ".experts." in name]:
-        w = tensors[name]
-        scale = (1 + torch.rand(len(w) // 32, w.shape[1] // 32)) * w.abs().max() / 448
-        each = torch.kron(scale, torch.ones(32, 32))
-        tensors |= {name: (w / each).to(torch.float8_e4m3fn), name + "_scale_inv": scale}
-        rounded[name] = tensors[name].float() * each
-    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "modules_to_not_convert": linears}
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
-    (folder / "config.json").write_text(json.dumps(config))
-    save_file(tensors, folder / "model.safetensors")
-    return rounded
-
-
 @pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "deepseek_v3"])
-def test_an_fp8_checkpoint_through_from_pretrained_and_save_pretrained(tmp_path, monkeypatch, family):
-    # With no GPU, this check would have the checkpoint dequantized.
-    monkeypatch.setattr(FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None)
+def test_an_fp8_checkpoint_through_from_pretrained_and_save_pretrained(tmp_path, family):
     first, second, plain = (tmp_path / name for name in ("first", "second", "plain"))
     model, ids = families.build(family), torch.randint(3, families.VOCABULARY, (2, 9))
     model.save_pretrained(plain)
-    save_file(save_in_fp8(model, first), plain / "model.safetensors")
+    save_file(families.save_in_fp8(model, first), plain / "model.safetensors")
     eager = type(model).from_pretrained(plain, experts_implementation="eager")
     expected = eager(ids).logits
 
-    loaded = type(model).from_pretrained(first, experts_implementation="moiety")
+    loaded = families.load_fp8(first)
     assert {module.down_proj.dtype for module in families.experts_of(loaded)} == {torch.float8_e4m3fn}
+    assert not any(p.requires_grad for module in families.experts_of(loaded) for p in module.parameters())
     logits = loaded(ids).logits
     assert (logits - expected).norm() <= ERROR * expected.norm()
     assert torch.equal(*(m.generate(ids, max_new_tokens=4, do_sample=False) for m in (loaded, eager)))
 
     loaded.save_pretrained(second)
-    again = type(model).from_pretrained(second, experts_implementation="moiety")
+    again = families.load_fp8(second)
     assert torch.equal(again(ids).logits, logits)
     pack_experts(again)
     assert torch.equal(again(ids).logits, logits)

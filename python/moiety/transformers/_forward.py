@@ -5,44 +5,100 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moiety
-from moiety.transformers import _gate, _weights
+from moiety._activation import Activation
+from moiety._operations import combine, fused_moe, grouped_gemm, permute
+from moiety.compat._no_gradient import refusing_gradients
+from moiety.compat._static_scales import as_codes, experts_of_rows, product_of_codes
+from moiety.transformers import _fp8, _fp8_operators, _gate, _modules, _weights
+from moiety.transformers._fp8 import Stored
+from moiety.transformers._weights import Projection
 
-NAME = "moiety"
+_FROZEN = "Moiety cannot train quantized experts or their scales: call requires_grad_(False) on them"
 
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """[T,H] in the dtype of `hidden_states`. A slot whose id is no local expert's adds nothing."""
-    up = _weights.up_name(module)
-    w1, w2 = _weights.matrices(module, up), _weights.matrices(module, "down_proj")
-    bias1 = bias2 = None
-    if module.has_bias:
-        bias1, bias2 = _weights.local(getattr(module, up + "_bias")), _weights.local(module.down_proj_bias)
-
+    up, down = (_weights.projection(module, name) for name in _modules.projection_names(module))
     x = hidden_states
-    if isinstance(w1, Tensor) and x.dtype != w1.dtype and not torch.is_autocast_enabled(x.device.type):
-        x = x.to(w1.dtype)
+    if torch.is_autocast_enabled(x.device.type):
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    elif isinstance(up.weights, Tensor) and x.dtype != up.weights.dtype:
+        x = x.to(up.weights.dtype)
 
-    activation = _gate.recognised(module, w1.shape[1])
-    has_norm = getattr(module, "has_post_expert_norm", False)
-    if activation is not None and not has_norm:
-        out = moiety.fused_moe(
-            x, w1, w2, top_k_index, top_k_weights, activation=activation, bias1=bias1, bias2=bias2
-        )
+    activation = _gate.recognised(module, x, up.weights.shape[1])
+    if activation is not None and _can_fuse(module, up, x, top_k_weights):
+        out = _fused(x, up, down, top_k_index, top_k_weights, activation)
     else:
-        rows, offsets, places = moiety.permute(x, top_k_index, w1.shape[0])
-        hidden = moiety.grouped_gemm(rows, w1, offsets, bias=bias1, activation=activation)
-        if activation is None:
-            hidden = _gate.function_of(module)(hidden).to(hidden.dtype)
-        y = moiety.grouped_gemm(hidden, w2, offsets, bias=bias2)
-        if has_norm:
-            y = module._apply_post_expert_norm(y, _experts_of_rows(offsets, len(y)))
-        out = moiety.combine(y, places, top_k_weights)
-    result: Tensor = out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+        out = _in_parts(module, x, up, down, top_k_index, top_k_weights, activation)
+    if torch.is_grad_enabled():
+        out = refusing_gradients(out, [*_constants(up), *_constants(down)], _FROZEN)
+    return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _constants(projection: Projection) -> tuple[Tensor | None, ...]:
+    w = projection.weights
+    return projection.input_scales, *((w.codes, w.scale) if isinstance(w, Stored) else ())
+
+
+def _needs_operators(projection: Projection) -> bool:
+    return isinstance(projection.weights, Stored) and torch.compiler.is_compiling()
+
+
+def _readable(w: Any) -> Any:
+    return _fp8.for_one_call(w) if isinstance(w, Stored) else w
+
+
+def _can_fuse(module: Any, up: Projection, x: Tensor, weights: Tensor) -> bool:
+    if vars(module).get("has_post_expert_norm", False) or up.input_scales is not None:
+        return False
+    if not _needs_operators(up):
+        return True
+    return up.bias is None and not (torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad))
+
+
+def _fused(
+    x: Tensor, up: Projection, down: Projection, ids: Tensor, weights: Tensor, activation: Activation
+) -> Tensor:
+    w1: Any = up.weights
+    w2: Any = down.weights
+    if _needs_operators(up):
+        return _fp8_operators.layer(x, w1, w2, ids, weights, activation)
+    out: Tensor = fused_moe(
+        x, _readable(w1), _readable(w2), ids, weights, activation=activation, bias1=up.bias, bias2=down.bias
+    )
+    return out
+
+
+def _in_parts(
+    module: Any,
+    x: Tensor,
+    up: Projection,
+    down: Projection,
+    ids: Tensor,
+    weights: Tensor,
+    activation: Activation | None,
+) -> Tensor:
+    rows, offsets, places = permute(x, ids, up.weights.shape[0])
+    if activation is None or _needs_operators(up):
+        hidden = _gate.function_of(module)(_product(rows, up, offsets)).to(rows.dtype)
+    else:
+        hidden = _product(rows, up, offsets, activation)
+    y = _product(hidden, down, offsets)
+    if vars(module).get("has_post_expert_norm", False):
+        y = module._apply_post_expert_norm(y, experts_of_rows(offsets, len(y)))
+    return combine(y, places, weights)
+
+
+def _product(
+    rows: Tensor, projection: Projection, offsets: Tensor, activation: Activation | None = None
+) -> Tensor:
+    w, bias, scales = projection
+    if scales is not None:
+        scales = scales.detach().float().reshape(w.shape[0])
+        rows = as_codes(rows, scales, offsets)
+    if isinstance(w, Stored) and _needs_operators(projection):
+        y = _fp8_operators.product(rows, w, offsets, scales)
+        return y if bias is None else y + bias[experts_of_rows(offsets, len(y))].to(y.dtype)
+    multiply = grouped_gemm if scales is None else product_of_codes
+    result: Tensor = multiply(rows, _readable(w), offsets, alpha=scales, bias=bias, activation=activation)
     return result
-
-
-def _experts_of_rows(offsets: Tensor, count: int) -> Tensor:
-    """Rows that no slot has count as the last expert's."""
-    rows = torch.arange(count, dtype=offsets.dtype, device=offsets.device)
-    return torch.searchsorted(offsets, rows, right=True).clamp(max=len(offsets) - 1)

@@ -1,108 +1,92 @@
 """Which activation an experts module applies. Its config is not asked: gpt-oss's names a plain SiLU."""
 
+import operator
+from contextlib import closing
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from moiety._activation import Activation
 from moiety.transformers import _probe, _tracing, _weights
+from moiety.transformers._replica import Reads, Replica
+
+_FINDING = "_moiety_activation"
 
 
 class _Finding(NamedTuple):
+    """Modules that version 1 pickled name this class, with three fields, under a key that is not read."""
+
     activation: Activation | None
-    names: tuple[str, ...]
-    """The attributes that the gate may depend on."""
-    values: list[Any]
+    width: int
+    reads: Reads
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or unpickled module finds its own."""
+        return type(None), ()
 
 
-class _Watch(TorchFunctionMode):
-    """Notices a use of the module's own tensors, which training may change."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        attributes = [value for part in module.modules() for value in vars(part).values()]
-        self.own = {
-            id(a) for a in (*module.parameters(), *module.buffers(), *attributes) if torch.is_tensor(a)
-        }
-        self.used = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.used |= any(id(leaf) in self.own for leaf in tree_leaves((args, kwargs)))
-        return func(*args, **(kwargs or {}))
+def _name(module: Any) -> str:
+    return "_apply_gate" if module.has_gate else "act_fn"
 
 
 def function_of(module: Any) -> _probe.Function:
-    function: _probe.Function = module._apply_gate if module.has_gate else module.act_fn
+    function: _probe.Function = getattr(module, _name(module))
     return function
 
 
 def activation_of(module: torch.nn.Module) -> Activation | None:
     """What an experts module's gate was recognised as. With None, it runs by itself between two GEMMs."""
-    return recognised(module, _weights.matrices(module, _weights.up_name(module)).shape[1])
+    return _finding(module, _weights.gate_width(module)).activation
 
 
-def recognised(module: Any, width: int) -> Activation | None:
+def recognised(module: Any, x: Tensor, width: int) -> Activation | None:
     """`width` is that of the gate's input."""
     if not torch.compiler.is_dynamo_compiling():
         return _finding(module, width).activation
-    fields, settings = _tracing.constant(_as_constants, module)
-    # Reading these makes the graph's guards, so that a layer with another gate does not run this one's.
-    function_of(module)
-    callable(getattr(module, "act_fn", None))
-    for name, value in settings:
-        if getattr(module, name) != value:
-            return None
+    fields, numbers = _tracing.constant(_as_constants, module, operator.index(width))
     if fields is None:
         return None
+    # What follows computes nothing. It makes the guards that keep another gate from running this graph.
+    for path, number in numbers:
+        found = module
+        for name in path:
+            found = getattr(found, name)
+        if found != number:
+            return None
+    function_of(module)(x.new_empty(1, width))
     kind, alpha, beta, limit, layout = fields
     return Activation(kind, alpha=alpha, beta=beta, limit=limit, layout=layout)
 
 
-def _as_constants(module: Any) -> tuple[Any, ...]:
-    activation = activation_of(module)
-    return None if activation is None else astuple(activation), tuple(_settings(module).items())
-
-
-def _settings(module: Any) -> dict[str, Any]:
-    plain = (int, float, str, type(None))
-    return {name: a for name, a in vars(module).items() if isinstance(a, plain) and not name.startswith("_")}
-
-
-def _values(module: Any, names: tuple[str, ...]) -> list[Any]:
-    return [module._modules.get("act_fn"), *map(vars(module).get, names)]
+def _as_constants(module: Any, width: int) -> tuple[Any, ...]:
+    """A float may be an input of the graph, so a gate is fused only if each of its own can be guarded."""
+    activation, _, reads = _finding(module, width)
+    if activation is None or any(path is None for path, _ in reads.numbers):
+        return None, ()
+    return astuple(activation), tuple(reads.numbers)
 
 
 def _finding(module: Any, width: int) -> _Finding:
-    finding: _Finding | None = vars(module).get("_moiety_gate")
-    if finding is None or finding.values != _values(module, finding.names):
-        names = ("act_fn", "_apply_gate", *_settings(module))
-        finding = vars(module)["_moiety_gate"] = _Finding(
-            _probed(module, width), names, _values(module, names)
-        )
+    finding: _Finding | None = vars(module).get(_FINDING)
+    if finding is None or finding.width != width or not finding.reads.hold_for(module):
+        finding = vars(module)[_FINDING] = _probed(module, width)
     return finding
 
 
-def _probed(module: Any, width: int) -> Activation | None:
+def _probed(module: Any, width: int) -> _Finding:
     """On the host, and unseen by autograd, autocast and tracers, so it may happen in any call."""
-    function, watch = function_of(module), _Watch(module)
-
-    def watched(values: torch.Tensor) -> torch.Tensor:
-        with watch:
-            return function(values)
-
     with (
         _disable_current_modes(),
         torch.no_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng(devices=[]),
+        closing(Replica(module, _name(module))) as replica,
     ):
         try:
-            activation = _probe.identify(watched, width, module.has_gate)
-        except Exception:  # such as a gate that needs a GPU; any real fault shows when it is run
-            return None
-    return None if watch.used else activation
+            activation = _probe.identify(replica, width, module.has_gate)
+        except Exception:  # a real fault shows when the gate itself is run
+            activation = None
+        return _Finding(activation, width, replica.reads)

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-import moiety
 from moiety._activation import Activation
+from moiety._operations import grouped_gemm
 
 Function = Callable[[Tensor], Tensor]
 
@@ -17,13 +17,13 @@ _PLAIN_GATED = ("swiglu", "geglu", "geglu_tanh", "reglu")
 _RUNS = {"gate_up": None, "interleaved": 1, "up_gate": None, "interleaved32": 32}
 _FAR = 2.0**20  # beyond any clamp
 _NEAR = 2.0**-10  # within any clamp
+_MAGNITUDES = (*(2.0**power for power in range(-6, 21, 2)), 0.3, 0.9, 1.5, 2.1, 2.7, 3.3)
 _TOLERANCE = 1e-5  # the two GELUs, which are the closest pair, differ by 5e-4
 
 
 def identify(function: Function, width: int, gated: bool) -> Activation | None:
     """`function` takes host tensors [M,width]. None means that it is no activation of Moiety's."""
-    magnitudes = torch.cat([torch.logspace(-6, 20, 14, base=2), torch.linspace(0.3, 3.3, 6)]).float()
-    values = torch.cat([magnitudes, -magnitudes, magnitudes.new_zeros(1)])
+    values = torch.tensor([*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES), 0], dtype=torch.float32)
     if not gated:
         points = _in_rows(values, width)
         found = function(points.clone())
@@ -57,7 +57,7 @@ def _agrees(activation: Activation, found: Tensor, *sides: Tensor) -> bool:
         return False
     points = torch.stack(sides, 2).flatten(0, 1)
     identity, offsets = torch.eye(len(sides), dtype=points.dtype)[None], torch.tensor([len(points)])
-    own = moiety.grouped_gemm(points, identity, offsets, activation=activation).view(found.shape)
+    own = grouped_gemm(points, identity, offsets, activation=activation).view(found.shape)
     factor = sides[1].abs().clamp(min=1) if len(sides) == 2 else 1  # of the error in a gate's value
     return bool(((found - own).abs() <= _TOLERANCE * (own.abs() + factor)).all())
 

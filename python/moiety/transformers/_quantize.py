@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from moiety._quantized import QuantizedWeights, quantize
-from moiety.transformers import _weights
-from moiety.transformers._forward import NAME
-from moiety.transformers._packed import Packed, guard_saving
+from moiety.transformers import _fp8, _modules, _selection, _weights
+from moiety.transformers._packed import Packed
 
 
 def quantize_experts(
@@ -24,51 +23,55 @@ def quantize_experts(
         values = w.detach() if isinstance(w, Tensor) else w.dequantize()
         return quantize(values, format, group_size=group_size, zero_points=zero_points)
 
-    _replace("quantize_experts", model, _experts("quantize_experts", model), convert)
+    _replace(model, _experts("quantize_experts", model), convert)
 
 
 def pack_experts(model: torch.nn.Module) -> None:
-    """Keep only Moiety's copy of an FP8 model's experts, and select Moiety. No value changes."""
-    modules = [module for module in _experts("pack_experts", model) if _is_quantized(module.down_proj)]
+    """Convert an FP8 model's experts once to the kernels' own layout, and select Moiety. No value changes."""
+    modules = [m for m in _experts("pack_experts", model) if _modules.is_packed(m) or _modules.is_fp8(m)]
     if not modules:
         raise ValueError("pack_experts: this model's experts are not quantized; use quantize_experts")
-    _replace("pack_experts", model, modules, lambda w: w)
-
-
-def _is_quantized(stored: Any) -> bool:
-    return isinstance(stored, Packed) or stored.dtype.itemsize == 1
+    _replace(model, modules, lambda w: w)
 
 
 def _experts(operation: str, model: torch.nn.Module) -> list[Any]:
-    marks = ("has_gate", "is_transposed", "down_proj")
-    modules = [module for module in model.modules() if all(hasattr(module, mark) for mark in marks)]
+    """All is checked before any weight is dropped."""
+    modules = _modules.experts_in(model)
     if not modules:
         raise ValueError(
             f"{operation}: {type(model).__name__} has no module of transformers' experts interface"
         )
-    return modules
+    _selection.check(model)
+    for name, module in modules.items():
+        for projection in () if _modules.is_packed(module) else _modules.projection_names(module):
+            w = module._parameters.get(projection)
+            if w is None or name.endswith(".base_layer"):  # which is PEFT's name for what it wraps
+                raise ValueError(
+                    f"{operation}: {name}.{projection} has an adapter or a parametrization, which quantized "
+                    "experts cannot take; merge it first, as with merge_and_unload"
+                )
+            if hasattr(w, "to_local"):
+                raise ValueError(f"{operation}: the experts are DTensors; expected whole tensors")
+            if w.is_meta:
+                raise ValueError(
+                    f"{operation}: some experts are offloaded or not loaded: they are on the meta device"
+                )
+    return list(modules.values())
 
 
-def _replace(
-    operation: str, model: Any, modules: list[Any], convert: Callable[[Any], QuantizedWeights]
-) -> None:
-    for module in modules:
-        if hasattr(module.down_proj, "to_local"):
-            raise ValueError(f"{operation}: the experts are DTensors; expected whole tensors")
-        if getattr(module.down_proj, "is_meta", False):
-            raise ValueError(
-                f"{operation}: some experts are offloaded or not loaded: they are on the meta device"
-            )
+def _replace(model: Any, modules: list[Any], convert: Callable[[Any], QuantizedWeights]) -> None:
+    def converted(module: Any, name: str) -> QuantizedWeights:
+        w = _weights.projection(module, name).weights
+        return convert(_fp8.imported(w, copy=True) if isinstance(w, _fp8.Stored) else w)
+
     for module in modules:
         # Both are made before either is dropped, so that a failure leaves a model that runs.
-        names = _weights.up_name(module), "down_proj"
-        converted = [convert(_weights.matrices(module, name)) for name in names]
-        for name, weights in zip(names, converted, strict=True):
-            _weights.drop_copy(module, name)
+        both = {name: converted(module, name) for name in _modules.projection_names(module)}
+        _weights.freeze_fp8(module)
+        for name, weights in both.items():
             for parameter in (name, name + "_scale_inv"):
                 module._parameters.pop(parameter, None)
             setattr(module, name, Packed(weights))
-        module.config._experts_implementation = NAME
-    guard_saving(model)
+        module.config._experts_implementation = _modules.NAME
     if hasattr(model, "set_experts_implementation"):
-        model.set_experts_implementation(NAME)
+        model.set_experts_implementation(_modules.NAME)

@@ -1,69 +1,74 @@
-"""An experts module's projections, as Moiety takes them."""
+"""An experts module's projections, as Moiety takes them. Nothing is kept from one call to the next."""
 
-import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from moiety._quantized import QuantizedWeights
-from moiety.transformers import _fp8, _tracing
+from moiety.transformers import _fp8, _modules
 from moiety.transformers._packed import Packed
 
-# What each copy of a module's weights was made from. The copy is an attribute, which torch.compile can read.
-_SOURCES: weakref.WeakKeyDictionary[Any, dict[str, list[tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
+
+class Projection(NamedTuple):
+    weights: Tensor | QuantizedWeights | _fp8.Stored
+    """[E,N,K]."""
+    bias: Tensor | None
+    input_scales: Tensor | None
+    """[E]: the static scales by which its input is rounded to FP8."""
 
 
-def up_name(module: Any) -> str:
-    return "gate_up_proj" if module.has_gate else "up_proj"
+def _whole(module: Any, name: str) -> Any:
+    """transformers' parallel hooks swap each DTensor for its shard. Only they sum the ranks' parts."""
+    value = getattr(module, name)
+    if type(value) in (torch.nn.Parameter, Packed) or not hasattr(value, "to_local"):
+        return value
+    sizes = zip(value.placements, value.device_mesh.shape, strict=True)
+    if any(size > 1 and not placement.is_replicate() for placement, size in sizes):
+        raise ValueError(
+            f"{type(module).__name__}.{name} is a DTensor placed as {value.placements}, and no hook "
+            "gave this call its shard: use transformers' tensor or expert parallelism, or moiety.distributed"
+        )
+    return value.to_local()
 
 
-def local(tensor: Any) -> Any:
-    """A DTensor's shard."""
-    if type(tensor) is torch.nn.Parameter or not hasattr(tensor, "to_local"):
-        return tensor
-    return tensor.to_local()
-
-
-def matrices(module: Any, name: str) -> Tensor | QuantizedWeights:
-    """[E,N,K]. Only the FP8 registry's weights are copied."""
-    stored = getattr(module, name)
-    if isinstance(stored, Packed):
-        return stored.weights
-    w: Tensor = local(stored)
+def _matrices(module: Any, name: str) -> Tensor | QuantizedWeights | _fp8.Stored:
+    w: Tensor | Packed = _whole(module, name)
+    if isinstance(w, Packed):
+        return w.weights
     if w.dtype.itemsize > 1:
         return w.mT if module.is_transposed else w
-    if torch.compiler.is_dynamo_compiling():
-        _tracing.constant(_copy_if_changed, module, name)
-    else:
-        _copy_if_changed(module, name)
-    copy: QuantizedWeights = getattr(module, "_moiety_" + name)
-    return copy
-
-
-def drop_copy(module: Any, name: str) -> None:
-    vars(module).pop("_moiety_" + name, None)
-    _SOURCES.get(module, {}).pop(name, None)
-
-
-def _state(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def _copy_if_changed(module: Any, name: str) -> None:
-    """The copy goes when its source's memory does, as when the module is moved or offloaded."""
-    w, scale = local(getattr(module, name)), local(getattr(module, name + "_scale_inv", None))
-    if scale is None:
+    if is_parametrized(module, name):
+        raise NotImplementedError(
+            f"{type(module).__name__}.{name} has an adapter or another parametrization, "
+            "but Moiety cannot adapt or train quantized experts"
+        )
+    if getattr(module, name + "_scale_inv", None) is None:
         raise ValueError(f"{type(module).__name__}.{name} is {w.dtype}, but has no {name}_scale_inv")
-    sources = _SOURCES.setdefault(module, {})
-    if [state for state, _ in sources.get(name, ())] == [_state(w), _state(scale)]:
-        return
-    drop_copy(module, name)  # first, to free its memory
-    copy = _fp8.imported(w.detach(), scale.detach(), module.block_size, halves=name == "gate_up_proj")
-    vars(module)["_moiety_" + name], owner = copy, weakref.ref(module)
+    scale = _whole(module, name + "_scale_inv")
+    rows, columns = module.block_size or (0, 0)
+    return _fp8.Stored(w, scale, rows, columns, name == "gate_up_proj")
 
-    def freed(_: object) -> None:
-        if (alive := owner()) is not None:
-            drop_copy(alive, name)
 
-    sources[name] = [(_state(t), weakref.ref(t.untyped_storage(), freed)) for t in (w, scale)]
+def projection(module: Any, name: str) -> Projection:
+    is_static = vars(module).get("activation_scheme") == "static"
+    scales = "down_proj_activation_scale" if name == "down_proj" else "gate_up_proj_activation_scale"
+    return Projection(
+        _matrices(module, name),
+        _whole(module, name + "_bias") if module.has_bias else None,
+        _whole(module, scales) if is_static else None,
+    )
+
+
+def gate_width(module: Any) -> int:
+    w = getattr(module, _modules.projection_names(module)[0])
+    return int(w.weights.shape[1] if isinstance(w, Packed) else w.shape[2 if module.is_transposed else 1])
+
+
+def freeze_fp8(module: Any) -> None:
+    """transformers marks FP8 codes and their scales as trainable, though no gradient can reach them."""
+    if _modules.is_fp8(module):
+        for name, parameter in module.named_parameters(recurse=False):
+            if not name.endswith("_bias"):
+                parameter.requires_grad_(False)

@@ -2,12 +2,16 @@
 
 import copy
 import importlib.util
+import json
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 MODELS = Path(importlib.util.find_spec("transformers.models").origin).parent
 VOCABULARY = 128
@@ -168,3 +172,35 @@ def outputs_and_gradients(model, implementation, ids):
     return {"output": out.detach()} | {
         name: p.grad for name, p in model.named_parameters() if p.grad is not None
     }
+
+
+def save_in_fp8(model, folder):
+    """Its experts in blocks of 32 by 32, as Qwen's and DeepSeek's are named. Returns their rounded values."""
+    model.save_pretrained(folder)
+    tensors = {name: w.clone() for name, w in load_file(folder / "model.safetensors").items()}
+    rounded = dict(tensors)
+    for name in [name for name in tensors if ".experts." in name]:
+        w = tensors[name]
+        scale = (1 + torch.rand(len(w) // 32, w.shape[1] // 32)) * w.abs().max() / 448
+        each = torch.kron(scale, torch.ones(32, 32))
+        tensors |= {name: (w / each).to(torch.float8_e4m3fn), name + "_scale_inv": scale}
+        rounded[name] = tensors[name].float() * each
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "modules_to_not_convert": linears}
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+    return rounded
+
+
+def load_fp8(folder, implementation="moiety"):
+    # With no GPU, this check would have the checkpoint dequantized.
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, experts_implementation=implementation
+        )
+
+
+def in_fp8(family, folder, implementation="moiety"):
+    save_in_fp8(build(family), folder)
+    return load_fp8(folder, implementation)

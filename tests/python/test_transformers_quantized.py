@@ -1,0 +1,240 @@
+"""Models with quantized experts: their values, files, adapters and training."""
+
+import copy
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from support import families
+from support.compare import raises
+from support.experts import FP32, assert_near
+from torch.nn.utils import parametrizations, prune
+
+import moiety
+from moiety.transformers import pack_experts, quantize_experts
+
+
+@pytest.mark.parametrize(
+    ("family", "format"), [("qwen3_moe", "int4"), ("gpt_oss", "mxfp4"), ("mixtral", "fp8_block")]
+)
+def test_a_quantized_model_is_the_eager_model_of_the_rounded_weights(family, format):
+    model, ids = families.build(family), torch.randint(families.VOCABULARY, (2, 9))
+    rounded = copy.deepcopy(model)
+    for module in families.experts_of(rounded):
+        for w in (module.gate_up_proj, module.down_proj):
+            view = w.requires_grad_(False).mT if module.is_transposed else w.requires_grad_(False)
+            view.copy_(moiety.quantize(view, format).dequantize())
+    expected = families.outputs_and_gradients(rounded, "eager", ids)
+
+    quantize_experts(model, format)
+    assert all(parameter.ndim < 3 for parameter in model.parameters())
+    assert_near(model(ids).logits, expected["output"])
+    assert_near(families.outputs_and_gradients(model, "moiety", ids), expected, 5 * FP32)
+
+
+def quantized(family="qwen3_moe"):
+    model = families.build(family)
+    quantize_experts(model, "int8")
+    return model
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(("changed", "saved"), [("", ""), ("", "model"), ("model.layers.1", "")])
+def test_no_checkpoint_is_written_without_the_experts(tmp_path, family, changed, saved):
+    model = families.build(family)
+    quantize_experts(model.get_submodule(changed), "int8")
+    with raises(TypeError, "quantized by Moiety|save_pretrained cannot write them"):
+        model.get_submodule(saved).save_pretrained(tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_refused_save_leaves_an_earlier_checkpoint_as_it_was(tmp_path):
+    model = families.build("qwen3_moe")
+    model.save_pretrained(tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    quantize_experts(model, "int8")
+    model.resize_token_embeddings(80, mean_resizing=False)
+    for each in (model, model.model, copy.deepcopy(model)):
+        with raises(TypeError, "save_pretrained cannot write them"):
+            each.save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_wrapper_that_saves_only_an_adapter_still_can():
+    """As PEFT's does."""
+
+    class Adapted(torch.nn.ModuleDict):
+        def save_pretrained(self):
+            return [name for name in self.state_dict() if name.startswith("adapter")]
+
+    model = Adapted({"base": families.build("qwen3_moe"), "adapter": torch.nn.Linear(2, 2, bias=False)})
+    quantize_experts(model, "int8")
+    assert model.save_pretrained() == ["adapter.weight"]
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_lora_adapter_trains_through_quantized_experts_and_is_saved(tmp_path, wrapped):
+    peft = pytest.importorskip("peft")
+    model, ids = quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    restored, config = copy.deepcopy(model), peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"])
+    if wrapped:
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+
+    before = model(ids, labels=ids).loss
+    before.backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    assert model(ids, labels=ids).loss < before
+
+    model.save_pretrained(tmp_path)
+    restored.load_adapter(str(tmp_path))
+    assert torch.equal(restored(ids).logits, model(ids).logits)
+
+
+EXPERT_ADAPTERS = {
+    "parameters": {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]},
+    "one_layer": {"target_modules": [], "target_parameters": ["model.layers.1.mlp.experts.gate_up_proj"]},
+    "old_names": {"target_modules": ["q_proj", "gate_proj", "up_proj"]},
+    "all_linear": {"target_modules": "all-linear"},
+    "pattern": {"target_modules": r".*\.(q_proj|gate_proj|up_proj)"},
+    "modules_to_save": {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]},
+}
+
+
+@pytest.mark.parametrize("name", EXPERT_ADAPTERS)
+@pytest.mark.parametrize("kind", ["packed", "fp8"])
+def test_an_adapter_on_quantized_experts_is_refused_and_changes_nothing(tmp_path, name, kind):
+    peft = pytest.importorskip("peft")
+    model = quantized() if kind == "packed" else families.in_fp8("qwen3_moe", tmp_path / "fp8")
+    ids = torch.randint(families.VOCABULARY, (2, 9))
+
+    def config():
+        return peft.LoraConfig(r=4, **EXPERT_ADAPTERS[name])
+
+    def state():
+        return [(key, parameter.requires_grad) for key, parameter in model.named_parameters()]
+
+    peft.get_peft_model(families.build("qwen3_moe"), config()).save_pretrained(tmp_path)
+    before, expected = state(), model(ids).logits
+    for attempt in (
+        lambda: peft.get_peft_model(model, config()),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: model.add_adapter(config()),
+        lambda: model.load_adapter(str(tmp_path)),
+    ):
+        with raises(NotImplementedError, "mlp.experts.|cannot adapt or train quantized experts"):
+            attempt()
+        assert state() == before
+    assert torch.equal(model(ids).logits, expected)
+    model.add_adapter(peft.LoraConfig(r=4, target_modules=["q_proj"]))
+
+
+def test_an_adapter_that_came_before_the_quantization_is_refused(tmp_path):
+    peft = pytest.importorskip("peft")
+    config, ids = peft.LoraConfig(r=4, **EXPERT_ADAPTERS["parameters"]), torch.ones(1, 2, dtype=torch.long)
+    model = peft.get_peft_model(families.build("qwen3_moe"), config)
+    with raises(ValueError, "has an adapter|merge_and_unload"):
+        quantize_experts(model, "int8")
+    quantize_experts(model.merge_and_unload(), "int8")
+
+    model = peft.get_peft_model(families.in_fp8("qwen3_moe", tmp_path, "eager"), config)
+    model.set_experts_implementation("moiety")
+    with raises(NotImplementedError, "down_proj has an adapter"):
+        model(ids)
+
+
+def test_a_pruned_or_parametrized_weight_is_not_dropped():
+    for change in (partial(prune.l1_unstructured, amount=0.5), parametrizations.weight_norm):
+        model = families.build("qwen3_moe")
+        change(model.model.layers[1].mlp.experts, "down_proj")
+        with raises(ValueError, "layers.1.mlp.experts.down_proj has an adapter or a parametrization"):
+            quantize_experts(model, "int8")
+        assert torch.is_tensor(model.model.layers[0].mlp.experts.down_proj)
+
+
+def trainer(model, folder, **settings):
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(families.VOCABULARY, (4, 9))]
+    settings = {"max_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True} | settings
+    return transformers.Trainer(model, transformers.TrainingArguments(folder, **settings), None, rows, rows)
+
+
+@pytest.mark.parametrize("changed", ["", "model.layers.1"])
+def test_a_trainer_that_could_not_save_takes_no_step(tmp_path, changed):
+    model = families.build("qwen3_moe")
+    quantize_experts(model.get_submodule(changed), "int8")
+    refused = trainer(model, tmp_path)
+    with raises(ValueError, 'Trainer could not save|save_strategy="no"'):
+        refused.train()
+    assert refused.state.global_step == 0
+    assert not list(tmp_path.iterdir())
+    assert refused.evaluate()["eval_loss"] > 0
+    assert trainer(model, tmp_path, save_strategy="no").train().global_step == 2
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_trainer_saves_an_adapter(tmp_path, wrapped):
+    peft = pytest.importorskip("peft")
+    model, config = quantized(), peft.LoraConfig(r=4, target_modules=["q_proj"])
+    if wrapped:
+        model = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    trainer(model, tmp_path).train()
+    assert (tmp_path / "checkpoint-2/adapter_model.safetensors").exists()
+    if wrapped:  # Trainer resumes no other
+        assert trainer(model, tmp_path, max_steps=3).train(resume_from_checkpoint=True).global_step == 3
+
+
+def test_what_version_1_pickled_loads_whole():
+    saved = torch.load(Path(__file__).parent / "weights/packed-experts-1.pt", weights_only=False)
+    model = families.build("qwen3_moe", num_hidden_layers=1, hidden_size=32, moe_intermediate_size=16)
+    quantize_experts(model, "int8")
+    [loaded] = families.experts_of(model)
+    unpickled = copy.deepcopy(loaded)
+    loaded.load_state_dict(saved["state"])
+    unpickled._modules.update(saved["modules"])
+    vars(unpickled).update(saved["attributes"])
+    for module in (loaded, unpickled):
+        assert_near(module(*saved["call"]), saved["out"])
+    with raises(TypeError, "save_pretrained cannot write them"):
+        saved["save_pretrained"](model, "never_made")
+
+
+def test_copies_pickles_and_state_dicts_hold_the_quantized_experts(tmp_path):
+    model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    torch.save([model, model.state_dict()], tmp_path / "saved")
+    whole, state = torch.load(tmp_path / "saved", weights_only=False)
+    other.load_state_dict(state)
+    for each in (whole, other, copy.deepcopy(model).to("cpu", torch.float32)):
+        assert torch.equal(each(ids).logits, model(ids).logits)
+
+    narrow = families.build("qwen3_moe", moe_intermediate_size=16)
+    quantize_experts(narrow, "int8")
+    with raises(ValueError, "expected experts of shape (4, 32, 64)|(4, 64, 64)"):
+        narrow.load_state_dict(state)
+
+
+@pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+def test_another_implementation_is_told_why_it_cannot_run_them(implementation):
+    model = quantized()
+    model.set_experts_implementation(implementation)
+    with raises((AttributeError, TypeError), 'only experts_implementation="moiety" runs them'):
+        model(torch.ones(1, 2, dtype=torch.long))
+
+
+def test_what_cannot_be_quantized_is_named_and_left_as_it_was():
+    with raises(ValueError, "quantize_experts: Linear has no module of transformers' experts interface"):
+        quantize_experts(torch.nn.Linear(2, 2), "int4")
+    model = families.build("qwen3_moe")
+    names = list(model.state_dict())
+    with raises(ValueError, "int3"):
+        quantize_experts(model, "int3")
+    with raises(ValueError, "pack_experts|not quantized"):
+        pack_experts(model)
+    with raises(ValueError, "offloaded or not loaded"):
+        quantize_experts(model.to("meta"), "int4")
+    assert list(model.state_dict()) == names
+    assert model.config._experts_implementation == "eager"
