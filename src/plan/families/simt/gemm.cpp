@@ -54,6 +54,7 @@ GemmTactic fit(const Tactic& kernel, const GemmProblem& problem, const DevicePro
 
 std::vector<GemmTactic> gemm_tactics(const GemmProblem& problem, const DeviceProfile& device) {
   std::vector<GemmTactic> tactics;
+  tactics.reserve(kTactics.size());
   for (const Tactic& tactic : kTactics) tactics.push_back(fit(tactic, problem, device));
   return tactics;
 }
