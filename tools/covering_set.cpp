@@ -217,6 +217,16 @@ constexpr auto kFp8Formats = std::to_array<Format>({
      e4m3,
      {.arrangement = Arrangement::fp8_blocks, .square_blocks = true},
      ScaleSpan::block},
+    {"fp8_block with e8m0 scales",
+     e4m3,
+     e4m3,
+     {.arrangement = Arrangement::fp8_blocks, .square_blocks = true, .narrow_scales = e8m0},
+     ScaleSpan::block},
+    {"fp8_block with bfloat16 scales",
+     e4m3,
+     e4m3,
+     {.arrangement = Arrangement::fp8_blocks, .narrow_scales = bf16},
+     ScaleSpan::block},
     {"fp8_channel by blocks of x", e4m3, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::block},
     {"fp8_channel", e4m3, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row},
     {"fp8, fast", e5m2, e4m3, {Arrangement::fp8_rows, true}, ScaleSpan::row, true},
@@ -298,6 +308,7 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
   jobs.push_back(
       {"plain rows", device.target(), cuda::plain_rows_source(kPlainRows[turn % kPlainRows.size()])});
   jobs.push_back({"convert", device.target(), cuda::convert_source()});
+  jobs.push_back({"transfer", device.target(), cuda::transfer_source()});
   jobs.push_back({"dequantize", device.target(), cuda::dequantize_source()});
   jobs.push_back({"swizzle", device.target(), cuda::swizzle_source({bit(0), bit(1), bit(2)})});
   jobs.push_back({"mxfp8", device.target(),

@@ -54,6 +54,9 @@ __device__ unsigned __reduce_min_sync(unsigned lanes, unsigned value);
 
 __device__ int atomicAdd(int*, int);
 __device__ unsigned atomicAdd(unsigned*, unsigned);
+__device__ unsigned atomicOr(unsigned*, unsigned);
+__device__ unsigned atomicMax(unsigned*, unsigned);
+__device__ unsigned long long atomicMax(unsigned long long*, unsigned long long);
 template <class T>
 __device__ T __ldcs(const T*);
 __device__ unsigned long __cvta_generic_to_shared(const void*);

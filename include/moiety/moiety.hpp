@@ -126,21 +126,52 @@ class QuantizedWeights {
     checkpoint.size = sizeof checkpoint;
     return made_by(moiety_quantized_import, &checkpoint);
   }
-  static QuantizedWeights load(const char* path) { return made_by(moiety_quantized_load, path); }
-  static QuantizedWeights concatenate(std::span<const QuantizedWeights> parts, int64_t axis) {
+  static QuantizedWeights load(const char* path, moiety_context context = {}) {
+    return made_by(moiety_quantized_load_with, path, sized(context));
+  }
+  static QuantizedWeights concatenate(std::span<const QuantizedWeights> parts, int64_t axis,
+                                      moiety_context context = {}) {
     const std::vector<const moiety_quantized*> handles(parts.begin(), parts.end());
-    return made_by(moiety_quantized_concatenate, handles.data(), std::ssize(handles), axis);
+    return made_by(moiety_quantized_concatenate_with, handles.data(), std::ssize(handles), axis,
+                   sized(context));
+  }
+  // Over the caller's tensors, which are in the layout's order and must outlive the weights.
+  static QuantizedWeights from_tensors(const moiety_layout& layout, std::span<const moiety_tensor> tensors) {
+    return made_by(moiety_quantized_from_tensors, &layout.text[0], tensors.data(), std::ssize(tensors));
   }
 
   void save(const char* path) const { check(moiety_quantized_save(*this, path)); }
-  QuantizedWeights to(const char* device) const {
-    return made_by(moiety_quantized_to, handle_.get(), device);
+  QuantizedWeights to(const char* device, moiety_context context = {}) const {
+    return made_by(moiety_quantized_to_with, handle_.get(), device, sized(context));
   }
   QuantizedWeights select(std::span<const int64_t> experts, std::span<const int64_t> rows,
-                          moiety_range columns) const {
-    return made_by(moiety_quantized_select, handle_.get(),
+                          moiety_range columns, moiety_context context = {}) const {
+    return made_by(moiety_quantized_select_with, handle_.get(),
                    moiety_indices{experts.data(), std::ssize(experts)},
-                   moiety_indices{rows.data(), std::ssize(rows)}, columns);
+                   moiety_indices{rows.data(), std::ssize(rows)}, columns, sized(context));
+  }
+  QuantizedWeights view(moiety_range experts) const {
+    return made_by(moiety_quantized_view, handle_.get(), experts);
+  }
+
+  void copy_from(const QuantizedWeights& source, moiety_context context = {}) const {
+    check(moiety_quantized_copy(*this, source, sized(context)));
+  }
+  void copy_from(const moiety_tensor* floats, moiety_context context = {}) const {
+    check(moiety_quantize_into(*this, floats, sized(context)));
+  }
+
+  moiety_layout layout() const {
+    moiety_layout described{};
+    check(moiety_quantized_layout(*this, &described));
+    return described;
+  }
+  // The address of each of the layout's arrays.
+  std::vector<void*> tensors() const {
+    std::vector<void*> addresses(MOIETY_LAYOUT_ARRAYS);
+    check(moiety_quantized_tensors(*this, addresses.data()));
+    addresses.resize(static_cast<size_t>(layout().count));
+    return addresses;
   }
 
   moiety_quantized_info info() const {
@@ -156,6 +187,11 @@ class QuantizedWeights {
 
  private:
   explicit QuantizedWeights(moiety_quantized* made) : handle_(made, moiety_quantized_destroy) {}
+
+  static const moiety_context* sized(moiety_context& context) {
+    context.size = sizeof context;
+    return &context;
+  }
 
   template <class Function, class... Arguments>
   static QuantizedWeights made_by(Function function, Arguments... arguments) {

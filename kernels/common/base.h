@@ -5,8 +5,10 @@
 #define MOIETY_INLINE __host__ __device__ __forceinline__
 #define MOIETY_DEVICE __device__ __forceinline__
 #define MOIETY_UNROLL _Pragma("unroll")
+#define MOIETY_NO_UNROLL _Pragma("unroll 1")
 #else
 #define MOIETY_UNROLL
+#define MOIETY_NO_UNROLL
 #define MOIETY_INLINE inline __attribute__((always_inline))
 #endif
 

@@ -90,16 +90,14 @@ struct PairDecoder {
 };
 
 // A lane's share of one row of a packed unit in shared memory. Each weight is rounded once, as if it had been
-// dequantized to `kType`; but it is divided by WeightScales::unit_for, which keeps it in that type's range.
+// dequantized to `kType`; but it is divided by Bounds::unit_for, which keeps it in that type's range.
 // With `kScalesSums` the weights are exact integers instead, and the caller scales each group's sums.
 template <DType kType, DType kCodes, WeightForm kForm, bool kScalesSums = false>
 class PackedRow {
  public:
-  // `unit` is an offset in shared memory.
-  MOIETY_DEVICE PackedRow(u32 unit, u32 row, const WeightScales& scales)
-      : unit_(shared_memory + unit),
-        row_(row),
-        unit_exponent_(bits_of(scales.unit_for(kType, kCodes)) / (1U << 23) - 127) {}
+  // `unit` is an offset in shared memory, and `divisor` is the expert's Bounds::unit_for.
+  MOIETY_DEVICE PackedRow(u32 unit, u32 row, float divisor)
+      : unit_(shared_memory + unit), row_(row), unit_exponent_(bits_of(divisor) / (1U << 23) - 127) {}
 
   // The two pairs of the `index`th 16 columns. Call it with each index in turn.
   MOIETY_DEVICE uint2 next(int index) {

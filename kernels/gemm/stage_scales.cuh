@@ -61,7 +61,7 @@ class ScaleLoader {
         const int position = (place(i) - kTactic.max_tokens) * kFp8StripRows;
         const i32 row = lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1);
         const Grid& grid = p.w_scales.scales;
-        sources_[i] = static_cast<const char*>(grid.data) + grid.start_of(tile.group, row) * sizeof(float);
+        sources_[i] = static_cast<const char*>(grid.data) + grid.start_of(tile.group, row) * kStripScaleBytes;
       }
     }
   }
@@ -70,12 +70,30 @@ class ScaleLoader {
   MOIETY_DEVICE void start(u32 to, bool past_k = false) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
-      ptx::copy_word(to + place(i) * sizeof(float), sources_[i], !past_k && place(i) < kEnd);
-      ptx::advance(sources_[i], is_token(i) ? token_step_ : sizeof(float));
+      const bool wanted = !past_k && place(i) < kEnd;
+      if (!kWidens || is_token(i)) {
+        ptx::copy_word(to + place(i) * sizeof(float), sources_[i], wanted);
+      } else if (wanted) {
+        ptx::store_word(to + place(i) * sizeof(float), load_scale(kSpec.form.narrow_scales, sources_[i], 0));
+      }
+      ptx::advance(sources_[i], is_token(i) ? token_step_ : kStripScaleBytes);
+    }
+  }
+
+  // This thread's arrival, once its scales and its other copies are in the stage.
+  static MOIETY_DEVICE void arrive(ptx::Barrier full) {
+    if constexpr (kWidens) {
+      ptx::hold_for_copies(full);
+      full.arrive();  // which releases the stores
+    } else {
+      ptx::arrive_after_copies(full);
     }
   }
 
  private:
+  // cp.async moves no less than a word, so narrower scales of the weights go through a register.
+  static constexpr bool kWidens = kSpec.form.narrow_scales != DType::none;
+  static constexpr int kStripScaleBytes = bytes_of(kWidens ? kSpec.form.narrow_scales : DType::fp32);
   static constexpr int kFirst = kHasTokenScales ? 0 : kTactic.max_tokens;
   static constexpr int kEnd =
       kTactic.max_tokens + (kHasStripScales ? kTactic.weight_rows() / kFp8StripRows : 0);

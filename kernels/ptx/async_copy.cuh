@@ -81,6 +81,16 @@ MOIETY_DEVICE void arrive_after_copies(Barrier barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");
 }
 
+// Keeps `barrier`'s phase from ending until this thread's copies so far have landed. It counts as no arrival.
+MOIETY_DEVICE void hold_for_copies(Barrier barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier.address) : "memory");
+}
+
+// What copy_word leaves, from a register.
+MOIETY_DEVICE void store_word(u32 to, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
+}
+
 MOIETY_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when all but this thread's latest `kPending` commits have landed.

@@ -1,4 +1,4 @@
-// One pass of quantizing or packing weights. A thread takes one task at a time.
+// One pass of quantizing weights. A thread takes one task at a time.
 #include "kernels/common/formats/conversion.h"
 #include "kernels/ptx/grid.cuh"
 

@@ -14,6 +14,7 @@ from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
 from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._layer import MoE, SharedExpert
+from moiety._layout import QuantizedLayout
 from moiety._operations import Permuted, Routing, combine, fused_moe, grouped_gemm, permute, route
 from moiety._quantized import QuantizedWeights, quantize
 from moiety._scales import Mxfp8, quantize_mxfp8, swizzle_scales, unswizzle_scales
@@ -28,6 +29,7 @@ __all__ = [
     "MoeGradients",
     "Mxfp8",
     "Permuted",
+    "QuantizedLayout",
     "QuantizedWeights",
     "Routing",
     "SharedExpert",

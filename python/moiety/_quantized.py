@@ -1,19 +1,21 @@
 """Quantized expert weights. Their formats, checks and files are the C library's."""
 
+import contextlib
+import copy
 import operator
 import os
-import pathlib
 import sys
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, SupportsIndex
 
-from moiety import _native
+from moiety import _native, _pickles
 from moiety._activation import Activation, rows_per_column
 from moiety._arrays.library import LIBRARIES, Array, Library, named_library, usual_library
 from moiety._files import Path
+from moiety._layout import QuantizedLayout, layout_named
 from moiety._shard import Rank, slice_experts, slice_width
+from moiety._storage import STORAGES, Pool, storage_for, storage_of
 
 Arrays = Array | Sequence[Array]
 """Stacked along a first axis of experts, a list with one array for each, or those of a single expert."""
@@ -22,7 +24,7 @@ CUT = 32
 
 
 class QuantizedWeights:
-    """[E,N,K] weights in one of the formats of `quantize`. They are immutable, and own their memory.
+    """[E,N,K] weights in one of the formats of `quantize`, held in a few arrays of the caller's library.
 
     Attributes:
         format: Its name.
@@ -30,12 +32,25 @@ class QuantizedWeights:
         shape: (E, N, K).
         block: The rows and columns under one scale. The columns are 0 where each names its own group.
         nbytes: The memory that they take.
+        layout: How they lie in their arrays.
     """
 
-    def __init__(self, quantized: _native.Quantized, library: Library) -> None:
-        """Use `quantize`, `load` or an importer."""
-        self._quantized, self._library = quantized, library
-        self.format, self.device, self.shape, self.block, self.nbytes = quantized.describe()
+    def __init__(self, quantized: _native.Quantized, library: Library, arrays: Sequence[Any]) -> None:
+        """Use `quantize`, `load`, `from_tensors` or an importer.
+
+        `arrays` have the bytes of the layout's, in any shape and dtype. The driver's memory has none.
+        """
+        self._quantized, self._library, self._arrays = quantized, library, tuple(arrays)
+        text, self.device, self.block, self.nbytes = quantized.describe()
+        self.layout = layout_named(text)
+        self.format, self.shape = self.layout.format, self.layout.shape
+        self._tensors = {}
+        for (name, (shape, dtype)), array in zip(self.layout.arrays.items(), arrays, strict=False):
+            storage = storage_of(name, array)
+            self._tensors[name] = view = storage.typed(array, shape, dtype)
+            for watched in (array,) if view is array else (array, view):
+                if address := storage.address(watched):
+                    quantized.watch(name, address)
         if sys.modules.get("torch"):
             _ = self._ticket  # torch.compile can read one, but not make one
 
@@ -49,16 +64,46 @@ class QuantizedWeights:
         return tickets.issue(twin)
 
     @staticmethod
+    def from_tensors(
+        layout: QuantizedLayout | str, tensors: Mapping[str, Array] | Sequence[Array]
+    ) -> "QuantizedWeights":
+        """Over contiguous arrays like those of `tensors()`, by name or in that order. Nothing is copied."""
+        layout = layout if isinstance(layout, QuantizedLayout) else layout_named(layout)
+        names = list(layout.arrays)
+        if isinstance(tensors, Mapping):
+            if set(tensors) != set(names):
+                raise ValueError(f"from_tensors: tensors has {list(tensors)}; expected {names}")
+            tensors = [tensors[name] for name in names]
+        if not isinstance(tensors, list | tuple) or len(tensors) != len(names):
+            raise ValueError(f"from_tensors: tensors must be a dict or a list of the arrays {names}")
+        named = dict(zip(names, tensors, strict=True))
+        library = _lender("from_tensors", named)
+        return _borrowing(_native.from_tensors(library, layout.text, named), library, tensors)
+
+    @staticmethod
     def from_fp8(
-        weight: Arrays, scale: Arrays | float, *, block: tuple[int, int] | None = None
+        weight: Arrays, scale: Arrays | float, *, block: tuple[int, int] | None = None, copy: bool = True
     ) -> "QuantizedWeights":
         """weight [N,K] of e4m3 or e5m2, times a scale: DeepSeek's `weight_scale_inv` too is multiplied.
 
         The scale's shape gives its meaning: one value; [2] for a gate and an up half; [N] or [N,1]; blocks of
         128 by 128, or of `block`; or e8m0 for every 32 columns. Join a gate and an up with `concatenate`:
         stacking their block scales is right only if their rows are whole blocks.
+
+        With `copy=False` both arrays are read where they are, so later writes to them are seen. They must be
+        contiguous and on one device, and each expert needs its own scales.
         """
-        return _imported("fp8", {"weight": weight, "scale": scale}, block=_pair("from_fp8", block))
+        tensors, options = {"weight": weight, "scale": scale}, _block("from_fp8", block)
+        if copy:
+            return _imported("fp8", tensors, **options)
+        for name, value in tensors.items():
+            if isinstance(value, list | tuple | int | float):
+                raise ValueError(
+                    f"from_fp8: {name} must be one array to be read in place, got {type(value).__name__}"
+                )
+        library = _lender("from_fp8", tensors)
+        made = _native.import_checkpoint(None, library, "from_fp8", "fp8", list(tensors.items()), 0, options)
+        return _borrowing(made, library, [weight, scale])
 
     @staticmethod
     def from_gptq(
@@ -70,12 +115,27 @@ class QuantizedWeights:
         version: int = 1,
         bits: int | None = None,
         group_size: int | None = None,
+        symmetric: bool | None = None,
+        act_order: bool = False,
     ) -> "QuantizedWeights":
-        """4 or 8 bits, with or without act-order. `version` is 2 if the checkpoint's format is gptq_v2."""
+        """4 or 8 bits, with or without act-order.
+
+        Args:
+            version: 2 if the checkpoint's format is gptq_v2.
+            symmetric: The config's `sym`. If true, the zero points are checked and not kept, which is faster.
+            act_order: Keep `g_idx` even if its groups are runs of columns, so that `copy_` can bring any.
+        """
         if version not in (1, 2):
             raise ValueError(f"from_gptq: version must be 1 or 2, got {version!r}")
         tensors = {"qweight": qweight, "scales": scales, "qzeros": qzeros, "g_idx": g_idx}
-        return _imported("gptq" if version == 1 else "gptq_v2", tensors, bits, (None, group_size))
+        return _imported(
+            "gptq" if version == 1 else "gptq_v2",
+            tensors,
+            bits=bits,
+            block_columns=group_size,
+            symmetric=symmetric,
+            act_order=act_order,
+        )
 
     @staticmethod
     def from_awq(
@@ -83,7 +143,7 @@ class QuantizedWeights:
     ) -> "QuantizedWeights":
         """AWQ's GEMM packing."""
         tensors = {"qweight": qweight, "scales": scales, "qzeros": qzeros}
-        return _imported("awq", tensors, block=(None, group_size))
+        return _imported("awq", tensors, block_columns=group_size)
 
     @staticmethod
     def from_compressed_tensors(
@@ -107,19 +167,21 @@ class QuantizedWeights:
             "weight_global_scale": weight_global_scale,
             "weight_shape": weight_shape,
         }
-        blocks = (None, group_size) if block is None else _pair("from_compressed_tensors", block)
-        return _imported("compressed_tensors", tensors, bits, blocks)
+        blocks = _block("from_compressed_tensors", block) or {"block_columns": group_size}
+        return _imported("compressed_tensors", tensors, bits=bits, **blocks)
 
     @staticmethod
     def from_mxfp4(blocks: Arrays, scales: Arrays) -> "QuantizedWeights":
         """Bytes [N,K/32,16], as gpt-oss has them, or [N,K/2]; and e8m0 bytes [N,K/32]."""
 
-        def one(blocks: Any, scales: Any) -> QuantizedWeights:
+        def as_rows(blocks: Any, scales: Any) -> Any:
             if getattr(blocks, "ndim", 0) == getattr(scales, "ndim", 0) + 1 > 2:
-                blocks = blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1])
-            return _imported("mxfp4", {"blocks": blocks, "scales": scales})
+                return blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1])
+            return blocks
 
-        return _by_expert("from_mxfp4", one, {"blocks": blocks, "scales": scales})
+        if _experts_listed("from_mxfp4", {"blocks": blocks, "scales": scales}):
+            return _imported("mxfp4", {"blocks": list(map(as_rows, blocks, scales)), "scales": scales})  # type: ignore[arg-type]
+        return _imported("mxfp4", {"blocks": as_rows(blocks, scales), "scales": scales})
 
     @staticmethod
     def from_nvfp4(
@@ -154,29 +216,93 @@ class QuantizedWeights:
         group_size: int | None = None,
     ) -> "QuantizedWeights":
         """`q * scale + zero`. q is [N,K] int8 or uint8, unpacked; the others are [N,groups] or [N]."""
-        return _imported("integers", {"q": q, "scales": scales, "zeros": zeros}, bits, (None, group_size))
+        return _imported(
+            "integers", {"q": q, "scales": scales, "zeros": zeros}, bits=bits, block_columns=group_size
+        )
 
     @staticmethod
     def concatenate(parts: Sequence["QuantizedWeights"], axis: int = 0) -> "QuantizedWeights":
         """Along the experts, or with `axis` 1 along the rows. Each part keeps its own scales."""
         parts = tuple(parts)
-        return QuantizedWeights(_native.concatenate(parts, axis), parts[0]._library)
+        first = parts[0] if parts and isinstance(parts[0], QuantizedWeights) else None
+        pool = Pool(first._library, first.device) if first is not None else Pool(usual_library())
+        return _made(pool, _native.concatenate, parts, axis)
 
     @staticmethod
     def load(path: Path, device: object = "cpu") -> "QuantizedWeights":
         """What `save` wrote."""
-        return QuantizedWeights(_native.load(os.fsencode(path)), usual_library()).to(device)
+        return _made(Pool(usual_library()), _native.load, _encoded(path)).to(device)
 
     def save(self, path: Path) -> None:
         """As one versioned safetensors file, which is replaced atomically."""
-        self._quantized.save(os.fsencode(path))
+        self.cpu()._quantized.save(_encoded(path))  # the copy waits for the current stream
+
+    def tensors(self) -> dict[str, Any]:
+        """Views of all the memory that holds the weights, as it lies. Each starts with an axis of experts."""
+        if not self._tensors:
+            raise TypeError(
+                f"tensors: {self._library.name} has no writable arrays on a GPU; use torch or CuPy"
+            )
+        return dict(self._tensors)
+
+    def copy_(self, source: "QuantizedWeights | Arrays") -> "QuantizedWeights":
+        """New values at the same addresses, on the current stream. After a refusal the old ones are intact.
+
+        Args:
+            source: QuantizedWeights of this shape whose values this layout can hold; on this device, the host
+                does not wait for them. Or finite floats, which are rounded to this layout.
+        """
+        storages = [storage_of(name, array) for name, array in self._tensors.items()]
+        if not all(storage.is_writable(array) for storage, array in zip(storages, self._arrays, strict=True)):
+            raise ValueError("copy_: the weights lie in read-only arrays; expected writable ones")
+        pool = Pool(self._library, self.device)
+        if isinstance(source, list | tuple):
+            source = self._like(source)
+        if isinstance(source, QuantizedWeights):
+            pool.run(
+                self._quantized.copy, (source if source.device == self.device else source.cpu())._quantized
+            )
+        else:
+            like = self._library.prototype(self.device)
+            pool.run(self._quantized.quantize_from, LIBRARIES[type(like)], like, source)
+        for storage, array in zip(storages, self._arrays, strict=True):
+            storage.mark_written(array)
+        return self
+
+    def _like(self, matrices: Sequence[Any]) -> "QuantizedWeights":
+        if len(matrices) != len(self):
+            raise ValueError(f"copy_: source has {len(matrices)} matrices; expected {len(self)}")
+        staged = self.clone()
+        for expert, matrix in enumerate(matrices):
+            staged._view(expert, expert + 1).copy_(matrix)
+        return staged
 
     def to(self, device: object) -> "QuantizedWeights":
-        """On "cpu", "cuda", "cuda:N" or a torch device."""
+        """A copy on "cpu", "cuda", "cuda:N" or a torch device; or themselves, if they are there."""
         name = str(device)
         if name == "cuda":
             name = f"cuda:{self._library.current_gpu()}"
-        return QuantizedWeights(self._library.with_memory(lambda: self._quantized.to(name)), self._library)
+        if name in (self.device, f"{self.device}:0"):
+            return self
+        source = self if name.startswith("cpu") else self.cpu()  # each GPU has a current stream of its own
+        return _made(
+            Pool(self._library, name if source.device == "cpu" else source.device), source._quantized.to, name
+        )
+
+    def cpu(self) -> "QuantizedWeights":
+        return self.to("cpu")
+
+    def cuda(self, device: object = None) -> "QuantizedWeights":
+        """On the current GPU, or on the one with that index or name."""
+        return self.to("cuda" if device is None else f"cuda:{device}" if isinstance(device, int) else device)
+
+    def contiguous(self) -> "QuantizedWeights":
+        """Themselves: their arrays always are."""
+        return self
+
+    def clone(self) -> "QuantizedWeights":
+        """A copy in memory of its own."""
+        return self[:]
 
     def dequantize(self, dtype: object = "float32") -> Any:
         """[E,N,K] on their device, in the array library that they came from."""
@@ -187,9 +313,11 @@ class QuantizedWeights:
         """A rank's share of the experts (axis 0), of w1's rows (1) or of w2's columns (2).
 
         Axis 1 needs the activation, which says whether the rows are gates and ups, and in what order.
+        A share of the experts is a view of these weights' memory. The others are copies.
         """
         if axis == 0:
-            return self[slice_experts(len(self), rank)]
+            experts = slice_experts(len(self), rank)
+            return self._view(experts.start, experts.stop)
         if axis == 2:
             return self[:, :, slice_width(self.shape[2], rank, multiple=CUT).columns]
         if axis != 1:
@@ -201,6 +329,12 @@ class QuantizedWeights:
             raise ValueError(f"shard: a gated activation needs an even number of rows, got {self.shape[1]}")
         return self[:, slice_width(width, rank, activation, multiple=CUT).rows]
 
+    def _view(self, first: int, end: int) -> "QuantizedWeights":
+        if first == end:
+            return self[:0]
+        arrays = [array[first:end] for array in self._tensors.values()]
+        return QuantizedWeights(self._quantized.view(first, end), self._library, arrays)
+
     def __getitem__(self, index: Any) -> "QuantizedWeights":
         """A copy with all three axes. Experts and rows may be chosen by lists; columns must be one run."""
         keys = list(index) if isinstance(index, tuple) else [index]
@@ -210,11 +344,11 @@ class QuantizedWeights:
             raise IndexError(f"QuantizedWeights have 3 axes, got {len(keys)} indices")
         experts, rows, columns = map(_chosen, keys, self.shape)
         first = columns[0] if columns else 0
-        if list(columns) != list(range(first, first + len(columns))):
+        run = range(first, first + len(columns))
+        if columns != run and list(columns) != list(run):
             raise IndexError(f"the columns of QuantizedWeights must be one ascending run, got {keys[2]!r}")
-        return QuantizedWeights(
-            self._quantized.select(experts, rows, (first, first + len(columns))), self._library
-        )
+        pool = Pool(self._library, self.device)
+        return _made(pool, self._quantized.select, experts, rows, (run.start, run.stop))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -224,21 +358,81 @@ class QuantizedWeights:
             f"QuantizedWeights({self.format}, shape={self.shape}, block={self.block}, device={self.device})"
         )
 
-    def __deepcopy__(self, memo: object) -> "QuantizedWeights":
+    def __copy__(self) -> "QuantizedWeights":
         return self
 
-    def __reduce__(self) -> tuple[object, ...]:
-        with tempfile.TemporaryDirectory() as folder:
-            path = pathlib.Path(folder, "weights")
-            self.save(path)
-            return _unpickled, (path.read_bytes(), self.device, self._library.name)
+    def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeights":
+        """Weights over a module's parameters come to lie over those of its copy."""
+        if not self._arrays:
+            return self.clone()
+        self._quantized.require_unmoved()
+        return _over(self.layout, self._library, [copy.deepcopy(array, memo) for array in self._arrays])
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
+        """The arrays of a file, whose layout names its own version."""
+        self._quantized.require_unmoved()
+        portable = self.cpu()
+        arrays = {name: storage_of(name, array).to_bytes(array) for name, array in portable._tensors.items()}
+        device = self.device
+        if _pickles.is_torch_save(operator.index(protocol)):
+            storage, device = STORAGES["torch"], _pickles.device_marker(device)
+            arrays = {
+                name: storage.typed(storage.from_bytes(array), *portable.layout.arrays[name])
+                for name, array in arrays.items()
+            }
+        return _rebuilt, (portable.layout.text, arrays, device, self._library.name)
+
+
+# Pickles name these two.
+def _rebuilt(text: str, arrays: dict[str, Any], device: Any, library_name: str) -> QuantizedWeights:
+    layout, library, device = (
+        layout_named(text),
+        named_library(library_name),
+        _pickles.restored_device(device),
+    )
+    storage = storage_for(library, False)
+    assert storage is not None
+    given = [storage_of(name, arrays[name]).to_bytes(arrays[name]) for name in layout.arrays]
+    return _over(layout, library, [storage.from_bytes(array) for array in given]).to(device)
 
 
 def _unpickled(saved: bytes, device: str, library: str | None = None) -> QuantizedWeights:
-    with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "weights")
-        path.write_bytes(saved)
-        return QuantizedWeights(_native.load(os.fsencode(path)), named_library(library)).to(device)
+    """The first version of a pickle holds a whole file."""
+    return _made(Pool(named_library(library)), _native.load_bytes, saved).to(_pickles.restored_device(device))
+
+
+_pickles.allow_in_torch_load(_rebuilt, _unpickled, QuantizedLayout)
+
+
+def _made(pool: Pool, function: Callable[..., _native.Quantized], *arguments: Any) -> QuantizedWeights:
+    quantized = pool.run(function, *arguments)
+    return QuantizedWeights(quantized, pool.library, pool.arrays_of(quantized))
+
+
+def _lender(operation: str, arrays: Mapping[str, Any]) -> Library:
+    """The library of arrays that are to be read in place."""
+    if len({storage_of(f"{operation}: {name}", array) for name, array in arrays.items()}) > 1:
+        raise TypeError(f"{operation}: {' and '.join(arrays)} must be arrays of one library")
+    return LIBRARIES[type(next(iter(arrays.values())))]
+
+
+def _borrowing(quantized: _native.Quantized, library: Library, arrays: Sequence[Any]) -> QuantizedWeights:
+    weights = QuantizedWeights(quantized, library, arrays)
+    quantized.hold(tuple(weights._tensors.values()))
+    return weights
+
+
+def _over(layout: QuantizedLayout, library: Library, arrays: Sequence[Any]) -> QuantizedWeights:
+    """`arrays` have the bytes of the layout's."""
+    named = {
+        name: storage_of(name, array).typed(array, *form)
+        for (name, form), array in zip(layout.arrays.items(), arrays, strict=True)
+    }
+    return _borrowing(_native.from_tensors(LIBRARIES[type(arrays[0])], layout.text, named), library, arrays)
+
+
+def _encoded(path: Path) -> bytes:
+    return os.fsencode(os.path.expanduser(path))
 
 
 def _chosen(key: Any, extent: int) -> Sequence[int]:
@@ -252,52 +446,59 @@ def _chosen(key: Any, extent: int) -> Sequence[int]:
     return [every[index] for index in indices]
 
 
-def _pair(operation: str, block: tuple[int, int] | None) -> tuple[int | None, int | None]:
-    if block is not None and not (isinstance(block, Sequence) and len(block) == 2):
+def _block(operation: str, block: tuple[int, int] | None) -> dict[str, Any]:
+    if block is None:
+        return {}
+    if not (isinstance(block, Sequence) and len(block) == 2):
         raise TypeError(f"{operation}: block must be a pair (rows, columns), got {block!r}")
-    return block or (None, None)
+    return {"block_rows": block[0], "block_columns": block[1]}
 
 
-def _by_expert(
-    operation: str, make: Callable[..., QuantizedWeights], tensors: dict[str, Any]
-) -> QuantizedWeights:
-    """`make(*tensors)`; or if the first is a list, the results for each of its experts, stacked."""
+def _experts_listed(operation: str, tensors: dict[str, Any]) -> int:
+    """The length of the first, if it is a list, as all must then be; otherwise 0."""
     first = next(iter(tensors.values()))
     if not isinstance(first, list | tuple):
-        return make(*tensors.values())
+        return 0
     for name, value in tensors.items():
         if value is not None and not (isinstance(value, list | tuple) and len(value) == len(first) > 0):
             raise ValueError(
                 f"{operation}: {name} must be a list with an array for each expert, of 1 or more"
             )
-    columns = ([None] * len(first) if value is None else value for value in tensors.values())
+    return len(first)
+
+
+def _one_by_one(
+    make: Callable[..., QuantizedWeights], experts: int, tensors: dict[str, Any]
+) -> QuantizedWeights:
+    """`make(*arrays)` for each expert of the lists, stacked."""
     parts: list[QuantizedWeights] = []
     try:
-        for arrays in zip(*columns, strict=True):
-            parts.append(make(*arrays))
+        for expert in range(experts):
+            parts.append(make(*(None if value is None else value[expert] for value in tensors.values())))
     except (TypeError, ValueError) as error:
         raise type(error)(f"{error} (in element {len(parts)} of the list)") from None
     return QuantizedWeights.concatenate(parts)
 
 
-def _imported(
-    kind: str,
-    tensors: dict[str, Any],
-    bits: int | None = None,
-    block: tuple[int | None, int | None] = (None, None),
-    global_divides: bool = False,
-) -> QuantizedWeights:
-    """`tensors` are in the order of moiety_checkpoint."""
+def _imported(kind: str, tensors: dict[str, Any], **options: Any) -> QuantizedWeights:
+    """`tensors` are in the order of moiety_checkpoint, and `options` are its other fields."""
     operation = "from_" + kind.removesuffix("_v2")
 
-    def one(*arrays: Any) -> QuantizedWeights:
-        library, named = LIBRARIES[type(arrays[0])], list(zip(tensors, arrays, strict=True))
-        made = library.with_memory(
-            lambda: _native.import_checkpoint(library, operation, kind, named, global_divides, bits, *block)
+    def make(*values: Any, listed: int = 0) -> QuantizedWeights:
+        library = LIBRARIES[type(values[0][0] if listed else values[0])]
+        named = list(zip(tensors, values, strict=True))
+        return _made(
+            Pool(library), _native.import_checkpoint, library, operation, kind, named, listed, options
         )
-        return QuantizedWeights(made, library)
 
-    return _by_expert(operation, one, tensors)
+    listed = _experts_listed(operation, tensors)
+    if not listed:
+        return make(*tensors.values())
+    # Experts that are stored alike take one launch together. Those of any other list are imported one by one,
+    # which also tells which of them is at fault.
+    with contextlib.suppress(TypeError, ValueError):
+        return make(*(None if value is None else tuple(value) for value in tensors.values()), listed=listed)
+    return _one_by_one(make, listed, tensors)
 
 
 def quantize(
@@ -314,7 +515,7 @@ def quantize(
 
     def one(array: Any) -> QuantizedWeights:
         library = LIBRARIES[type(array)]
-        made = library.with_memory(lambda: _native.quantize(library, array, format, group_size, zero_points))
-        return QuantizedWeights(made, library)
+        return _made(Pool(library), _native.quantize, library, array, format, group_size, zero_points)
 
-    return _by_expert("quantize", one, {"w": w})
+    listed = _experts_listed("quantize", {"w": w})
+    return _one_by_one(one, listed, {"w": w}) if listed else one(w)

@@ -20,6 +20,11 @@ CheckedWeights in_place(const Tensor& stack, Storage storage, const ops::Weights
 
 }  // namespace
 
+bool Arguments::Entry::overlaps(const Tensor& other) const {
+  if (quantized != nullptr) return overlap(*quantized, other);
+  return separate != nullptr ? separate->overlaps(other) : overlap(tensor, other);
+}
+
 Arguments::Arguments(const Arguments& held, Phase phase) : phase_(phase), count_(held.count_) {
   std::copy_n(held.entries_.begin(), count_, entries_.begin());
   for (const Entry& entry : std::span(entries_.data(), count_)) require_outside_workspace(entry);
@@ -34,13 +39,14 @@ void Arguments::require_outside_workspace(const Entry& entry) const {
                          .shape = {static_cast<i32>(lesser<i64>(bytes / kRowBytes, kMaxExtent)), kColumns},
                          .strides = {kColumns, 1},
                          .end_byte = bytes};
-  if (entry.separate != nullptr ? entry.separate->overlaps(workspace) : overlap(entry.tensor, workspace))
+  if (entry.overlaps(workspace))
     fail(MOIETY_BAD_VALUE, "the workspace overlaps ", entry.tensor.name, "; expected memory of its own");
 }
 
-const Tensor& Arguments::keep(const Tensor& tensor, const SeparateExperts* separate) {
+const Tensor& Arguments::keep(const Tensor& tensor, const SeparateExperts* separate,
+                              const moiety_quantized* quantized) {
   Entry& entry = entries_.at(count_++);
-  entry = {tensor, separate};
+  entry = {tensor, separate, quantized};
   require_outside_workspace(entry);
   return entry.tensor;
 }
@@ -78,15 +84,16 @@ const Tensor& Arguments::input_or_host(const char* name, const moiety_tensor* gi
   return keep_on_device_or_host(read_tensor(name, given, types, shape));
 }
 
-// Their memory is the library's own, so nothing can overlap it.
 CheckedWeights Arguments::quantized(const char* name, const moiety_quantized& given, const Shape& shape) {
   const formats::Layout& layout = given.layout();
   require_shape(name, std::array<i64, 3>{layout.experts, layout.n, layout.k}, shape);
-  const Tensor& stack = keep_on_device({.name = name,
-                                        .device = given.place().device,
-                                        .type = layout.codes,
-                                        .rank = 3,
-                                        .shape = {layout.experts, layout.n, layout.k}});
+  const Tensor& stack = keep({.name = name,
+                              .device = given.place().device,
+                              .type = layout.codes,
+                              .rank = 3,
+                              .shape = {layout.experts, layout.n, layout.k}},
+                             nullptr, &given);
+  require_device(stack, first());
   const Storage storage =
       given.experts().first.row_stride % kVectorBytes == 0 ? Storage::row_major : Storage::strided;
   return {stack,        storage,      {given.experts(), {}, given.scales()},
@@ -138,11 +145,13 @@ const Tensor& Arguments::output(const char* name, const moiety_tensor* given, co
     fail(MOIETY_BAD_VALUE, has_shape(out),
          " and strides that make its elements overlap; expected an address for each");
   }
-  for (const auto& [other, separate] : earlier) {
+  for (const Entry& entry : earlier) {
+    const auto& [other, separate, quantized] = entry;
     // An output that was left null has no memory yet.
-    if (other.device != out.device || (other.data == nullptr && separate == nullptr)) continue;
+    if (other.device != out.device || (other.data == nullptr && separate == nullptr && quantized == nullptr))
+      continue;
     if (&other == may_be && same_view(other, out)) continue;
-    if (separate != nullptr ? separate->overlaps(out) : overlap(other, out)) {
+    if (entry.overlaps(out)) {
       fail(MOIETY_BAD_VALUE, name, " overlaps ", other.name, "; expected memory of its own",
            &other == may_be ? concat(", or exactly ", other.name) : "");
     }

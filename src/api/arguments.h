@@ -67,11 +67,15 @@ class Arguments {
  private:
   struct Entry {
     Tensor tensor;
-    const SeparateExperts* separate;  // which then has the tensor's memory
+    const SeparateExperts* separate;    // which then has the tensor's memory
+    const moiety_quantized* quantized;  // likewise
+
+    bool overlaps(const Tensor& other) const;
   };
   static constexpr size_t kMaxTensors = 21;  // a layer object's, with those of its call
 
-  const Tensor& keep(const Tensor& tensor, const SeparateExperts* separate = nullptr);
+  const Tensor& keep(const Tensor& tensor, const SeparateExperts* separate = nullptr,
+                     const moiety_quantized* quantized = nullptr);
   const Tensor& keep_on_device(const Tensor& tensor, const SeparateExperts* separate = nullptr);
   const Tensor& keep_on_device_or_host(const Tensor& tensor);
   CheckedWeights quantized(const char* name, const moiety_quantized& given, const Shape& shape);

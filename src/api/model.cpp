@@ -4,7 +4,6 @@
 
 #include "src/api/activation.h"
 #include "src/api/tensor.h"
-#include "src/formats/arrange.h"
 #include "src/formats/quantize.h"
 
 namespace moiety::api {

@@ -7,6 +7,7 @@
 #include "kernels/common/formats/mxfp8.h"
 #include "kernels/common/formats/plain_rows.h"
 #include "kernels/common/formats/swizzle.h"
+#include "kernels/common/formats/transfer.h"
 #include "src/backend/backend.h"
 #include "src/plan/device.h"
 
@@ -29,6 +30,7 @@ class FormatBackend {
   virtual void write(std::byte* to, std::span<const std::byte> from, Stream stream) const = 0;
 
   virtual std::unique_ptr<Step<conversion::Params>> convert() const = 0;
+  virtual std::unique_ptr<Step<transfer::Params>> transfer() const = 0;
   virtual std::unique_ptr<Step<swizzle::Params>> swizzle(const swizzle::Spec& spec) const = 0;
   virtual std::unique_ptr<Step<mxfp8::Params>> mxfp8(const mxfp8::Spec& spec) const = 0;
   virtual std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,

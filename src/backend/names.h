@@ -36,6 +36,7 @@ inline std::string describe(const WeightForm& form) {
   if (form.scales != DType::none)
     text.append("+").append(describe(form.scales)).append("/").append(std::to_string(form.group));
   if (form.zeros != DType::none) text.append("+").append(describe(form.zeros));
+  if (form.narrow_scales != DType::none) text.append("+").append(describe(form.narrow_scales));
   if (form.square_blocks) text += "+square";
   return form.row_factors ? text + "+rows" : text;
 }

@@ -28,6 +28,23 @@ void run_pass(const conversion::Params& p) {
   });
 }
 
+// A thread takes a band of a GPU's tiles, and goes through it tile by tile.
+void run_transfer(const transfer::Params& p) {
+  using namespace transfer;
+  const i32 rows = p.task_rows(), columns = p.task_columns();
+  const i32 bands = ceil_div(rows, kTileRows);
+  for_each_task(
+      i64{p.window.experts} * bands, i64{lesser(rows, kTileRows)} * columns * kSegment, [&](i64 band) {
+        const auto expert = static_cast<i32>(band / bands), top = static_cast<i32>(band % bands) * kTileRows;
+        for (i32 left = 0; left < columns; left += kTileColumns) {
+          for (i32 row = top; row < lesser(top + kTileRows, rows); ++row) {
+            for (i32 column = left; column < lesser(left + kTileColumns, columns); ++column)
+              run(p, {expert, row, column});
+          }
+        }
+      });
+}
+
 template <DType kCodes, DType kOutput>
 void dequantize_row(const dequantize::Params& p, i32 expert, i32 row) {
   using namespace dequantize;
@@ -106,6 +123,9 @@ class CpuFormats final : public FormatBackend {
 
   std::unique_ptr<Step<conversion::Params>> convert() const override {
     return make_step<conversion::Params>(run_pass);
+  }
+  std::unique_ptr<Step<transfer::Params>> transfer() const override {
+    return make_step<transfer::Params>(run_transfer);
   }
   std::unique_ptr<Step<swizzle::Params>> swizzle(const swizzle::Spec& spec) const override {
     return make_step<swizzle::Params>([spec](const swizzle::Params& params) { move_scales(spec, params); });

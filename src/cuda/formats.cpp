@@ -21,6 +21,16 @@ class Convert final : public PlainStep<conversion::Params> {
   }
 };
 
+class Transfer final : public PlainStep<transfer::Params> {
+ public:
+  explicit Transfer(const Device& device) : PlainStep(device, transfer_source(), {}) {}
+
+  void run(const transfer::Params& params, Stream stream) const override {
+    const i64 tiles = transfer::tiles_of(params) * params.window.experts;
+    launch({std::min(tiles, kBlocksPerSm * profile().sms), transfer::kThreads}, &params, stream);
+  }
+};
+
 class Swizzle final : public PlainStep<swizzle::Params> {
  public:
   Swizzle(const Device& device, const swizzle::Spec& spec)
@@ -163,6 +173,10 @@ void CudaFormats::write(std::byte* to, std::span<const std::byte> from, Stream s
 
 std::unique_ptr<Step<conversion::Params>> CudaFormats::convert() const {
   return std::make_unique<Convert>(device_);
+}
+
+std::unique_ptr<Step<transfer::Params>> CudaFormats::transfer() const {
+  return std::make_unique<Transfer>(device_);
 }
 
 std::unique_ptr<Step<swizzle::Params>> CudaFormats::swizzle(const swizzle::Spec& spec) const {

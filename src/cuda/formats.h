@@ -16,6 +16,7 @@ class CudaFormats final : public FormatBackend {
   void write(std::byte* to, std::span<const std::byte> from, Stream stream) const override;
 
   std::unique_ptr<Step<conversion::Params>> convert() const override;
+  std::unique_ptr<Step<transfer::Params>> transfer() const override;
   std::unique_ptr<Step<swizzle::Params>> swizzle(const swizzle::Spec& spec) const override;
   std::unique_ptr<Step<mxfp8::Params>> mxfp8(const mxfp8::Spec& spec) const override;
   std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,

@@ -67,6 +67,8 @@ KernelSource upload_source(int words) {
 
 KernelSource convert_source() { return {"kernels/quant/convert.cu", "moiety_convert", ""}; }
 
+KernelSource transfer_source() { return {"kernels/quant/transfer.cu", "moiety_transfer", ""}; }
+
 KernelSource swizzle_source(const swizzle::Spec& spec) {
   const auto& [inverse, columnwise, aligned] = spec;
   return {"kernels/quant/swizzle.cu", "moiety_swizzle",

@@ -27,6 +27,7 @@ KernelSource route_gradient_source();
 KernelSource dequantize_source();
 KernelSource upload_source(int words);
 KernelSource convert_source();
+KernelSource transfer_source();
 KernelSource swizzle_source(const swizzle::Spec& spec);
 KernelSource mxfp8_source(const mxfp8::Spec& spec);
 KernelSource plain_rows_source(const plain_rows::Spec& spec);

@@ -31,6 +31,7 @@ class Collector final : public ops::ProfileBackend {
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view name) const override {
     if (problem.spec.codes != DType::none) {  // for weights that are quantized or dequantized on the card
       want(convert_source());
+      want(transfer_source());
       want(dequantize_source());
     }
     GemmProblem variant = problem;

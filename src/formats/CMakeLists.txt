@@ -1,2 +1,2 @@
-target_sources(moiety_core PRIVATE arrange.cpp assemble.cpp file.cpp float_checkpoints.cpp integer_checkpoints.cpp quantize.cpp
-                                   quantized.cpp safetensors.cpp source.cpp)
+target_sources(moiety_core PRIVATE arrange.cpp assemble.cpp fields.cpp file.cpp float_checkpoints.cpp integer_checkpoints.cpp
+                                   layout.cpp mover.cpp quantize.cpp quantized.cpp safetensors.cpp source.cpp)

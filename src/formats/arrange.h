@@ -1,19 +1,15 @@
-// The form in which a device keeps quantized weights. There is one for each back end, and it serves all of
-// its tactics.
+// The same weights in another place, another form, or other weights' memory. No value changes.
 #pragma once
 
 #include "src/formats/quantized.h"
 
 namespace moiety::formats {
 
-// It holds no address, so it also serves a card that is not there.
-WeightForm form_for(const Layout& layout, TensorCores cores);
+// In the form that `place` keeps. They share the memory of `weights` if those are already so.
+Quantized moved(const Quantized& weights, Place place, const Context& context = {});
 
-// Plain weights, in that form and in the same place. Scales beyond what the tensor cores' decoding is exact
-// for leave them plain.
-Quantized arranged(const Quantized& plain, TensorCores cores, Stream stream);
-
-// The inverse, on the host.
-Quantized made_plain(const Quantized& weights);
+// `to` must be able to hold every value of `from`: their layouts may differ only in that its blocks are
+// smaller, or in arrays that `from` does without. On one device it only queues the work.
+void copy(const Quantized& to, const Quantized& from, const Context& context = {});
 
 }  // namespace moiety::formats

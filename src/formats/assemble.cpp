@@ -1,118 +1,131 @@
 #include "src/formats/assemble.h"
 
-#include <cstring>
+#include <algorithm>
 #include <numeric>
 #include <vector>
 
-#include "src/cpu/threads.h"
+#include "src/formats/mover.h"
 
 namespace moiety::formats {
 namespace {
 
 using ops::describe;
 
-// Where an expert or a row comes from. Only one of the two axes has several parts, so their numbers add.
-struct Origin {
-  i32 part, index;
+// The members of Layout that give the height of an array's blocks. It is 0 where the array is absent.
+constexpr std::array kHeights{&Layout::block_rows, &Layout::global_rows, &Layout::group_rows};
+
+// Finds the tallest blocks of rows within which nothing changes.
+class CommonHeight {
+ public:
+  // Rows from `first` on come from blocks of this height, in their order.
+  void add(i32 height, i32 first, i32 rows) {
+    tallest_ = greater(tallest_, height);
+    if (rows > 0) changes_at(first);
+    if (height < rows) changes_at(height);
+  }
+  void changes_at(i32 row) { divisor_ = std::gcd(divisor_, row); }
+
+  i32 of(i32 rows) const {
+    if (tallest_ == 0) return 0;
+    return divisor_ != 0 ? divisor_ : tallest_ >= rows ? tallest_ : kWhole;
+  }
+
+ private:
+  i32 tallest_ = 0, divisor_ = 0;
 };
 
-struct Assembly {
-  std::vector<Quantized> parts;  // on the host
-  std::vector<Origin> experts, rows;
-  i32 first_column, columns;
-};
-
-// The tallest blocks of rows within which nothing changes. `block` is a member of Layout, and 0 where a part
-// lacks the array.
-i32 common_block_rows(const Assembly& assembly, i32 Layout::*block) {
-  i32 tallest = 0;
-  i32 divisor = 0;
-  for (const Quantized& part : assembly.parts) tallest = greater(tallest, part.layout().*block);
-  if (tallest == 0) return 0;
-  const auto rows = static_cast<i32>(assembly.rows.size());
-  for (i32 part = 0; part <= (assembly.experts.empty() ? -1 : assembly.experts.back().part); ++part) {
-    for (i32 row = 1; row < rows; ++row) {
-      const Origin above = assembly.rows[row - 1], here = assembly.rows[row];
-      const i32 height = assembly.parts[part + here.part].layout().*block;
-      if (above.part != here.part || (height > 0 && above.index / height != here.index / height))
-        divisor = std::gcd(divisor, row);
+Layout selected_layout(const Layout& whole, const Selection& selection) {
+  Layout layout = whole;
+  layout.experts = static_cast<i32>(selection.experts.size());
+  layout.n = static_cast<i32>(selection.rows.size());
+  layout.k = selection.columns;
+  for (i32 Layout::*member : kHeights) {
+    const i32 height = whole.*member;
+    CommonHeight common;
+    common.add(height, 0, 0);
+    for (i32 row = 1; height > 0 && row < layout.n; ++row) {
+      if (selection.rows[row - 1] / height != selection.rows[row] / height) common.changes_at(row);
     }
+    layout.*member = common.of(layout.n);
   }
-  return divisor != 0 ? divisor : tallest >= rows ? tallest : kWhole;
-}
-
-Layout layout_of(const Assembly& assembly) {
-  Layout layout = assembly.parts[0].layout();
-  layout.experts = static_cast<i32>(assembly.experts.size());
-  layout.n = static_cast<i32>(assembly.rows.size());
-  layout.k = assembly.columns;
-  for (const Quantized& part : assembly.parts) {
-    if (part.layout().zeros != DType::none) layout.zeros = part.layout().zeros;
-    layout.groups = greater(layout.groups, part.scales().scales.columns);
-  }
-  for (i32 Layout::*block : {&Layout::block_rows, &Layout::global_rows, &Layout::group_rows})
-    layout.*block = common_block_rows(assembly, block);
   if (layout.group_rows > 0) return layout;
-  layout.groups = 0;
-  const i32 head = layout.block_columns - assembly.first_column % layout.block_columns;
+  const i32 head = layout.block_columns - selection.first_column % layout.block_columns;
   if (head < layout.k) layout.block_columns = std::gcd(head, layout.block_columns);
   return layout;
 }
 
-void copy_codes(const Assembly& assembly, DType type, const u8* from, std::span<u8> to) {
-  const i32 first = assembly.first_column;
-  if (!is_paired(type)) {
-    std::memcpy(to.data(), from + first, to.size());
-    return;
-  }
-  const auto nibble = [&](i64 column) {
-    return column < assembly.columns ? from[(first + column) / 2] >> (first + column) % 2 * 4 & 15 : 0;
-  };
-  const i64 copied = first % 2 == 0 ? assembly.columns / 2 : 0;
-  std::memcpy(to.data(), from + first / 2, copied);
-  for (i64 byte = copied; byte < std::ssize(to); ++byte)
-    to[byte] = nibble(2 * byte) | nibble(2 * byte + 1) << 4;
-}
-
-// One row of the result's array number `index`.
-void copy_row(const Assembly& assembly, const Quantized& result, size_t index, i32 expert, i32 array_row) {
-  const Grid& array = result.arrays()[index];
-  const i32 row = array_row * array.block_rows;
-  const Quantized& part = assembly.parts[assembly.experts[expert].part + assembly.rows[row].part];
-  const Grid& source = part.arrays()[index];
-  const i64 bytes = bytes_of(array.type);
-  u8* const to = static_cast<u8*>(array.data) + array.start_of(expert, row) * bytes;
-
-  if (!source.present()) {  // its zeros are 0, and its groups are runs of columns
-    std::memset(to, 0, array.columns * bytes);
-    for (i32 column = 0; array.type == DType::int32 && column < array.columns; ++column)
-      reinterpret_cast<i32*>(to)[column] = column / part.layout().block_columns;
-    return;
-  }
-  const u8* const from = static_cast<const u8*>(source.data) +
-                         source.start_of(assembly.experts[expert].index, assembly.rows[row].index) * bytes;
-  if (index == 0) return copy_codes(assembly, array.type, from, {to, static_cast<size_t>(array.columns)});
-  const bool by_group = result.layout().group_rows > 0 && array.type != DType::int32;
-  for (i64 column = 0; column < array.columns; ++column) {
-    const i64 place =
-        by_group ? column : (assembly.first_column + column * array.block_columns) / source.block_columns;
-    if (place < source.columns) {
-      std::memcpy(to + column * bytes, from + place * bytes, bytes);
-    } else {
-      std::memset(to + column * bytes, 0, bytes);  // a group that this part does not have
+Layout joined_layout(std::span<const Quantized> parts, int axis, i32 extent) {
+  Layout layout = parts[0].layout();
+  (axis == 0 ? layout.experts : layout.n) = extent;
+  for (i32 Layout::*member : kHeights) {
+    CommonHeight common;
+    i32 first = 0;
+    for (const Quantized& part : parts) {
+      common.add(part.layout().*member, first, part.layout().n);
+      if (axis == 1) first += part.layout().n;
     }
+    layout.*member = common.of(layout.n);
+  }
+  for (const Quantized& part : parts) {
+    const Layout& own = part.layout();
+    if (own.zeros != DType::none) layout.zeros = own.zeros;
+    if (layout.group_rows > 0)
+      layout.groups =
+          greater(layout.groups, own.group_rows > 0 ? own.groups : blocks_in(own.k, own.block_columns));
+  }
+  return layout;
+}
+
+// An expert of some weights.
+struct Origin {
+  const Quantized* weights;
+  i32 expert;
+};
+
+// The arrays of experts whose weights are laid out alike, but for their number of experts.
+StoredArrays gathered(Mover& mover, std::span<const Origin> origins) {
+  StoredArrays arrays = stored_arrays(*origins[0].weights);
+  std::vector<char*> tables(kPlainParts * origins.size());
+  for (size_t index = 0; index < origins.size(); ++index) {
+    const StoredArrays own = stored_arrays(*origins[index].weights);
+    for (size_t part = 0; part < kPlainParts; ++part)
+      tables[part * origins.size() + index] =
+          static_cast<char*>(own[part].of_expert(origins[index].expert).data);
+  }
+  char* const* const table = mover.upload<char*>(tables);
+  for (size_t part = 0; part < kPlainParts; ++part) arrays[part].table = table + part * origins.size();
+  return arrays;
+}
+
+// Neighbours that are laid out alike take one launch together, so that joining many experts takes few.
+void join_experts(Mover& mover, const Quantized& result, std::span<const Quantized> parts) {
+  std::vector<Origin> origins;
+  for (const Quantized& part : parts) {
+    for (i32 expert = 0; expert < part.layout().experts; ++expert) origins.push_back({&part, expert});
+  }
+  const auto differ = [](const Origin& a, const Origin& b) {
+    Layout layout = a.weights->layout();
+    layout.experts = b.weights->layout().experts;
+    return layout != b.weights->layout() || a.weights->form() != b.weights->form();
+  };
+  for (auto first = origins.begin(); first != origins.end();) {
+    const auto last = std::adjacent_find(first, origins.end(), differ);
+    const std::span run(first, last == origins.end() ? last : last + 1);
+    mover.fill(result.view(static_cast<i32>(first - origins.begin()), static_cast<i32>(run.size())),
+               gathered(mover, run));
+    first = first + std::ssize(run);
   }
 }
 
-Quantized assemble(const Assembly& assembly, Place place) {
-  const Quantized result(layout_of(assembly), host());
-  for (size_t index = 0; index < result.arrays().size(); ++index) {
-    const Grid& array = result.arrays()[index];
-    for (i32 expert = 0; array.present() && expert < result.layout().experts; ++expert)
-      cpu::for_each_row(array.rows, array.columns,
-                        [&](i32 row) { copy_row(assembly, result, index, expert, row); });
+void join_rows(Mover& mover, const Quantized& result, std::span<const Quantized> parts) {
+  const Layout& layout = result.layout();
+  i32 first = 0;
+  for (const Quantized& part : parts) {
+    const i32 rows = part.layout().n;
+    if (rows > 0)
+      mover.fill(result, stored_arrays(part), {layout.experts, rows, first, first + rows == layout.n});
+    first += rows;
   }
-  return result.to(place);
 }
 
 void require_alike(const Quantized& first, const Quantized& other, size_t number, int axis) {
@@ -137,16 +150,20 @@ void require_alike(const Quantized& first, const Quantized& other, size_t number
 
 }  // namespace
 
-Quantized select(const Quantized& whole, const Selection& selection) {
-  Assembly assembly{{whole.to(host())}, {}, {}, selection.first_column, selection.columns};
-  for (const i64 expert : selection.experts) assembly.experts.push_back({0, static_cast<i32>(expert)});
-  for (const i64 row : selection.rows) assembly.rows.push_back({0, static_cast<i32>(row)});
-  return assemble(assembly, whole.place());
+Quantized select(const Quantized& whole, const Selection& selection, const Context& context) {
+  Mover mover(whole.place(), context);
+  const Quantized result(selected_layout(whole.layout(), selection), whole.place(), context);
+  std::vector<Origin> origins;
+  for (const i64 expert : selection.experts) origins.push_back({&whole, static_cast<i32>(expert)});
+  if (origins.empty()) return result;
+  const std::vector<i32> rows(selection.rows.begin(), selection.rows.end());
+  const Layout& layout = result.layout();
+  mover.fill(result, gathered(mover, origins),
+             {layout.experts, layout.n, 0, true, mover.upload<i32>(rows), selection.first_column});
+  return result;
 }
 
-Quantized concatenate(std::span<const Quantized> parts, int axis) {
-  const Layout& first = parts[0].layout();
-  Assembly assembly{{}, {}, {}, 0, first.k};
+Quantized concatenate(std::span<const Quantized> parts, int axis, const Context& context) {
   DType zeros = DType::none;
   i64 extent = 0;
   for (size_t number = 0; number < parts.size(); ++number) {
@@ -163,14 +180,10 @@ Quantized concatenate(std::span<const Quantized> parts, int axis) {
     fail(MOIETY_BAD_VALUE, "the parts have ", extent, axis == 0 ? " experts" : " rows", "; expected at most ",
          axis == 0 ? kMaxExperts : kMaxExtent);
   }
-  for (i32 part = 0; part < std::ssize(parts); ++part) {
-    const Layout& layout = parts[part].layout();
-    assembly.parts.push_back(parts[part].to(host()));
-    for (i32 i = 0; (axis == 0 || part == 0) && i < layout.experts; ++i)
-      assembly.experts.push_back({part, i});
-    for (i32 i = 0; (axis == 1 || part == 0) && i < layout.n; ++i) assembly.rows.push_back({part, i});
-  }
-  return assemble(assembly, parts[0].place());
+  Mover mover(parts[0].place(), context);
+  const Quantized result(joined_layout(parts, axis, static_cast<i32>(extent)), parts[0].place(), context);
+  axis == 0 ? join_experts(mover, result, parts) : join_rows(mover, result, parts);
+  return result;
 }
 
 }  // namespace moiety::formats

@@ -1,5 +1,5 @@
 // New weights from parts of others, with every value unchanged. Where a cut or a joint falls inside a block,
-// the scales are repeated over smaller blocks.
+// the scales are repeated over smaller blocks. Both stay on the device, and leave their work queued.
 #pragma once
 
 #include <span>
@@ -14,9 +14,9 @@ struct Selection {
   i32 first_column, columns;
 };
 
-Quantized select(const Quantized& whole, const Selection& selection);
+Quantized select(const Quantized& whole, const Selection& selection, const Context& context);
 
 // Along the experts if `axis` is 0, and along the rows if it is 1. There is at least one part.
-Quantized concatenate(std::span<const Quantized> parts, int axis);
+Quantized concatenate(std::span<const Quantized> parts, int axis, const Context& context);
 
 }  // namespace moiety::formats

@@ -11,6 +11,8 @@ namespace moiety::formats {
 void save(const Quantized& weights, const std::filesystem::path& path);
 
 // Onto the host.
-Quantized load(const std::filesystem::path& path);
+Quantized load(const std::filesystem::path& path, const Context& context = {});
+// Likewise, from what such a file holds.
+Quantized load_bytes(std::string_view content, const Context& context);
 
 }  // namespace moiety::formats

@@ -1,6 +1,5 @@
-// The checkpoints whose codes are FP8 or FP4. Their tensors are copied as they are.
+// The checkpoints whose codes are FP8 or FP4.
 #include "src/formats/checkpoint.h"
-#include "src/formats/fill.h"
 
 namespace moiety::formats {
 namespace {
@@ -24,13 +23,10 @@ Quantized from_fp4(const Checkpoint& given, Format format, DType scale_type, i32
     layout.global_rows = globals.shape[1] == 1 ? kWhole : greater(n / greater(globals.shape[1], 1), 1);
     layout.globals_divide = given.global_divides;
   }
-  const Quantized result(layout, host());
-  copy(result, result.codes(), read.weights());
-  copy(result, result.scales().scales, scales);
-  fill(result, result.scales().globals, [&](i32 expert, i32 row, i32 /*column*/) {
-    return load_float(globals.type, globals.at(expert, row, 0), 0);
-  });
-  return result;
+  StoredArrays from{read.weights().stored(k), scales.stored(k, 1, block)};
+  from[kCodes].type = e2m1x2;
+  if (format == Format::nvfp4) from[kGlobals] = globals.stored(1, layout.global_rows);
+  return given.mover.make(layout, from);
 }
 
 // The blocks that a matrix of FP8 scales stands for.
@@ -64,6 +60,19 @@ void infer_fp8_blocks(const Checkpoint& given, const Companions& read, const Sta
                      " for rows, ", text(1, kMicroBlock), " of e8m0 for MXFP8, or a block size"));
 }
 
+Quantized in_place(const Checkpoint& given, const Layout& layout, const Stack& codes, const Stack& scales) {
+  if (layout.experts > 1 && (given.scales.shape.empty() || given.scales.shape[0] != layout.experts)) {
+    fail(MOIETY_BAD_VALUE, given.scales.has_shape(), ", which ", layout.experts,
+         " experts cannot read in place; expected a scale for each, or a copy");
+  }
+  for (const auto& [source, stack] : {std::pair(&given.weights, &codes), {&given.scales, &scales}}) {
+    if (stack->is_dense()) continue;
+    fail(MOIETY_BAD_VALUE, source->has_shape(),
+         " and is not contiguous, so it cannot be read in place; expected one that is, or a copy");
+  }
+  return Quantized::over({layout}, given.mover.place(), {codes.data, scales.data});
+}
+
 }  // namespace
 
 Quantized from_fp8(const Checkpoint& given) {
@@ -82,10 +91,9 @@ Quantized from_fp8(const Checkpoint& given) {
     layout.block_rows = scales.shape[1] == 1 ? kWhole : greater(n / greater(scales.shape[1], 1), 1);
     if (layout.block_rows == 1) layout.format = Format::fp8_channel;
   }
-  const Quantized result(layout, host());
-  copy(result, result.codes(), read.weights());
-  copy(result, result.scales().scales, scales);
-  return result;
+  if (given.in_place) return in_place(given, layout, read.weights(), scales);
+  return given.mover.make(
+      layout, {read.weights().stored(k), scales.stored(k, layout.block_rows, layout.block_columns)});
 }
 
 Quantized from_mxfp4(const Checkpoint& given) { return from_fp4(given, Format::mxfp4, e8m0, kMicroBlock); }

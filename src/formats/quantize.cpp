@@ -1,9 +1,7 @@
 #include "src/formats/quantize.h"
 
-#include <algorithm>
+#include <cmath>
 #include <vector>
-
-#include "src/formats/arrange.h"
 
 namespace moiety::formats {
 namespace {
@@ -31,26 +29,51 @@ Layout usual_layout(Format format, i32 experts, i32 n, i32 k) {
   return with(e2m1x2, e4m3, 1, kNvfp4Block, kWhole);
 }
 
-// Each expert's largest magnitude.
+// Each row's largest magnitude.
 std::vector<float> measure(const Quantized& result, const Step<conversion::Params>& step,
-                           conversion::Params params, Stream stream) {
-  std::vector<float> peaks(params.experts);
+                           conversion::Params params, const Context& context) {
+  std::vector<float> peaks(static_cast<size_t>(params.experts) * params.n);
   if (params.k == 0) return peaks;
-  const FormatBackend& backend = *result.place().backend;
-  std::vector<u32> rows(static_cast<size_t>(params.experts) * params.n);
-  const Memory scratch = backend.allocate(std::span(rows).size_bytes());
+  const Memory scratch = context.allocate(result.place(), std::span(peaks).size_bytes());
   params.peaks = reinterpret_cast<u32*>(scratch.get());
-  step.run(params, stream);
-  backend.read(std::as_writable_bytes(std::span(rows)), scratch.get(), stream);
+  step.run(params, context.stream);
+  result.place().backend->read(std::as_writable_bytes(std::span(peaks)), scratch.get(), context.stream);
 
-  for (size_t row = 0; row < rows.size(); ++row) {
-    if (rows[row] >= kFloatInfinity) {
-      fail(MOIETY_BAD_VALUE, "w[", row / params.n, ", ", row % params.n, "] holds ",
-           rows[row] == kFloatInfinity ? "an infinity" : "NaN", "; expected finite weights");
-    }
-    peaks[row / params.n] = greater(peaks[row / params.n], float_of(rows[row]));
+  for (size_t row = 0; row < peaks.size(); ++row) {
+    if (std::isfinite(peaks[row])) continue;
+    fail(MOIETY_BAD_VALUE, "w[", row / params.n, ", ", row % params.n, "] holds ",
+         std::isinf(peaks[row]) ? "an infinity" : "NaN", "; expected finite weights");
   }
   return peaks;
+}
+
+// Fills a float32 array whose blocks are runs of whole rows, so that `largest` of each reaches its block's
+// peak.
+void write_by_rows(const Quantized& result, const Grid& array, std::span<const float> peaks, float largest,
+                   bool divides, Stream stream) {
+  const Layout& layout = result.layout();
+  if (array.columns == 0) return;
+  std::vector<float> values(static_cast<size_t>(layout.experts) * array.rows, kSmallestNormal);
+  for (i32 expert = 0; expert < layout.experts; ++expert) {
+    for (i32 row = 0; row < layout.n; ++row) {
+      float& value = values[array.start_of(expert, row)];
+      value = greater(value, peaks[i64{expert} * layout.n + row] / largest);
+    }
+  }
+  for (float& value : values) value = divides ? 1 / value : value;
+  result.place().backend->write(static_cast<std::byte*>(array.data), std::as_bytes(std::span(values)),
+                                stream);
+}
+
+void require_roundable(const Layout& layout) {
+  const char* const obstacle = layout.group_rows > 0 ? "act-order"
+                               : layout.codes == DType::uint8 || layout.codes == DType::uint4x2
+                                   ? "unsigned codes"
+                               : layout.zeros != DType::none && layout.zeros != DType::int16 ? "added zeros"
+                                                                                             : nullptr;
+  if (obstacle == nullptr) return;
+  fail(MOIETY_BAD_VALUE, "the weights have ", obstacle,
+       ", which floats are not quantized to; expected a source that is quantized already");
 }
 
 }  // namespace
@@ -77,31 +100,35 @@ Layout layout_for(const FloatWeights& w, const Recipe& recipe) {
   return layout;
 }
 
-Quantized quantize(const FloatWeights& w, const Recipe& recipe, Stream stream) {
+Quantized quantize(const FloatWeights& w, const Layout& layout, const Context& context) {
+  require_roundable(layout);
   const FormatBackend& backend = *w.place.backend;
-  backend.wait(stream);  // so that a capture is refused before anything is launched
-  Quantized result(layout_for(w, recipe), w.place);
+  backend.wait(context.stream);  // so that a capture is refused before anything is launched
+  // Only packed weights need arrays other than those that are filled here.
+  const Quantized result(layout, form_for(layout, w.place.cores).is_packed() ? w.place.plain() : w.place,
+                         context);
   if (w.experts == 0 || w.n == 0) return result;
   const auto step = backend.convert();
   step->load();
-  const auto params = [&](Pass pass) { return result.params(pass, w.type, w.values); };
-
-  std::vector<float> peaks = measure(result, *step, params(Pass::measure), stream);
-  const auto write_by_expert = [&](const Grid& array, float largest) {
-    for (float& peak : peaks) peak = greater(peak / largest, kSmallestNormal);
-    if (array.columns > 0)
-      backend.write(static_cast<std::byte*>(array.data), std::as_bytes(std::span(peaks)), stream);
+  const auto params = [&](Pass pass) {
+    return conversion::Params{pass,           w.type, w.values, w.experts, w.n, w.k, result.arrays()[kCodes],
+                              result.scales()};
   };
-  if (recipe.format == Format::nvfp4)
-    write_by_expert(result.scales().globals, largest_of(DType::e4m3) * largest_of(DType::e2m1x2));
-  if (recipe.format == Format::fp8) {
-    write_by_expert(result.scales().scales, largest_of(DType::e4m3));
-  } else {
-    step->run(params(Pass::choose_scales), stream);
+
+  const std::vector<float> peaks = measure(result, *step, params(Pass::measure), context);
+  const auto& [scales, zeros, globals, groups, divides, bounds] = result.scales();
+  if (globals.present()) {
+    write_by_rows(result, globals, peaks, largest_of(layout.scales) * largest_of(layout.codes), divides,
+                  context.stream);
   }
-  step->run(params(Pass::encode), stream);
-  backend.wait(stream);
-  return arranged(result, backend.tensor_cores(), stream);
+  // A task would take the whole of such a block.
+  if (layout.format == Format::fp8 && layout.scales == DType::fp32 && scales.columns <= 1) {
+    write_by_rows(result, scales, peaks, largest_of(layout.codes), false, context.stream);
+  } else {
+    step->run(params(Pass::choose_scales), context.stream);
+  }
+  step->run(params(Pass::encode), context.stream);
+  return result;
 }
 
 }  // namespace moiety::formats

@@ -21,7 +21,8 @@ struct FloatWeights {
 // Of what `quantize` gives. It reads only the weights' dtype and shape.
 Layout layout_for(const FloatWeights& w, const Recipe& recipe);
 
-// On the weights' own device. It waits for the stream.
-Quantized quantize(const FloatWeights& w, const Recipe& recipe, Stream stream);
+// Plain weights, on w's own device. It waits for the stream, to refuse values that are not finite, and leaves
+// the rest of its work queued.
+Quantized quantize(const FloatWeights& w, const Layout& layout, const Context& context);
 
 }  // namespace moiety::formats

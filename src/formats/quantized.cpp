@@ -1,146 +1,134 @@
 #include "src/formats/quantized.h"
 
 #include <algorithm>
+#include <cstdint>
+#include <utility>
 
 #include "src/cpu/formats.h"
-#include "src/formats/arrange.h"
-#include "src/support/join.h"
 
 namespace moiety::formats {
+namespace {
 
-Format parse_format(std::string_view name) {
-  const auto* const found = std::ranges::find(kFormatNames, name);
-  if (found == kFormatNames.end())
-    fail(MOIETY_BAD_VALUE, "format is '", name, "'; expected ", alternatives(kFormatNames));
-  return static_cast<Format>(found - kFormatNames.begin());
+bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0; }
+
+// The form of arrays that already lie at `place`.
+WeightForm form_at(const KeptLayout& kept, const Place& place) {
+  const WeightForm usual = form_for(kept.layout, place.cores);
+  if (kept.packed && place.cores == TensorCores::none) {
+    fail(MOIETY_BAD_VALUE, "the layout is a GPU's packed one, but the tensors are on ",
+         describe(place.device), "; expected them on a GPU with tensor cores");
+  }
+  if (kept.packed) return kept.form();
+  if (!usual.is_packed()) return usual;
+  // A checkpoint's FP8 tensors may be read in place on any card, as plain FP8 tensors may.
+  if (is_fp8(kept.layout.codes)) return {};
+  fail(MOIETY_BAD_VALUE, "the layout is the plain one, but ", describe(place.device),
+       " packs such weights; expected the layout and tensors of weights on that GPU");
 }
+
+}  // namespace
 
 Place host() { return {ops::Device::cpu, &cpu::formats()}; }
 
-Quantized::Arrays Quantized::arrays_of(const Layout& layout) {
-  const auto grid = [&](DType type, i32 block_rows, i32 block_columns) {
-    if (type == DType::none || block_rows == 0) return Grid{};
-    return Grid{nullptr,
-                blocks_in(layout.n, block_rows),
-                blocks_in(layout.k, block_columns),
-                block_rows,
-                block_columns,
-                type};
-  };
-  const auto by_group = [&](DType type) {
-    Grid array = grid(type, layout.block_rows, layout.block_columns);
-    if (array.present() && layout.group_rows > 0) array.columns = layout.groups;
-    return array;
-  };
-  Grid globals = grid(DType::fp32, layout.global_rows, kWhole);
-  if (globals.present()) globals.columns = 1;
-  return {grid(layout.codes, 1, is_paired(layout.codes) ? 2 : 1), by_group(layout.scales),
-          by_group(layout.zeros), globals, grid(DType::int32, layout.group_rows, 1)};
+Memory Context::allocate(const Place& place, size_t bytes) const {
+  const moiety_allocator& allocator = place.is_host() ? cpu : gpu;
+  if (allocator.allocate == nullptr) return place.backend->allocate(bytes);
+  const moiety_device device = place.is_host() ? moiety_device{MOIETY_CPU, 0}
+                                               : moiety_device{MOIETY_CUDA, static_cast<i32>(place.device)};
+  void* const data = allocator.allocate(allocator.context, device, greater<size_t>(bytes, 1));
+  if (data == nullptr)
+    fail(MOIETY_OUT_OF_MEMORY, "the allocator could not give ", bytes, " bytes on ", describe(place.device));
+  Memory memory(static_cast<std::byte*>(data), [allocator](std::byte* given) {
+    if (allocator.release != nullptr) allocator.release(allocator.context, given);
+  });
+  if (!is_aligned(data))
+    fail(MOIETY_BAD_VALUE, "the allocator gave the address ", data, "; expected a multiple of ",
+         kVectorBytes);
+  return memory;
 }
 
-size_t Quantized::bytes_of(const Layout& layout, const Grid& array) {
-  const double bytes = 1.0 * layout.experts * array.rows * array.columns * moiety::bytes_of(array.type);
-  if (bytes > 0x1p52) {
-    fail(MOIETY_BAD_VALUE, "the weights have shape [", layout.experts, ", ", layout.n, ", ", layout.k,
-         "]; expected some that fit in memory, with at most 2^52 bytes in an array");
-  }
-  return static_cast<size_t>(bytes);
-}
-
-Quantized::Quantized(const Layout& layout, Place place)
-    : layout_(layout), place_(place), arrays_(arrays_of(layout)) {
+Quantized::Quantized(const Layout& layout, WeightForm form, Place place)
+    : layout_(layout), place_(place), form_(form), arrays_(arrays_of(layout, form)) {
   if (layout.experts > kMaxExperts)
     fail(MOIETY_BAD_VALUE, "there are ", layout.experts, " experts; expected at most ", kMaxExperts);
-  allocate_missing();
 }
 
-size_t Quantized::bytes_of(size_t part) const {
-  if (part == kUnits) return form_.is_packed() ? layout_.experts * experts().expert_stride : 0;
-  if (part == kWideScales) {
-    const bool widens = form_.arrangement == Arrangement::fp8_blocks && layout_.scales != DType::fp32;
-    return widens ? bytes_of(layout_, arrays_[1]) / moiety::bytes_of(layout_.scales) * sizeof(float) : 0;
+Quantized::Quantized(const Layout& layout, Place place, const Context& context)
+    : Quantized(layout, form_for(layout, place.cores), place) {
+  const auto memory = std::make_shared<std::array<Memory, kPartNames.size()>>();
+  for (size_t part = 0; part < arrays_.size(); ++part) {
+    if (!arrays_[part].present()) continue;
+    (*memory)[part] = context.allocate(place, bytes_of(layout, arrays_[part]));
+    arrays_[part].data = (*memory)[part].get();
   }
-  const bool in_units = part == 0 ? form_.is_packed() : part <= 2 && form_.scales != DType::none;
-  return in_units ? 0 : bytes_of(layout_, arrays_[part]);
+  owners_ = memory;
+}
+
+Quantized Quantized::over(const KeptLayout& kept, Place place, const Addresses& addresses) {
+  alignas(kVectorBytes) static std::byte nowhere;  // arrays have an address even if they are empty
+  Quantized result(kept.layout, form_at(kept, place), place);
+  for (size_t part = 0; part < addresses.size(); ++part) {
+    if (result.arrays_[part].present())
+      result.arrays_[part].data = addresses[part] != nullptr ? addresses[part] : &nowhere;
+  }
+  const Part loaded = kept.packed ? kUnits : kCodes;
+  if (result.form_.arrangement != Arrangement::plain && !is_aligned(addresses[loaded])) {
+    fail(MOIETY_BAD_VALUE, "the ", kPartNames[loaded], " are at address ", addresses[loaded],
+         "; expected a multiple of ", kVectorBytes, ", for a GPU to read them in place");
+  }
+  return result;
 }
 
 size_t Quantized::bytes() const {
   size_t sum = 0;
-  for (size_t part = 0; part < parts_.size(); ++part) sum += bytes_of(part);
+  for (const Grid& array : arrays_) sum += bytes_of(layout_, array);
   return sum;
 }
 
-// Codes have an address even if there are none.
-void Quantized::allocate_missing() {
-  for (size_t part = 0; part < parts_.size(); ++part) {
-    const size_t bytes = bytes_of(part);
-    if (bytes == 0 && (part > 0 || form_.is_packed())) {
-      parts_[part] = nullptr;
-    } else if (parts_[part] == nullptr) {
-      parts_[part] = place_.backend->allocate(bytes);
-    }
-    if (part < arrays_.size()) arrays_[part].data = parts_[part].get();
-  }
+bool Quantized::overlaps(const Quantized& other) const {
+  const auto meets = [&](const Grid& own, const Grid& theirs) {
+    const auto a = reinterpret_cast<uintptr_t>(own.data), b = reinterpret_cast<uintptr_t>(theirs.data);
+    return greater(a, b) < lesser(a + bytes_of(layout_, own), b + bytes_of(other.layout_, theirs));
+  };
+  return place_.device == other.place_.device && std::ranges::any_of(arrays_, [&](const Grid& own) {
+           return std::ranges::any_of(other.arrays_, [&](const Grid& theirs) { return meets(own, theirs); });
+         });
 }
 
 WeightScales Quantized::scales() const {
-  WeightScales scales{arrays_[1], arrays_[2], arrays_[3], arrays_[4], layout_.globals_divide, unit_};
-  if (form_.scales != DType::none) scales.scales = scales.zeros = {};
-  if (parts_[kWideScales] != nullptr) {
-    scales.scales.data = parts_[kWideScales].get();
-    scales.scales.type = DType::fp32;
-  }
-  return scales;
+  const Bounds bounds{static_cast<u32*>(arrays_[kBounds].data), arrays_[kBounds].columns};
+  return {arrays_[kScales], arrays_[kZeros],        arrays_[kGlobals],
+          arrays_[kGroups], layout_.globals_divide, bounds};
 }
 
 Experts Quantized::experts() const {
-  if (form_.is_packed()) {
-    const i64 unit = packed::Unit{layout_.codes, form_}.bytes();
-    const i64 strip = unit * blocks_in(layout_.k, packed::kDepth);
-    return {.first = {parts_[kUnits].get(), strip, unit},
-            .expert_stride = strip * blocks_in(layout_.n, packed::kRows)};
-  }
-  const Grid& array = codes();
-  return {.first = {array.data, array.columns, 1}, .expert_stride = i64{array.rows} * array.columns};
-}
-
-Quantized Quantized::in_form(WeightForm form, float unit) const {
-  Quantized result = *this;
-  result.form_ = form;
-  result.unit_ = unit;
-  result.allocate_missing();
-  return result;
-}
-
-// Packing and unpacking are done on the host, so that a GPU never holds both forms.
-Quantized Quantized::to(Place place) const {
-  if (place.device == place_.device) return *this;
-  const bool from_host = place_.device == ops::Device::cpu;
-  if (!from_host && place.device != ops::Device::cpu) return to(host()).to(place);
-
-  const Quantized source = from_host ? arranged(*this, place.backend->tensor_cores(), nullptr) : *this;
-  Quantized copy = source;
-  copy.place_ = place;
-  copy.parts_ = {};
-  copy.allocate_missing();
-  for (size_t part = 0; part < parts_.size(); ++part) {
-    const size_t bytes = source.bytes_of(part);
-    if (from_host) {
-      place.backend->write(copy.parts_[part].get(), {source.parts_[part].get(), bytes}, nullptr);
-    } else {
-      place_.backend->read({copy.parts_[part].get(), bytes}, source.parts_[part].get(), nullptr);
-    }
-  }
-  return from_host ? copy : made_plain(copy);
-}
-
-conversion::Params Quantized::params(conversion::Pass pass, DType type, const Experts& values) const {
-  return {pass,    type,     values,  layout_.experts, layout_.n, layout_.k,
-          codes(), scales(), nullptr, form_,           experts()};
+  const Grid& array = arrays_[form_.is_packed() ? kUnits : kCodes];
+  const i64 column_stride = form_.is_packed() ? packed::Unit{layout_.codes, form_}.bytes() : 1;
+  return {.first = {array.data, array.columns, column_stride},
+          .expert_stride = i64{array.rows} * array.columns};
 }
 
 dequantize::Params Quantized::dequantizing(DType type, const Experts& out) const {
   return {experts(), layout_.codes, form_, scales(), 0, out, type, layout_.experts, layout_.n, layout_.k};
+}
+
+Quantized Quantized::view(i32 first, i32 count) const {
+  if (count == 0) {  // no form packs nothing
+    Layout empty = layout_;
+    empty.experts = 0;
+    return over({empty}, place_, {});
+  }
+  Quantized result = *this;
+  result.layout_.experts = count;
+  for (Grid& array : result.arrays_) {
+    const i64 expert_bytes = i64{array.rows} * array.columns * moiety::bytes_of(array.type);
+    array.data = static_cast<char*>(array.data) + first * expert_bytes;
+  }
+  return result;
+}
+
+void Quantized::hold(std::shared_ptr<void> owner) {
+  owners_ = std::make_shared<std::array<std::shared_ptr<void>, 2>>(std::array{owners_, std::move(owner)});
 }
 
 }  // namespace moiety::formats

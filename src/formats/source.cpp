@@ -8,6 +8,33 @@
 
 namespace moiety::formats {
 
+bool Stack::is_dense() const {
+  if (std::ranges::count(shape, 0) > 0) return true;
+  return listed.on_host.empty() && (shape[2] == 1 || strides[2] == 1) &&
+         (shape[1] == 1 || strides[1] == shape[2]) &&
+         (shape[0] == 1 || strides[0] == i64{shape[1]} * shape[2]);
+}
+
+StoredArray Stack::stored(i32 k, i32 block_rows, i32 block_columns) const {
+  const i64 bytes = moiety::bytes_of(type);
+  return {.data = data,
+          .table = listed.on_device,
+          .expert_stride = strides[0] * bytes,
+          .row_stride = strides[1] * bytes,
+          .column_stride = strides[2] * bytes,
+          .encoding = Encoding::elements,
+          .type = type,
+          .columns = k,
+          .block_rows = block_rows,
+          .block_columns = block_columns};
+}
+
+i32 unpacked_extent(const Source& source, i32 packed, i32 per_element) {
+  if (packed > kMaxExtent / per_element)
+    fail(MOIETY_BAD_VALUE, source.has_shape(), "; expected at most ", kMaxExtent, " values along an axis");
+  return packed * per_element;
+}
+
 std::string Source::has_shape() const {
   return concat(name, " has shape [", join(shape, [](i32 extent) { return std::to_string(extent); }), "]");
 }
@@ -47,7 +74,8 @@ Stack Companions::view(const Source& source, std::initializer_list<i32> extents)
                   matches)) {
     refuse(source, shape_text(extents));
   }
-  Stack stack{source.data, source.type, {experts(), 1, 1}, {stacked() ? source.strides[0] : 0, 0, 0}};
+  Stack stack{
+      source.data, source.listed, source.type, {experts(), 1, 1}, {stacked() ? source.strides[0] : 0, 0, 0}};
   for (size_t axis = 0; axis < extents.size(); ++axis) {
     stack.shape[3 - extents.size() + axis] = source.shape[first + axis];
     stack.strides[3 - extents.size() + axis] = source.strides[first + axis];
@@ -63,7 +91,7 @@ Stack Companions::vectors(const Source& source, i32 length) const { return view(
 
 Stack Companions::row_values(const Source& source, i32 rows, bool halves) const {
   if (std::ranges::all_of(source.shape, [](i32 extent) { return extent == 1; }))
-    return {source.data, source.type, {experts(), 1, 1}, {}};
+    return {source.data, source.listed, source.type, {experts(), 1, 1}, {}};
   if (stacked() && source.shape == std::vector{experts()}) return view(source, {});
   const size_t rank = source.shape.size() - (stacked() ? 1 : 0);
   const i32 length = rank == 1 ? source.shape.back() : -1;

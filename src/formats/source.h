@@ -1,40 +1,50 @@
-// One of a checkpoint's tensors, on the host.
+// One of a checkpoint's tensors, on the device of its weights.
 #pragma once
 
 #include <array>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "kernels/common/numbers/narrow.h"
+#include "kernels/common/formats/stored_array.h"
 
 namespace moiety::formats {
 
+// Where each expert of a list starts. Empty for a stacked tensor.
+struct Listed {
+  std::span<char* const> on_host;
+  char* const* on_device = nullptr;  // a copy, in the memory of the device that has the tensors
+};
+
 // [experts, rows, columns]. An axis that the tensor lacks has a stride of 0.
 struct Stack {
-  const char* data;
+  char* data;
+  Listed listed;
   DType type;
   std::array<i32, 3> shape;
   std::array<i64, 3> strides;
 
-  const void* at(i64 expert, i64 row, i64 column) const {
-    return data + (expert * strides[0] + row * strides[1] + column * strides[2]) * bytes_of(type);
+  const char* at(i32 expert, i64 row, i64 column) const {
+    const char* const first =
+        listed.on_host.empty() ? data + expert * strides[0] * moiety::bytes_of(type) : listed.on_host[expert];
+    return first + (row * strides[1] + column * strides[2]) * moiety::bytes_of(type);
   }
-  template <class T>
-  T read(i64 expert, i64 row, i64 column) const {
-    return *static_cast<const T*>(at(expert, row, column));
-  }
+  bool is_dense() const;
+  // With one element for each block of `k` columns of weights.
+  StoredArray stored(i32 k, i32 block_rows = 1, i32 block_columns = 1) const;
   Stack transposed() const {
-    return {data, type, {shape[0], shape[2], shape[1]}, {strides[0], strides[2], strides[1]}};
+    return {data, listed, type, {shape[0], shape[2], shape[1]}, {strides[0], strides[2], strides[1]}};
   }
 };
 
 // Either every tensor of a checkpoint starts with an axis of experts, or there is one expert and none does.
 struct Source {
   const char* name = nullptr;
-  const char* data = nullptr;
+  char* data = nullptr;      // of a list, its first expert's
   DType type = DType::none;  // `none` if absent
   std::vector<i32> shape;
   std::vector<i64> strides;
+  Listed listed;
 
   bool present() const { return type != DType::none; }
   // Such as "qzeros has shape [4, 16]".
@@ -71,5 +81,8 @@ class Companions {
   const Source& source_;
   Stack stack_{};
 };
+
+// The values along an axis that holds `packed` elements of `per_element` each.
+i32 unpacked_extent(const Source& source, i32 packed, i32 per_element);
 
 }  // namespace moiety::formats

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <deque>
 
-#include "kernels/common/formats/packing.h"
+#include "kernels/common/formats/transfer.h"
 #include "kernels/common/tiles/operand_tile.h"
 
 namespace moiety::tune {
@@ -25,13 +25,12 @@ std::pair<DType, i32> example_of(ScaleSpan span) {
   }
 }
 
-// A strip of packed weights from row `first_row` of plain ones.
-void pack_strip(char* strip, packed::Unit unit, const Grid& codes, const WeightScales& scales, i32 first_row,
-                i32 k) {
-  for (i32 first = 0; first < k; first += packed::kDepth, strip += unit.bytes()) {
-    const i32 columns = std::min(k - first, packed::kDepth);
-    for (i32 row = first_row; row < first_row + packed::kRows; ++row)
-      packed::UnitRow{unit, strip, 0, row, first, columns}.move<false>(codes, scales);
+// One of the arrays of a plain matrix, into its packed units.
+void pack(transfer::Pass pass, const Grid& from, const StoredArray& to, Bounds bounds) {
+  if (!from.present()) return;
+  const transfer::Params p{pass, StoredArray::dense(from, to.columns), to, {1, from.rows}, bounds};
+  for (i32 row = 0; row < p.task_rows(); ++row) {
+    for (i32 column = 0; column < p.task_columns(); ++column) transfer::run(p, {0, row, column});
   }
 }
 
@@ -105,12 +104,13 @@ void GemmWorkload::add_quantized_weights(float deviation) {
 }
 
 void GemmWorkload::add_weight_scales(Grid& grid, i32 block_rows, i32 block_columns, float typical) {
+  const DType narrow = problem_.spec.form.narrow_scales;
   grid = {nullptr,
           blocks_in(problem_.n, block_rows),
           blocks_in(problem_.k, block_columns),
           block_rows,
           block_columns,
-          DType::fp32};
+          narrow != DType::none ? narrow : DType::fp32};
   const i64 count = i64{problem_.groups} * grid.rows * grid.columns;
   w_scales_ = filled(reserve(grid.type, Storage::row_major, 1, count), near(random(), typical));
 }
@@ -137,12 +137,18 @@ void GemmWorkload::add_packed_weights(float typical_scale) {
   const WeightScales scales{
       plain(unit.form.scales, unit.form.group, near(random(), typical_scale)),
       plain(unit.form.zeros, unit.form.group, unit.form.zeros == DType::int16 ? point : added)};
-  if (scales.scales.present()) grids_.unit = std::exp2(std::ceil(std::log2(2 * typical_scale)));
 
   std::vector<std::byte> pattern(kPatternStrips * strip_bytes);
-  for (i32 strip = 0; strip < kPatternStrips; ++strip)
-    pack_strip(reinterpret_cast<char*>(&pattern[strip * strip_bytes]), unit, plain_codes, scales,
-               strip * packed::kRows, k);
+  std::vector<i32> bounds(Bounds::kNanRows + blocks_in(std::max(kPatternRows, problem_.n), 32));
+  const auto pack_array = [&](transfer::Pass pass, const Grid& from, i32 offset) {
+    const Experts units{{pattern.data(), strip_bytes, unit.bytes()}};
+    pack(pass, from, StoredArray::in_units(units, unit, k, offset, from.type),
+         {reinterpret_cast<u32*>(bounds.data())});
+  };
+  pack_array(transfer::Pass::codes, plain_codes, 0);
+  pack_array(transfer::Pass::values, scales.scales, unit.scales());
+  pack_array(transfer::Pass::values, scales.zeros, unit.zeros());
+  bounds_ = add_indices(bounds);
   pattern.resize(std::min(pattern.size(), w_.span.bytes));
   add_input({w_.span, std::move(pattern)});
 }
@@ -151,6 +157,7 @@ GemmParams GemmWorkload::params(std::byte* base, int draw) const {
   Matrix w = w_.in(base);
   if (problem_.spec.form.is_packed()) w.column_stride = problem_.spec.unit().bytes();
   WeightScales w_scales = grids_;
+  w_scales.bounds = {reinterpret_cast<u32*>(base + bounds_)};  // which all experts share
   (w_scales.globals.present() ? w_scales.globals : w_scales.scales).data = w_scales_.in(base).data;
   return {.x = x_.in(base),
           .gather = problem_.spec.gather ? reinterpret_cast<const i32*>(base + gather_) : nullptr,

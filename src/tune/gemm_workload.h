@@ -27,9 +27,9 @@ class GemmWorkload final : public Operands {
   // The scales' addresses are left for `params`. The weights have at most one grid outside their units.
   Array x_scales_{}, w_scales_{}, out_scales_{};
   i32 x_block_ = 0;
-  WeightScales grids_{.unit = 1};
+  WeightScales grids_{};
   Array preactivation_{}, beta_{}, kept_activation_{}, row_sums_{};
-  size_t offsets_ = 0, gather_ = 0;
+  size_t offsets_ = 0, gather_ = 0, bounds_ = 0;
 };
 
 }  // namespace moiety::tune

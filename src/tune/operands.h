@@ -66,10 +66,10 @@ class Operands {
   static std::vector<i64> sampled_lines(i64 lines);
 
   std::mt19937& random() { return random_; }
+  size_t add_indices(const std::vector<i32>& indices);
 
  private:
   Span take(size_t bytes);
-  size_t add_indices(const std::vector<i32>& indices);
 
   bool accumulates_;
   std::mt19937 random_;

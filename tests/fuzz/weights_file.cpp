@@ -57,14 +57,14 @@ formats::Layout draw_layout(Draw& draw) {
 bool write_drawn(Draw& draw, const std::filesystem::path& path) {
   constexpr double kMostElements = 1 << 16;
   const formats::Layout layout = draw_layout(draw);
-  for (const Grid& array : formats::Quantized::arrays_of(layout)) {
+  for (const Grid& array : formats::arrays_of(layout)) {
     if (1.0 * layout.experts * array.rows * array.columns > kMostElements) return false;
   }
   const formats::Quantized weights(layout, formats::host());
   u32 state = draw.byte();
   for (const Grid& array : weights.arrays()) {
     const u8 mask = draw.one_of<u8>({0x3f, 0xff, 0x01});  // the first makes floats finite
-    const std::span bytes(static_cast<u8*>(array.data), formats::Quantized::bytes_of(layout, array));
+    const std::span bytes(static_cast<u8*>(array.data), formats::bytes_of(layout, array));
     for (u8& byte : bytes) byte = (state = state * 1664525 + 1013904223) >> 24 & mask;
     if (array.type != int32 || draw.rarely()) continue;
     for (u32& group : std::span(static_cast<u32*>(array.data), bytes.size() / sizeof(u32)))

@@ -7,7 +7,7 @@ from support.arrays import BF16, FP16, FP32
 from support.backends import every_device
 from support.checkpoints import MAKERS, E, each_tensor, fp8, imported, positive
 from support.compare import raises
-from support.formats import E4M3, E5M2, E8M0, fp4_values, random_bytes, same_bits
+from support.formats import E4M3, E5M2, E8M0, fp4_values, pack_words, random_bytes, same_bits
 
 from moiety import QuantizedWeights
 
@@ -25,8 +25,10 @@ def test_every_value_is_unchanged(backend, kind):
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_lists_single_experts_and_any_strides(kind):
+@every_device
+def test_lists_single_experts_and_any_strides(backend, kind):
     name, arguments, values = MAKERS[kind](N, K)
+    arguments = each_tensor(lambda tensor: tensor.to(backend.device), arguments)
     importer = getattr(QuantizedWeights, name)
     assert same_bits(importer(**each_tensor(list, arguments)).dequantize(), values)
     assert same_bits(importer(**each_tensor(lambda tensor: tensor[1], arguments)).dequantize(), values[1:2])
@@ -80,12 +82,49 @@ def test_gptq_version_1_stores_each_zero_point_less_one():
         assert w.dequantize()[0, :3, 0].tolist() == first
 
 
-def test_groups_in_order_and_zero_points_of_0_take_no_room():
+def test_groups_in_order_and_symmetric_zero_points_take_no_room():
     _, arguments, _ = MAKERS["gptq"](256, 256)
     symmetric = arguments | {"qzeros": torch.full_like(arguments["qzeros"], 0x77777777)}
-    w = QuantizedWeights.from_gptq(**symmetric)
+    w = QuantizedWeights.from_gptq(**symmetric, symmetric=True)
     assert (w.block, w.nbytes) == ((1, 32), E * 256 * (128 + 8 * 2))
     assert imported("gptq-act-order", 256, 256)[0].block == (1, 0)
+
+
+def test_a_layout_does_not_follow_the_zero_points_values():
+    _, arguments, _ = MAKERS["gptq"](64, 64)
+    symmetric = arguments | {"qzeros": torch.full_like(arguments["qzeros"], 0x77777777)}
+    assert QuantizedWeights.from_gptq(**symmetric).layout == QuantizedWeights.from_gptq(**arguments).layout
+    ordered = QuantizedWeights.from_gptq(**arguments, act_order=True)
+    assert ordered.layout == imported("gptq-act-order", 64, 64)[0].layout
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("version", [1, 2])
+@every_device
+def test_symmetric_gptq_under_the_other_versions_label(backend, version, bits):
+    middle = 2 ** (bits - 1)
+
+    def values(stored, **options):
+        qzeros = pack_words(torch.as_tensor(stored).expand(1, 8), bits)
+        tensors = torch.zeros(bits, 8, dtype=torch.int32), qzeros, torch.ones(1, 8, dtype=FP16)
+        w = QuantizedWeights.from_gptq(*(t.to(backend.device) for t in tensors), version=version, **options)
+        return w.dequantize().unique().tolist()
+
+    own, other = (middle - 1, middle) if version == 1 else (middle, middle - 1)
+    assert values(own) == values(own, symmetric=True) == values(other, symmetric=True) == [-middle]
+    assert values(other, symmetric=False) == [-middle - (other - own)]
+    with raises(ValueError, f"qzeros holds {other} everywhere|version is {version}|symmetric"):
+        values(other)
+    with raises(ValueError, "symmetric is set|qzeros holds other zero points"):
+        values([own] * 7 + [other], symmetric=True)
+
+
+def test_the_experts_of_a_list_may_be_stored_differently():
+    weights = [torch.ones(4, 8).to(E4M3), torch.ones(8, 4).to(E4M3).T]
+    w = QuantizedWeights.from_fp8(weights, [2.0, torch.tensor(3.0)])
+    assert w.dequantize().amax((1, 2)).tolist() == [2, 3]
+    with raises(ValueError, "scale has shape [3]|element 1 of the list"):
+        QuantizedWeights.from_fp8(weights, [2.0, torch.ones(3)])
 
 
 def test_a_group_size_is_inferred_only_if_one_fits():

@@ -75,12 +75,15 @@ def test_routing():
 
 
 def test_quantization():
-    quantizing, joining = examples("docs/quantization.md")
+    quantizing, joining, reloading = examples("docs/quantization.md")
     names = run(quantizing, **random_layer("cpu"))
     assert_is_the_layer(names, w1=names["w1"].dequantize(), w2=names["w2"].dequantize())
     (_, gate, gate_values), (_, up, up_values) = (MAKERS["gptq-act-order"](24, 64) for _ in range(2))
     joined = run(joining, tensors={"gate_proj": gate, "up_proj": up})["w1"]
     assert torch.equal(joined.dequantize(), torch.cat([gate_values, up_values], 1))
+    w, new = torch.randn(2, 4, 32, 128)
+    names = run(reloading, w=w, new_weights=new)
+    assert torch.equal(names["same"].dequantize(), moiety.quantize(new[[3, 1, 2, 3]], "int4").dequantize())
 
 
 def mxfp8_values(rows):

@@ -218,3 +218,29 @@ def test_fp8_rows_and_a_float32_result_stay_on_the_tensor_cores():
     call, _ = fp8_layer("fp8_block", 40)
     call |= {"x": call["x"].to(E4M3), "out": torch.empty(40, 400, device="cuda")}
     assert "simt" not in families(moiety.fused_moe, **call)
+
+
+@pytest.mark.parametrize("scale_dtype", [BF16, E8M0], ids=name_of)
+@on(TACTICS)
+def test_narrow_block_scales_are_read_as_they_lie(backend, scale_dtype):
+    """A row has an odd number of them, so that they lie anywhere in their words."""
+    w, values = exact_weights(3, 280, 1296, (128, 128), scale_dtype=scale_dtype)
+    x, scales, x_values = exact_rows(350, 1296, 128)
+    offsets = offsets_of([17, 0, 333], "cuda")
+    assert w.tensors()["scales"].element_size() == scale_dtype.itemsize
+    out = backend.grouped_gemm(x=x, w=w, offsets=offsets, x_scale=scales, out_dtype=FP32)
+    assert_exact(out, oracle.grouped_gemm(x_values, values, offsets))
+
+
+@pytest.mark.parametrize("tokens", [2, 200])
+@pytest.mark.parametrize("scale_dtype", [BF16, E8M0], ids=name_of)
+def test_a_layer_gives_the_same_bits_with_narrow_block_scales(scale_dtype, tokens):
+    def layer(dtype):
+        torch.manual_seed(0)
+        w1, w2 = (
+            exact_weights(4, n, k, (128, 128), scale_dtype=dtype)[0] for n, k in [(768, 640), (640, 384)]
+        )
+        x, ids = torch.randn(tokens, 640).to("cuda", BF16) / 64, torch.rand(tokens, 4).argsort()[:, :2].cuda()
+        return moiety.fused_moe(x, w1, w2, ids, torch.ones(tokens, 2, device="cuda"))
+
+    assert torch.equal(layer(scale_dtype), layer(FP32))

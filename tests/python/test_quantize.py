@@ -180,16 +180,18 @@ INDICES = [
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_any_cut_keeps_every_value(kind):
-    w, values = imported(kind, 200, 328)
+@every_device
+def test_any_cut_keeps_every_value(backend, kind):
+    w, values = imported(kind, 200, 328, backend.device)
     for index in INDICES:
         assert same_bits(w[index].dequantize(), values[index]), index
     assert same_bits(w[..., 33:][-1, 5:, 100:].dequantize(), values[-1:, 5:, 133:])
 
 
 @pytest.mark.parametrize("kind", MAKERS)
-def test_parts_keep_their_own_scales_when_joined(kind):
-    parts = [imported(kind, n, 328) for n in (200, 72, 200)]
+@every_device
+def test_parts_keep_their_own_scales_when_joined(backend, kind):
+    parts = [imported(kind, n, 328, backend.device) for n in (200, 72, 200)]
     weights, values = zip(*parts, strict=True)
     assert same_bits(QuantizedWeights.concatenate(weights, 1).dequantize(), torch.cat(values, 1))
     halves = [weights[0][:, 64:136], weights[1]]

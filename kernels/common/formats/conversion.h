@@ -1,8 +1,8 @@
-// Quantizing and packing weights, as passes of independent tasks. Every back end runs the same
+// Quantizing weights, as passes of independent tasks. Every back end runs the same
 // tasks, so they all give the same codes and scales.
 #pragma once
 
-#include "kernels/common/formats/packing.h"
+#include "kernels/common/formats/scales.h"
 
 namespace moiety::conversion {
 
@@ -10,8 +10,6 @@ enum class Pass : u8 {
   measure,        // the largest magnitude of each row
   choose_scales,  // each block's scale and zero point; the global scales must be set
   encode,
-  pack,  // from `codes` and `scales` to `units`
-  unpack,
 };
 
 constexpr i32 kSegment = 32;  // the columns that one task encodes
@@ -26,17 +24,11 @@ struct Params {
   Grid codes;
   WeightScales scales;
   u32* peaks;  // [experts, n]: as bits, in whose order NaN is largest
-  WeightForm form;
-  Experts units;  // if the form is packed
 
   // There are `experts * task_rows() * task_columns()` tasks.
-  MOIETY_INLINE i32 task_rows() const {
-    if (pass == Pass::pack) return round_up(n, packed::kRows);
-    return pass == Pass::choose_scales ? scales.scales.rows : n;
-  }
+  MOIETY_INLINE i32 task_rows() const { return pass == Pass::choose_scales ? scales.scales.rows : n; }
   MOIETY_INLINE i32 task_columns() const {
     if (pass == Pass::measure) return 1;
-    if (pass == Pass::pack || pass == Pass::unpack) return ceil_div(k, packed::kDepth);
     return pass == Pass::choose_scales ? scales.scales.columns : ceil_div(k, kSegment);
   }
   MOIETY_INLINE i64 tasks() const { return i64{experts} * task_rows() * task_columns(); }
@@ -85,7 +77,7 @@ MOIETY_INLINE float store_scale(const Grid& grid, i64 index, float wanted, float
 }
 
 MOIETY_INLINE void choose_scale(const Params& p, Task block) {
-  const auto& [grid, zeros, globals, groups, globals_divide, unit] = p.scales;
+  const auto& [grid, zeros, globals, groups, globals_divide, bounds] = p.scales;
   const i64 index = (i64{block.expert} * grid.rows + block.row) * grid.columns + block.column;
   const auto [low, high] = interval_of_block(p, block);
   const float peak = greater(high, -low);
@@ -93,8 +85,10 @@ MOIETY_INLINE void choose_scale(const Params& p, Task block) {
   if (grid.type == DType::e8m0) {
     static_cast<u8*>(grid.data)[index] = microscale_for(p.codes.type, bits_of(peak));
   } else if (grid.type == DType::e4m3) {
-    const float global = static_cast<const float*>(globals.data)[block.expert];
-    static_cast<u8*>(grid.data)[index] = greater(encode(DType::e4m3, peak / largest / global), 1U);
+    const float global =
+        static_cast<const float*>(globals.data)[globals.start_of(block.expert, block.row * grid.block_rows)];
+    const float wanted = globals_divide ? peak / largest * global : peak / largest / global;
+    static_cast<u8*>(grid.data)[index] = greater(encode(DType::e4m3, wanted), 1U);
   } else if (zeros.present()) {
     const float steps = 2 * largest + 1;
     const float scale = store_scale(grid, index, high / steps - low / steps, steps);
@@ -121,22 +115,10 @@ MOIETY_INLINE void encode_segment(const Params& p, Task task) {
       });
 }
 
-MOIETY_INLINE packed::UnitRow unit_row(const Params& p, Task task) {
-  const i32 first = task.column * packed::kDepth;
-  return {{p.codes.type, p.form},
-          packed::unit_at(p.units.matrix(DType::uint8, task.expert), task.row, first),
-          task.expert,
-          task.row,
-          first,
-          task.row < p.n ? lesser(p.k - first, i32{packed::kDepth}) : 0};
-}
-
 MOIETY_INLINE void run(const Params& p, Task task) {
   switch (p.pass) {
     case Pass::measure: return measure(p, task);
     case Pass::choose_scales: return choose_scale(p, task);
-    case Pass::pack: return unit_row(p, task).move<false>(p.codes, p.scales);
-    case Pass::unpack: return unit_row(p, task).move<true>(p.codes, p.scales);
     default: return encode_segment(p, task);
   }
 }

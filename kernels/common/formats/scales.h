@@ -36,6 +36,55 @@ struct Grid {
   }
 };
 
+// What the tensor cores' decoding of packed weights must know of their values. Packing works it out, and it
+// lies in a row of words for each expert, so that it moves with the expert.
+struct Bounds {
+  // kUnit is a power of two that no scale exceeds. The decoders read some NaNs as numbers, so there is a bit
+  // for each row that holds one, from kNanRows on, and kAnyNan says whether any bit is set.
+  enum Word : u8 { kUnit, kAnyNan, kNanRows };
+  // Ordinary weights would underflow beside a larger unit. A scale that is larger still counts as infinite.
+  static constexpr float kMostUnit = 0x1p64F;
+  static constexpr float kLeastUnit = 0x1p-100F;
+  static constexpr float kZeroWeight = 0x1p-7F;  // an added zero counts as a scale this much smaller
+
+  u32* words;
+  i32 stride;
+
+  static MOIETY_INLINE constexpr bool marks_rows(packed::Unit unit) {
+    return unit.form.is_packed() && (is_fp8(unit.codes) || unit.form.scales == DType::e8m0);
+  }
+  static MOIETY_INLINE constexpr i32 words_for(packed::Unit unit, i32 rows) {
+    if (marks_rows(unit)) return kNanRows + ceil_div(rows, 32);
+    return unit.form.scales != DType::none ? kUnit + 1 : 0;
+  }
+
+  // In bfloat16 a unit only makes room for PairDecoder::kDeficit, which integers lack and e4m3 scales bound.
+  static MOIETY_INLINE constexpr bool unit_varies(DType type, packed::Unit unit) {
+    return unit.form.scales != DType::none &&
+           (type != DType::bf16 || (has_floats(unit) && unit.form.scales != DType::e4m3));
+  }
+
+  MOIETY_INLINE u32* of(i32 expert) const { return words + i64{expert} * stride; }
+
+  // What packed scales are divided by while their weights are decoded to `type`. In float16 it puts the
+  // weights near the top of the range.
+  MOIETY_INLINE float unit_for(DType type, packed::Unit unit, i32 expert) const {
+    if (!unit_varies(type, unit)) return unit.form.scales == DType::e4m3 ? 512 : 1;
+    const float own = greater(float_of(of(expert)[kUnit]), type == DType::bf16 ? 1 : float{kLeastUnit});
+    return has_floats(unit) ? own : own / 64;
+  }
+
+  MOIETY_INLINE bool has_nan(i32 expert) const { return of(expert)[kAnyNan] != 0; }
+  MOIETY_INLINE bool has_nan(i32 expert, i32 row) const {
+    return has_nan(expert) && (of(expert)[kNanRows + row / 32] >> row % 32 & 1) != 0;
+  }
+
+ private:
+  static MOIETY_INLINE constexpr bool has_floats(packed::Unit unit) {
+    return is_fp8(unit.codes) || unit.codes == DType::e2m1x2;
+  }
+};
+
 // Weights with no scales are their codes. Scales and zeros that are packed with the codes are absent here.
 struct WeightScales {
   Grid scales;
@@ -43,14 +92,7 @@ struct WeightScales {
   Grid globals;  // float32 in one column: they multiply the scales, or divide them
   Grid groups;   // int32: each column's scale, for weights whose groups are not runs of columns
   bool globals_divide;
-  float unit;  // a power of two that no packed scale exceeds
-
-  // What packed scales are divided by while their weights are decoded to `type`. In bfloat16 that only makes
-  // room for PairDecoder::kDeficit; in float16 it puts the weights near the top of the range.
-  MOIETY_INLINE float unit_for(DType type, DType codes) const {
-    if (type == DType::bf16) return greater(unit, 1.0F);
-    return is_fp8(codes) || codes == DType::e2m1x2 ? unit : unit / 64;
-  }
+  Bounds bounds;  // of packed weights
 };
 
 // The scales of one row of one expert.
@@ -68,7 +110,7 @@ class RowScales {
 
   MOIETY_INLINE Affine at(i32 column) const {
     if (!all_.scales.present()) return {};
-    return of_group(groups_ != nullptr ? groups_[column] : column / all_.scales.block_columns);
+    return of_group(groups_ != nullptr ? named_group(column) : column / all_.scales.block_columns);
   }
 
   // Of any arrangement.
@@ -96,12 +138,17 @@ class RowScales {
     const i32 width = groups_ != nullptr ? 1 : all_.scales.block_columns;
     for (i32 run = first / width; first < end; ++run) {
       const auto stop = static_cast<i32>(lesser<i64>((i64{run} + 1) * width, end));
-      visit(first, stop, of_group(groups_ != nullptr ? groups_[run] : run));
+      visit(first, stop, of_group(groups_ != nullptr ? named_group(run) : run));
       first = stop;
     }
   }
 
  private:
+  // The caller may write anything into the array, so it is clamped.
+  MOIETY_INLINE i32 named_group(i32 column) const {
+    return static_cast<i32>(lesser<u32>(groups_[column], all_.scales.columns - 1));
+  }
+
   MOIETY_INLINE float with_global(float scale) const {
     return all_.globals_divide ? scale / global_ : scale * global_;
   }

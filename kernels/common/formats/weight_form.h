@@ -9,8 +9,7 @@ namespace moiety {
 enum class Arrangement : u8 {
   plain,       // as in a file, with any scales: only the CPU and the simt family read it
   fp8_rows,    // plain FP8, with at most one scale for a row
-  fp8_blocks,  // plain FP8, with float32 scales that hold for kFp8Block columns and kFp8StripRows rows at
-               // least
+  fp8_blocks,  // plain FP8, with scales that hold for kFp8Block columns and kFp8StripRows rows at least
   packed,      // see below
 };
 
@@ -23,6 +22,7 @@ struct WeightForm {
   DType scales, zeros;  // that are packed with the codes; `none` if absent
   u8 group;             // the columns under one of those: 16, 32, 64 or 128
   bool square_blocks;   // fp8_blocks: a scale holds for kFp8Block rows as well
+  DType narrow_scales;  // fp8_blocks: the scales' dtype, unless it is float32
 
   MOIETY_INLINE constexpr bool is_packed() const { return arrangement == Arrangement::packed; }
   MOIETY_INLINE constexpr bool is_fp8() const {

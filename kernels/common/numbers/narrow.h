@@ -53,6 +53,19 @@ struct SmallFloat {
 constexpr u32 kFp8Nan = 0x7f;  // in both formats
 constexpr u32 kE8m0Nan = 0xff;
 
+// Whether any of some FP8 codes is NaN or infinite, in two instructions for each word of four. Adding to such
+// a code, and to no other, flips its sign; and only such a code carries into its neighbour.
+class NonFiniteCodes {
+ public:
+  MOIETY_INLINE void add(DType type, u32 word) {
+    flipped_ |= (word + (type == DType::e4m3 ? 0x01010101U : 0x04040404U)) ^ word;
+  }
+  MOIETY_INLINE bool any() const { return (flipped_ & 0x80808080U) != 0; }
+
+ private:
+  u32 flipped_ = 0;
+};
+
 // `code` is one byte, or one nibble of a paired type.
 MOIETY_INLINE float decode(DType type, u32 code) {
   switch (type) {

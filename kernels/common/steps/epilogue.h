@@ -23,13 +23,17 @@ MOIETY_INLINE constexpr GateRows weight_rows_of(const GemmSpec& spec, i32 column
 // product.
 MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 expert, i32 weight_row) {
   float factor = spec.form.row_factors ? RowScales(p.w_scales, expert, weight_row).factor() : 1;
-  if (spec.form.scales != DType::none) factor *= p.w_scales.unit_for(spec.input, spec.codes);
+  factor *= p.w_scales.bounds.unit_for(spec.input, spec.unit(), expert);
+  if (Bounds::marks_rows(spec.unit()) && p.w_scales.bounds.has_nan(expert, weight_row))
+    factor = float_of(kFloatNan);
   if (is_fp8(spec.input) && spec.x_scales == ScaleSpan::none) factor *= p.x_scales.single_or(1);
   return factor;
 }
 
-MOIETY_INLINE bool has_sum_factors(const GemmSpec& spec, const GemmParams& p) {
-  return spec.codes != DType::none && (spec.form.row_factors || sum_factor(spec, p, 0, 0) != 1);
+MOIETY_INLINE bool has_sum_factors(const GemmSpec& spec, const GemmParams& p, i32 expert) {
+  if (spec.codes == DType::none) return false;
+  return spec.form.row_factors || (Bounds::marks_rows(spec.unit()) && p.w_scales.bounds.has_nan(expert)) ||
+         sum_factor(spec, p, expert, 0) != 1;
 }
 
 // `column` must be in range.

@@ -40,16 +40,17 @@ MOIETY_DEVICE void multiply_stages(Sums& sums, const Share& share, Loader& loade
 // A stage of quantized weights is long enough to hide the wait for its first operands.
 template <int kSteps>
 MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loader& loader,
-                                             const GemmParams& p, int tokens) {
+                                             const GemmParams& p, const Tile& tile) {
+  const float divisor = p.w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), tile.group);
   u32 current = 0;
   u32 spare = kShared.bytes - kShared.stage_bytes;
 #pragma unroll 1
   for (i32 k = 0; k < p.k; k += stage_depth(kSpec)) {
     loader.start(spare);
     if constexpr (kSpec.form.is_packed()) {
-      add_decoded<kSteps>(sums, current, share, p.w_scales, p.k - k);
+      add_decoded<kSteps>(sums, current, share, divisor, p.k - k);
     } else {
-      add_promoted<kSpec.codes>(sums, current, share, tokens);
+      add_promoted<kSpec.codes>(sums, current, share, tile.rows);
     }
     loader.finish(spare);
     Loader::wait<kTactic.stages - 2>();
@@ -62,14 +63,14 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
 // same one, since its barrier is theirs.
 template <int kSteps = kWarpSteps>
 MOIETY_DEVICE void multiply_narrowest(Sums& sums, const Share& share, Loader& loader, const GemmParams& p,
-                                      int tokens) {
+                                      const Tile& tile) {
   if constexpr (kSteps > 1 && !kSpec.form.is_fp8()) {
-    if (tokens <= (kSteps - 1) * kTactic.token_warps * kTokenStep) {
-      return multiply_narrowest<kSteps - 1>(sums, share, loader, p, tokens);
+    if (tile.rows <= (kSteps - 1) * kTactic.token_warps * kTokenStep) {
+      return multiply_narrowest<kSteps - 1>(sums, share, loader, p, tile);
     }
   }
   if constexpr (kSpec.codes != DType::none) {
-    multiply_quantized_stages<kSteps>(sums, share, loader, p, tokens);
+    multiply_quantized_stages<kSteps>(sums, share, loader, p, tile);
   } else {
     multiply_stages<kSteps>(sums, share, loader, p.k);
   }
@@ -84,8 +85,8 @@ MOIETY_DEVICE void multiply_tile(Sums& sums, const GemmParams& p, const Tile& ti
     loader.finish(stage * kShared.stage_bytes);
   }
   Loader::wait<kTactic.stages - 2>();
-  multiply_narrowest(sums, share, loader, p, tile.rows);
-  if (has_sum_factors(kSpec, p)) apply_factors(sums, p, tile, share);
+  multiply_narrowest(sums, share, loader, p, tile);
+  if (has_sum_factors(kSpec, p, tile.group)) apply_factors(sums, p, tile, share);
   Loader::wait<0>();
 }
 

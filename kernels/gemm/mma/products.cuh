@@ -8,15 +8,14 @@ namespace moiety::mma {
 
 // Packed weights are decoded straight into mma's operand. No two warps share a row, so none is decoded twice.
 template <int kSteps>
-MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, const WeightScales& scales,
-                               i32 depth_left) {
+MOIETY_DEVICE void add_decoded(Sums& sums, u32 stage, const Share& share, float divisor, i32 depth_left) {
   static_assert(kRowFragments == 2 || !kSpec.form.is_packed());
   using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form>;
   const auto rows_of = [&](int fragment) -> PackedRows<Row> {
     const u32 unit =
         stage + share.position(fragment * kInstructionRows) / packed::kRows * kSpec.unit().bytes();
     const u32 row = lane_index() / packed::kRowLanes;
-    return {{unit, row, scales}, {unit + kSpec.unit().bytes(), row, scales}};
+    return {{unit, row, divisor}, {unit + kSpec.unit().bytes(), row, divisor}};
   };
   PackedRows<Row> rows[] = {rows_of(0), rows_of(1)};
 #pragma unroll

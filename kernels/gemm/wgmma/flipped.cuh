@@ -19,7 +19,7 @@ constexpr int kWarpTokens = 16;
 template <int kTokens>
 class FlippedProducts {
  public:
-  MOIETY_DEVICE FlippedProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+  MOIETY_DEVICE FlippedProducts(Sums& sums, int consumer, float /*divisor*/)
       : sums_(sums), consumer_(consumer) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) sums[i / kFlippedSums][i % kFlippedSums] = 0;

@@ -128,7 +128,7 @@ MOIETY_DEVICE void load_scales(const GemmParams& p, int warp) {
     for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
       stage.wait_until_empty();
       scales.start(shared_at(stage.scales()));
-      ptx::arrive_after_copies(stage.full());
+      scales.arrive(stage.full());
     }
   }
   ptx::wait_for_copies();
@@ -174,7 +174,7 @@ MOIETY_DEVICE void gather_tile(const GemmParams& p, const Tile& tile, int warp, 
       }
     }
     scales.start(shared_at(stage.scales()));
-    ptx::arrive_after_copies(stage.full());
+    scales.arrive(stage.full());
 #pragma unroll
     for (int i = 0; i < 2 * kTurns; ++i) ptx::advance(sources[i], kSheets * kRowBytes);
   }

@@ -12,8 +12,8 @@ using Products = Either<kSpec.form.is_packed(), DecodedProducts<kTokens>,
                                Either<promotes(kSpec), PromotedProducts<kTokens>, DirectProducts<kTokens>>>>;
 
 template <int kTokens>
-MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const GemmParams& p) {
-  Products<kTokens> products(sums, consumer, p);
+MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const GemmParams& p, float divisor) {
+  Products<kTokens> products(sums, consumer, divisor);
   const OwnK own = OwnK::of(p);
   i32 k = own.first;
 #pragma unroll 1
@@ -29,15 +29,15 @@ MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const G
 // wgmma's width is part of the instruction, so there is a loop for each; a binary search finds the narrowest.
 template <int kFewest = kTactic.token_step(), int kMost = kTactic.max_tokens>
 MOIETY_DEVICE void multiply_narrowest(Sums& sums, Stage& stage, int consumer, const GemmParams& p,
-                                      int tokens) {
+                                      float divisor, int tokens) {
   if constexpr (kFewest == kMost) {
-    multiply_tile<kMost>(sums, stage, consumer, p);
+    multiply_tile<kMost>(sums, stage, consumer, p, divisor);
   } else {
     constexpr int kMiddle = (kFewest + kMost) / 2 / kTactic.token_step() * kTactic.token_step();
     if (tokens <= kMiddle) {
-      multiply_narrowest<kFewest, kMiddle>(sums, stage, consumer, p, tokens);
+      multiply_narrowest<kFewest, kMiddle>(sums, stage, consumer, p, divisor, tokens);
     } else {
-      multiply_narrowest<kMiddle + kTactic.token_step(), kMost>(sums, stage, consumer, p, tokens);
+      multiply_narrowest<kMiddle + kTactic.token_step(), kMost>(sums, stage, consumer, p, divisor, tokens);
     }
   }
 }
@@ -55,11 +55,12 @@ MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& ti
 
 // `tile` is the consumer's own part.
 MOIETY_DEVICE void multiply(Sums& sums, Stage& stage, int consumer, const GemmParams& p, const Tile& tile) {
+  const float divisor = p.w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), tile.group);
   // A consumer past the last column keeps the ring turning with the narrowest instruction.
-  multiply_narrowest(sums, stage, consumer, p, tile.first_column < p.columns ? tile.rows : 0);
+  multiply_narrowest(sums, stage, consumer, p, divisor, tile.first_column < p.columns ? tile.rows : 0);
 #pragma unroll
   for (int i = 0; i < kTactic.max_tokens; ++i) ptx::pin(sums[i % kBlocks][i / kBlocks]);
-  if (!has_sum_factors(kSpec, p)) return;
+  if (!has_sum_factors(kSpec, p, tile.group)) return;
   if constexpr (kTactic.flipped) {
     apply_flipped_factors(sums, p, tile);
   } else {

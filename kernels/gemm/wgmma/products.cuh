@@ -66,7 +66,7 @@ MOIETY_DEVICE void apply_row_scales(Sums& sums, const Stage& stage, Place place)
 template <int kTokens>
 class DirectProducts {
  public:
-  MOIETY_DEVICE DirectProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+  MOIETY_DEVICE DirectProducts(Sums& sums, int consumer, float /*divisor*/)
       : sums_(sums), consumer_(consumer) {}
 
   MOIETY_DEVICE void add(const Stage& stage, Place place) {
@@ -90,7 +90,7 @@ class DirectProducts {
 template <int kTokens>
 class PromotedProducts {
  public:
-  MOIETY_DEVICE PromotedProducts(Sums& sums, int consumer, const GemmParams& /*p*/)
+  MOIETY_DEVICE PromotedProducts(Sums& sums, int consumer, float /*divisor*/)
       : sums_(sums), consumer_(consumer) {
 #pragma unroll
     for (int i = 0; i < kTokens; ++i) sums[i % kBlocks][i / kBlocks] = 0;
@@ -141,9 +141,9 @@ class PromotedProducts {
 template <int kTokens>
 class DecodedProducts {
  public:
-  MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, const GemmParams& p)
+  MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, float divisor)
       : sums_(sums),
-        scales_(p.w_scales),
+        divisor_(divisor),
         first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {
 #pragma unroll
     for (int i = 0; i < kTokens && kScalesSums; ++i) sums[i % kBlocks][i / kBlocks] = 0;
@@ -186,7 +186,7 @@ class DecodedProducts {
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
     const u32 unit = stage.offset() + first_unit_ + weight_offset(kSpec, block * kBlockRows);
     const u32 row = lane_index() / packed::kRowLanes;
-    return {{unit, row, scales_}, {unit + kSpec.unit().bytes(), row, scales_}};
+    return {{unit, row, divisor_}, {unit + kSpec.unit().bytes(), row, divisor_}};
   }
 
   MOIETY_DEVICE void add_partial(const PackedRows<Row> (&rows)[kBlocks]) {
@@ -199,7 +199,7 @@ class DecodedProducts {
   }
 
   Sums& sums_;
-  const WeightScales& scales_;
+  float divisor_;  // see PackedRow
   u32 first_unit_;
   float partial_[kBlocks][kScalesSums ? kTokens / 2 : 1] = {};
 };

@@ -8,7 +8,8 @@ namespace moiety::small_batch {
 // What one group's products still need, for a lane's two rows. It is read before they are waited for.
 struct RowTerms {
   static constexpr bool kHasBiases = !kUp && kSpec.bias != DType::none;
-  static constexpr bool kVary = kSpec.form.row_factors || kHasBiases;
+  static constexpr bool kVary =
+      kSpec.form.row_factors || kHasBiases || Bounds::unit_varies(kSpec.input, kSpec.unit());
 
   float factors[2] = {1, 1};
   float biases[2] = {-0.0F, -0.0F};  // the down GEMM's count once for each slot, and are weighted with it

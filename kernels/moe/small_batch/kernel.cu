@@ -74,13 +74,16 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       if (rest.length == 0) return totals;
       totals.inherits = !first_lane(load.piece.starts_unit());
     }
+    // Asked for behind the first copies, whose wait hides it.
+    const float divisor = p.w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), load.piece.expert());
 #pragma unroll 1
     for (u32 turn = 0; turn < kTurns; ++turn) {
       const u32 left = rest.length - turn;
       if (kUp && left == kLead) ptx::allow_next_kernel();
       const bool weighs = (weighted >> turn & 1) != 0;
       const RowTerms terms = RowTerms::kVary && weighs ? RowTerms(p, of_lane(load.piece, turn)) : RowTerms(p);
-      ring.multiply(products);
+      ring.multiply(products,
+                    Bounds::unit_varies(kSpec.input, kSpec.unit()) ? of_lane(divisor, turn) : divisor);
       if (left > kStages) {
         const Load ahead = of_lane(load, turn + kStages);
         ring.load_weights(ahead);

@@ -42,10 +42,10 @@ class Ring {
   }
 
   // Waits for the present stage, and adds its products to `sums`. On return it may be loaded again.
-  MOIETY_DEVICE void multiply(Sums& sums) const {
+  MOIETY_DEVICE void multiply(Sums& sums, float divisor) const {
     ptx::wait_for_copy_groups<kStages - 1>();
     __syncwarp();
-    Weights::multiply(sums, params_.gemm, stage());
+    Weights::multiply(sums, stage(), divisor);
     __syncwarp();
   }
 

@@ -2,7 +2,7 @@
 //
 //   locate    finds a piece's Source, which is the same for all lanes
 //   load      starts the copies, with no branch among them: that would make each wait for the one before
-//   multiply  adds their products with the stage's tokens to the sums
+//   multiply  adds their products with the stage's tokens to the sums; PackedRow explains the divisor
 #pragma once
 
 #include "kernels/common/tiles/banks.h"
@@ -83,7 +83,7 @@ struct WideWeights {
     }
   }
 
-  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& /*p*/, Stage stage) {
+  static MOIETY_DEVICE void multiply(Sums& sums, Stage stage, float /*divisor*/) {
     const u32 lane = own_lane();
     Sums chains[2] = {};  // neither waits for the other's instructions
 #pragma unroll
@@ -110,6 +110,7 @@ struct Fp8Weights {
   static constexpr u32 kRowVectors = kDepth / kVectorBytes;
   static constexpr u32 kScales = kRows * kDepth;
   static constexpr u32 kBlocks = kDepth / kFp8Block;
+  static constexpr u32 kNans = 0x7fff7fff;  // a pair of either 16-bit type
 
   // Four lanes read half a line of each row, so odd rows swap their halves.
   static MOIETY_DEVICE u32 place(u32 row, u32 vector) {
@@ -155,12 +156,16 @@ struct Fp8Weights {
       const u32 block =
           lesser<u32>(static_cast<u32>(piece.first_k) / kFp8Block + lane / kRows, grid.columns - 1);
       const u32 start = lane % kRows < source.under_first ? source.first_scales : source.last_scales;
-      ptx::copy_word(shared_at(stage.weights + kScales + lane * sizeof(float)),
-                     static_cast<const float*>(grid.data) + (start + block), true);
+      const u32 to = shared_at(stage.weights + kScales + lane * sizeof(float));
+      if constexpr (kSpec.form.narrow_scales == DType::none) {
+        ptx::copy_word(to, static_cast<const float*>(grid.data) + (start + block), true);
+      } else {  // cp.async moves no less than a word
+        ptx::store_word(to, load_scale(kSpec.form.narrow_scales, grid.data, start + block));
+      }
     }
   }
 
-  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& /*p*/, Stage stage) {
+  static MOIETY_DEVICE void multiply(Sums& sums, Stage stage, float /*divisor*/) {
     using Decoder = PairDecoder<kSpec.input, kSpec.codes>;
     const u32 row = own_lane() / 4;
     const u32 quarter = own_lane() % 4;
@@ -169,6 +174,7 @@ struct Fp8Weights {
           __builtin_assume_aligned(shared_memory + offset, kVectorBytes));
     };
     Sums blocks[kBlocks] = {};
+    NonFiniteCodes in_upper, in_lower;  // which the decoder reads as numbers
 #pragma unroll
     for (u32 turn = 0; turn < kRowVectors / 4; ++turn) {
       const u32 block = turn % kBlocks;
@@ -180,8 +186,14 @@ struct Fp8Weights {
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const u32 above = upper.matrices[word], below = lower.matrices[word];
-        const ptx::Fragment weights{{Decoder::exact(above, 0), Decoder::exact(below, 0),
-                                     Decoder::exact(above, 1), Decoder::exact(below, 1)}};
+        ptx::Fragment weights{{Decoder::exact(above, 0), Decoder::exact(below, 0), Decoder::exact(above, 1),
+                               Decoder::exact(below, 1)}};
+        in_upper.add(kSpec.codes, above);
+        in_lower.add(kSpec.codes, below);
+        if (turn == kRowVectors / 4 - 1 && word == 3) {  // the last product takes NaN to all of a row's sums
+          if (in_upper.any()) weights.matrices[0] = kNans;
+          if (in_lower.any()) weights.matrices[1] = kNans;
+        }
         ptx::mma<kSpec.input>(blocks[block].values, weights, tokens[word / 2].matrices + word % 2 * 2);
       }
     }
@@ -223,7 +235,7 @@ struct PackedWeights {
     }
   }
 
-  static MOIETY_DEVICE void multiply(Sums& sums, const GemmParams& p, Stage stage) {
+  static MOIETY_DEVICE void multiply(Sums& sums, Stage stage, float divisor) {
     using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
     constexpr int kSteps = (kScalesSums ? kSpec.form.group : packed::kDepth) / 16;  // under one scale
     constexpr int kChains = kSteps > 2 ? 2 : 1;
@@ -232,7 +244,7 @@ struct PackedWeights {
       const auto row_at = [&](u32 half) -> Row {
         const u32 row = kAlternates ? Sums::row(0) * 2 + half : Sums::row(0);
         const u32 strip = kAlternates ? row / packed::kRows : half;
-        return {stage.weights + strip * kStripBytes + unit * kUnitBytes, row % packed::kRows, p.w_scales};
+        return {stage.weights + strip * kStripBytes + unit * kUnitBytes, row % packed::kRows, divisor};
       };
       PackedRows<Row> rows{row_at(0), row_at(1)};
       ptx::Fragment tokens = {};

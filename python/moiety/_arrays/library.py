@@ -20,7 +20,6 @@ class Array(Protocol):
 
 
 ArrayT = TypeVar("ArrayT", bound=Array)
-T = TypeVar("T")
 
 
 def type_name(value: object) -> str:
@@ -66,10 +65,6 @@ class Library:
 
     def current_gpu(self) -> int:
         return 0
-
-    def with_memory(self, allocate: Callable[[], T]) -> T:
-        """Run what takes GPU memory from the driver, which this library may be holding unused."""
-        return allocate()
 
     def view(self, label: str, array: Any, stream: int, written: bool) -> _native.View:
         """An argument of any library, ready for work on `stream`. `written` marks the caller's outputs."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from moiety import _native
-from moiety._arrays.library import Library, T, type_name
+from moiety._arrays.library import Library, type_name
 from moiety._arrays.torch_autocast import autocast
 
 
@@ -51,13 +51,6 @@ class Torch(Library):
 
     def current_gpu(self) -> int:
         return torch.cuda.current_device() if torch.cuda.is_available() else 0
-
-    def with_memory(self, allocate: Callable[[], T]) -> T:
-        try:
-            return allocate()
-        except MemoryError:
-            torch.cuda.empty_cache()
-            return allocate()
 
     def address(self, array: Any) -> Callable[[], int]:
         storage: torch.UntypedStorage = (

@@ -35,6 +35,58 @@ TEST_F(Quantization, ALayerGivesWhatItsPlainWeightsGive) {
   EXPECT_MENTIONS(refusal([&] { run(plain, args); }), "w1's codes is float4_e2m1fn_x2, but was none");
 }
 
+// Counts the blocks that are out.
+struct CountingAllocator {
+  int live = 0;
+
+  moiety_allocator callbacks() {
+    return {this,
+            [](void* self, moiety_device /*device*/, size_t bytes) {
+              ++static_cast<CountingAllocator*>(self)->live;
+              return ::operator new(bytes);
+            },
+            [](void* self, void* data) {
+              --static_cast<CountingAllocator*>(self)->live;
+              ::operator delete(data);
+            }};
+  }
+};
+
+TEST_F(Quantization, MemoryComesFromTheCallersAllocatorAndGoesBack) {
+  CountingAllocator allocator;
+  {
+    const QuantizedWeights w = QuantizedWeights::quantize(
+        {.w = floats({2, 4, 64}), .format = "mxfp4", .allocator = allocator.callbacks()});
+    EXPECT_EQ(allocator.live, 2);
+    const QuantizedWeights second =
+        QuantizedWeights::concatenate(std::array{w, w}, 0, {.cpu = allocator.callbacks()}).view({2, 4});
+    EXPECT_EQ(allocator.live, 4);
+    EXPECT_EQ(dequantized(second), dequantized(w));
+  }
+  EXPECT_EQ(allocator.live, 0);
+  const moiety_allocator empty{.allocate = [](void*, moiety_device, size_t) -> void* { return nullptr; }};
+  EXPECT_THROW(QuantizedWeights::quantize({.w = floats({2, 4, 64}), .format = "mxfp4", .allocator = empty}),
+               Error);
+}
+
+TEST_F(Quantization, WeightsOverTheCallersTensorsSeeACopy) {
+  const QuantizedWeights w = exactly(floats({2, 4, 64})), other = exactly(floats({2, 4, 64}));
+  const moiety_layout layout = w.layout();
+  std::vector<moiety_tensor> tensors;
+  for (void* const address : w.tensors()) {
+    const moiety_layout_array& array = layout.arrays[tensors.size()];
+    tensors.push_back(
+        {.data = address, .device = {MOIETY_CPU, 0}, .ndim = 3, .dtype = array.dtype, .shape = array.shape});
+  }
+  const QuantizedWeights wrapped = QuantizedWeights::from_tensors(layout, tensors);
+  ASSERT_NE(dequantized(wrapped), dequantized(other));
+  w.copy_from(other);
+  EXPECT_EQ(dequantized(wrapped), dequantized(other));
+  tensors.pop_back();
+  EXPECT_MENTIONS(refusal([&] { QuantizedWeights::from_tensors(layout, tensors); }),
+                  "expected 2: codes, scales");
+}
+
 TEST_F(Quantization, ALayerObjectOutlivesItsWeightsHandles) {
   const moiety_fused_moe_args parts = layer();
   const MoE whole = [&] {

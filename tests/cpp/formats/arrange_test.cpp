@@ -5,8 +5,11 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "src/cpu/formats.h"
+#include "src/formats/assemble.h"
+#include "src/formats/fields.h"
 #include "src/formats/quantize.h"
 #include "src/tune/numbers.h"
 
@@ -33,8 +36,14 @@ std::string text_of(const Layout& l) {
                 describe(l.zeros), ", global rows ", l.global_rows);
 }
 
-std::span<std::byte> bytes_in(const Quantized& w, const Grid& array) {
-  return {static_cast<std::byte*>(array.data), Quantized::bytes_of(w.layout(), array)};
+// The CPU, arranging weights as a card with such tensor cores does.
+Place card(TensorCores cores = TensorCores::half) { return {ops::Device::cpu, host().backend, cores}; }
+
+bool same_arrays(const Quantized& a, const Quantized& b) {
+  return a.layout() == b.layout() && a.form() == b.form() &&
+         std::ranges::equal(a.arrays(), b.arrays(), [&](const Grid& one, const Grid& other) {
+           return std::ranges::equal(a.memory_of(one), b.memory_of(other));
+         });
 }
 
 // The codes are any bytes, NaN included.
@@ -43,10 +52,15 @@ Quantized random_weights(const Layout& layout) {
   const Quantized w(layout, host());
   const auto fill = [&](const Grid& array, const tune::Draw& draw) {
     if (!array.present()) return;
-    const std::span<std::byte> to = bytes_in(w, array);
+    const std::span<std::byte> to = w.memory_of(array);
     std::ranges::copy(tune::numbers(array.type, to.size() / bytes_of(array.type), draw), to.begin());
   };
-  std::ranges::generate(bytes_in(w, w.codes()), [&] { return static_cast<std::byte>(random()); });
+  const std::span codes = w.memory_of(w.arrays()[kCodes]);
+  std::ranges::generate(codes, [&] { return static_cast<std::byte>(random()); });
+  const size_t row_bytes = w.arrays()[kCodes].columns;
+  for (size_t end = row_bytes; is_paired(layout.codes) && layout.k % 2 == 1 && end <= codes.size();
+       end += row_bytes)
+    codes[end - 1] &= std::byte{15};
   const WeightScales scales = w.scales();
   fill(scales.scales, [&] { return std::exp2(std::uniform_real_distribution<float>(-5, 5)(random)); });
   fill(scales.zeros, tune::normal(random, 5));
@@ -67,15 +81,12 @@ void expect_no_change(const Layout& layout) {
   const Quantized plain = random_weights(layout);
   const std::vector<u32> expected = decoded_bits(plain);
   for (const TensorCores cores : {TensorCores::half, TensorCores::fp8}) {
-    const Quantized kept = arranged(plain, cores, nullptr);
+    const Quantized kept = moved(plain, card(cores));
     EXPECT_TRUE(kept.form() == form_for(layout, cores)) << ops::describe(kept.form());
     EXPECT_TRUE(decoded_bits(kept) == expected);
-    const Quantized back = made_plain(kept);
-    EXPECT_TRUE(back.form() == WeightForm{});
-    for (size_t i = 0; i < Quantized::kArrayNames.size(); ++i) {
-      EXPECT_TRUE(std::ranges::equal(bytes_in(back, back.arrays()[i]), bytes_in(plain, plain.arrays()[i])))
-          << Quantized::kArrayNames[i];
-    }
+    EXPECT_TRUE(same_arrays(moved(kept, host()), plain));
+    const KeptLayout parsed = parse_layout(formats::text_of(kept.kept_layout()));
+    EXPECT_TRUE(parsed.layout == layout && parsed.packed == kept.form().is_packed());
   }
 }
 
@@ -122,7 +133,7 @@ TEST(Arranging, ChangesNoBitBesideGlobalScales) {
 
 TEST(Arranging, PadsUnitsWithZeros) {
   const Layout layout{Format::int8, 2, 3, 20, uint8, fp32, fp32, 1, 32};
-  const Quantized kept = arranged(random_weights(layout), TensorCores::half, nullptr);
+  const Quantized kept = moved(random_weights(layout), card());
   const Matrix units = kept.experts().matrix(uint8, 1);
   for (i32 row = 0; row < packed::kRows; ++row) {
     for (i32 column = row < layout.n ? layout.k : 0; column < packed::kDepth; ++column)
@@ -130,23 +141,89 @@ TEST(Arranging, PadsUnitsWithZeros) {
   }
 }
 
-TEST(Arranging, LeavesPlainWhatTheTensorCoresCannotDecodeExactly) {
-  const auto stays_plain = [](DType zeros, Grid WeightScales::*array, float value) {
-    const Quantized plain = random_weights({Format::int4, 2, 8, 256, int4x2, fp32, zeros, 1, 64});
-    const Grid grid = plain.scales().*array;
-    const std::vector<std::byte> element = tune::numbers(grid.type, 1, [=] { return value; });
-    std::ranges::copy(element, bytes_in(plain, grid).last(element.size()).begin());
-    return arranged(plain, TensorCores::fp8, nullptr).form() == WeightForm{};
-  };
-  using Limits = std::numeric_limits<float>;
-  for (const float value : {Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity(), 1e10F, -1e10F}) {
-    EXPECT_TRUE(stays_plain(none, &WeightScales::scales, value)) << value;
-    EXPECT_TRUE(stays_plain(fp32, &WeightScales::zeros, value)) << value;
+// A copy into memory that held other weights leaves no byte of them.
+TEST(Arranging, WritesEveryByte) {
+  for (const std::string_view name : kFormatNames) {
+    for (const Layout& layout : {usual(parse_format(name), {19, 301}),
+                                 Layout{Format::fp8_block, 2, 19, 301, e4m3, e8m0, none, 128, 128}}) {
+      const Quantized packed = moved(random_weights(layout), card());
+      const Quantized dirty(layout, card());
+      for (const Grid& array : dirty.arrays()) std::ranges::fill(dirty.memory_of(array), std::byte{0xff});
+      copy(dirty, packed);
+      EXPECT_TRUE(same_arrays(dirty, packed)) << text_of(layout);
+    }
   }
-  for (const float value : {0.0F, -1.0F, Limits::denorm_min(), 1e9F})
-    EXPECT_FALSE(stays_plain(none, &WeightScales::scales, value)) << value;
-  EXPECT_TRUE(stays_plain(int16, &WeightScales::zeros, 300));
-  EXPECT_FALSE(stays_plain(int16, &WeightScales::zeros, -128));
+}
+
+TEST(Arranging, CutsAndJoinsPackedWeightsAsPlainOnes) {
+  std::vector<Layout> layouts{usual(Format::int4, {140, 400}, 32, true),
+                              usual(Format::int8, {140, 400}, 256)};
+  for (const std::string_view name : kFormatNames) layouts.push_back(usual(parse_format(name), {140, 400}));
+  std::vector<i64> rows(131);
+  std::iota(rows.begin(), rows.end(), 5);
+  const std::vector<i64> experts{1, 0, 1};
+  for (const Layout& layout : layouts) {
+    SCOPED_TRACE(text_of(layout));
+    const Quantized plain = random_weights(layout);
+    for (const TensorCores cores : {TensorCores::half, TensorCores::fp8}) {
+      const Quantized kept = moved(plain, card(cores));
+      const auto expect_alike = [&](const auto& make) {
+        EXPECT_TRUE(same_arrays(make(kept), moved(make(plain), card(cores))));
+      };
+      for (const i32 first : {0, 3, 8, 64, 128})
+        expect_alike([&](const Quantized& w) { return select(w, {experts, rows, first, 267}, {}); });
+      for (const int axis : {0, 1}) {
+        expect_alike([&](const Quantized& w) {
+          const Quantized cut = select(w, {std::span(experts).first(2), rows, 0, 400}, {});
+          return concatenate(std::array{cut, axis == 0 ? cut.view(1, 1) : w, cut}, axis, {});
+        });
+      }
+    }
+  }
+}
+
+TEST(Arranging, JoinsPackedWeightsWithThoseThatHaveAnActOrder) {
+  const Layout layout = usual(Format::int4, {16, 512}, 256);
+  Layout ordered = layout;
+  ordered.block_columns = ordered.group_rows = kWhole;
+  ordered.groups = 3;
+  const Quantized other = random_weights(ordered), plain = random_weights(layout);
+  std::ranges::fill(other.memory_of(other.arrays()[kGroups]), std::byte{});
+  EXPECT_TRUE(same_arrays(concatenate(std::array{moved(plain, card()), other}, 1, {}),
+                          concatenate(std::array{plain, other}, 1, {})));
+}
+
+TEST(Bounds, BelongToEachExpertAndSkipScalesThatAreNotFinite) {
+  const Quantized plain = random_weights({Format::int4, 3, 8, 256, int4x2, fp32, none, 1, 64});
+  const std::span scales(static_cast<float*>(plain.arrays()[kScales].data), 96);
+  std::ranges::fill(scales, 0.3F);
+  scales[5] = std::numeric_limits<float>::quiet_NaN();
+  scales[6] = std::numeric_limits<float>::infinity();
+  scales[40] = -1e9F;
+  scales[95] = 4;
+  const Quantized kept = moved(plain, card());
+  const auto unit = [&](i32 expert) { return float_of(kept.scales().bounds.of(expert)[Bounds::kUnit]); };
+  EXPECT_EQ((std::array{unit(0), unit(1), unit(2)}), (std::array{0.5F, 0x1p30F, 4.0F}));
+}
+
+TEST(Bounds, MarkExactlyTheRowsWhoseCodeOrScaleIsNotFinite) {
+  for (const DType codes : {e4m3, e5m2}) {
+    // Row r of expert 0 has the code r, and that of expert 1 has the scale r. Expert 2 has neither.
+    const Quantized plain({Format::mxfp8, 3, 256, 64, codes, e8m0, none, 1, 32}, host());
+    const std::span code = plain.memory_of(plain.arrays()[kCodes]),
+                    scale = plain.memory_of(plain.arrays()[kScales]);
+    std::ranges::fill(code, std::byte{0xf3});
+    std::ranges::fill(scale, std::byte{127});
+    for (size_t row = 0; row < 256; ++row)
+      code[row * 64 + row % 64] = scale[(256 + row) * 2 + row % 2] = static_cast<std::byte>(row);
+    const Quantized kept = moved(plain, card());
+    const Bounds bounds = kept.scales().bounds;
+    for (i32 row = 0; row < 256; ++row) {
+      EXPECT_EQ(bounds.has_nan(0, row), !std::isfinite(decode(codes, row))) << row;
+      EXPECT_EQ(bounds.has_nan(1, row), !(decode(e8m0, row) <= Bounds::kMostUnit)) << row;
+    }
+    EXPECT_FALSE(bounds.has_nan(2));
+  }
 }
 
 std::string form_of(const Layout& layout, TensorCores cores = TensorCores::fp8) {

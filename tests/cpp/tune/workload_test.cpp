@@ -107,7 +107,8 @@ void expect_ordinary_packed_weights(DType codes, WeightForm form) {
         squares += std::pow(RowScales(p.w_scales, expert, row).weight(unit, units, row, column), 2);
         if (form.scales == DType::none) continue;
         const char* const scales = packed::unit_at(units, row, column) + unit.scales();
-        ASSERT_LE(load_scale(form.scales, scales, row % packed::kRows), p.w_scales.unit);
+        ASSERT_LE(load_scale(form.scales, scales, row % packed::kRows),
+                  float_of(p.w_scales.bounds.of(expert)[Bounds::kUnit]));
       }
       EXPECT_EQ(unit.code_at(packed::unit_at(units, row, p.k), row % packed::kRows, packed::kDepth - 1), 0);
     }
@@ -169,7 +170,8 @@ TEST(Workloads, KeepThePromiseOfEachStorage) {
 TEST(Workloads, HaveUnevenGroupsThatAreNewInEachDraw) {
   constexpr i32 kGroups = 64;
   constexpr i32 kMean = 100;
-  OnHost host(GemmProblem{.spec = up_gemm().spec, .rows = kGroups * kMean, .groups = kGroups, .n = 2, .k = 1});
+  OnHost host(
+      GemmProblem{.spec = up_gemm().spec, .rows = kGroups * kMean, .groups = kGroups, .n = 2, .k = 1});
   std::map<std::vector<i64>, int> draws;
   double squares = 0;
   for (int draw = 0; draw < kDraws; ++draw) {

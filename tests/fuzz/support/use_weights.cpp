@@ -83,9 +83,9 @@ void save_and_pack(const moiety_quantized& weights, const Values& values, Draw& 
   }
   // As on the way to a GPU, and back.
   const TensorCores cores = draw.one_of({TensorCores::fp8, TensorCores::half});
-  const moiety_quantized packed{formats::arranged(weights, cores, nullptr)};
+  const moiety_quantized packed{formats::moved(weights, {ops::Device::cpu, formats::host().backend, cores})};
   Values(packed).require_like("packing keeps every value", values);
-  Values({formats::made_plain(packed)}).require_like("unpacking keeps every value", values);
+  Values({formats::moved(packed, formats::host())}).require_like("unpacking keeps every value", values);
 }
 
 void cut_and_join(const moiety_quantized& weights, const Values& values, Draw& draw) {

@@ -1,0 +1,71 @@
+// What describes quantized weights, apart from their values. Every format and every checkpoint is a case of
+//
+//   w[e, n, k] = (code - zero_point) * scale * global + zero
+//
+// where all but the code are constant over blocks of rows and columns.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "src/backend/names.h"
+#include "src/plan/device.h"
+
+namespace moiety::formats {
+
+// Beyond naming the arrays' usual form, it says how a card with FP8 would quantize x.
+enum class Format : u8 { fp8, fp8_channel, fp8_block, int8, int4, mxfp8, mxfp4, nvfp4 };
+
+inline constexpr auto kFormatNames = std::to_array<std::string_view>(
+    {"fp8", "fp8_channel", "fp8_block", "int8", "int4", "mxfp8", "mxfp4", "nvfp4"});
+
+inline std::string_view describe(Format format) { return kFormatNames[static_cast<size_t>(format)]; }
+Format parse_format(std::string_view name);
+inline bool is_fp8(Format format) { return format <= Format::fp8_block; }
+
+// A block that is as long as any matrix.
+constexpr i32 kWhole = kMaxExtent;
+
+struct Layout {
+  Format format;
+  i32 experts, n, k;
+  DType codes, scales;
+  DType zeros = DType::none;
+  i32 block_rows = 1, block_columns = kWhole;  // of the scales and the zeros
+  i32 global_rows = 0;                         // that share a global scale; 0 if there are none
+  bool globals_divide = false;
+  // Where each column names its group: the rows that share those names, and the number of groups.
+  i32 group_rows = 0, groups = 0;
+
+  bool operator==(const Layout&) const = default;
+};
+
+// The blocks that cover `extent`.
+constexpr i32 blocks_in(i32 extent, i32 block) { return static_cast<i32>(ceil_div<i64>(extent, block)); }
+
+// The form in which a device keeps such weights. It serves all of that device's tactics.
+WeightForm form_for(const Layout& layout, TensorCores cores);
+
+// All that it takes to read the arrays of weights that lie somewhere.
+struct KeptLayout {
+  Layout layout;
+  bool packed = false;
+
+  // A form with those arrays. Every card that packs some weights packs them alike.
+  WeightForm form() const { return packed ? form_for(layout, TensorCores::half) : WeightForm{}; }
+};
+
+// The dense [experts, rows, columns] arrays that can hold weights. Those of a file come first. Packed weights
+// have units in place of the codes, and of the scales and zeros that the form names.
+enum Part : u8 { kCodes, kScales, kZeros, kGlobals, kGroups, kUnits, kBounds };
+constexpr size_t kPlainParts = kUnits;
+inline constexpr auto kPartNames =
+    std::to_array<const char*>({"codes", "scales", "zeros", "global_scales", "groups", "units", "bounds"});
+
+using Arrays = std::array<Grid, kPartNames.size()>;
+
+// With no addresses.
+Arrays arrays_of(const Layout& layout, const WeightForm& form = {});
+size_t bytes_of(const Layout& layout, const Grid& array);
+
+}  // namespace moiety::formats
