@@ -5,6 +5,7 @@ import gc
 import re
 import weakref
 from pathlib import Path
+from types import MethodType
 
 import pytest
 import torch
@@ -233,7 +234,7 @@ class Observer(torch.nn.Module):
         return F.silu(z)
 
 
-@pytest.mark.parametrize("way", ["attribute", "closure", "nonlocal", "global", "hook", "caught"])
+@pytest.mark.parametrize("way", ["attribute", "closure", "nonlocal", "global", "hook", "caught", "dict"])
 def test_a_gate_with_state_sees_each_call_and_nothing_else(way):
     seen = SEEN if way == "global" else []
     seen.clear()
@@ -259,6 +260,11 @@ def test_a_gate_with_state_sees_each_call_and_nothing_else(way):
     module, call = experts(), inputs()
     if way == "hook":
         module.act_fn.register_forward_hook(lambda _, z, out: seen.append(z[0]))
+    elif way == "dict":
+        seen = module.seen = []
+        module._apply_gate = MethodType(
+            lambda self, z: self.__dict__.get("seen", []).append(z[:, :I]) or clamped(self, z), module
+        )
     else:
         del module.act_fn
         module.act_fn = Observer() if way == "attribute" else functions[way]

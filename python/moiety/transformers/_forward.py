@@ -18,21 +18,26 @@ _FROZEN = "Moiety cannot train quantized experts or their scales: call requires_
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """[T,H] in the dtype of `hidden_states`. A slot whose id is no local expert's adds nothing."""
-    up, down = (_weights.projection(module, name) for name in _modules.projection_names(module))
-    x = hidden_states
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    elif isinstance(up.weights, Tensor) and x.dtype != up.weights.dtype:
-        x = x.to(up.weights.dtype)
-
+    up_name, down_name = _modules.projection_names(module)
+    up, down = _weights.projection(module, up_name), _weights.projection(module, down_name)
+    x = _cast(hidden_states, up.weights)
     activation = _gate.recognised(module, x, up.weights.shape[1])
     if activation is not None and _can_fuse(module, up, x, top_k_weights):
         out = _fused(x, up, down, top_k_index, top_k_weights, activation)
     else:
         out = _in_parts(module, x, up, down, top_k_index, top_k_weights, activation)
-    if torch.is_grad_enabled():
+    if isinstance(up.weights, Stored) or up.input_scales is not None:
         out = refusing_gradients(out, [*_constants(up), *_constants(down)], _FROZEN)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
+
+
+def _cast(x: Tensor, w: object) -> Tensor:
+    dtype = w.dtype if isinstance(w, Tensor) else None
+    if x.dtype == dtype:
+        return x
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+    return x if dtype is None else x.to(dtype)
 
 
 def _constants(projection: Projection) -> tuple[Tensor | None, ...]:
@@ -49,7 +54,7 @@ def _readable(w: Any) -> Any:
 
 
 def _can_fuse(module: Any, up: Projection, x: Tensor, weights: Tensor) -> bool:
-    if vars(module).get("has_post_expert_norm", False) or up.input_scales is not None:
+    if getattr(module, "has_post_expert_norm", False) or up.input_scales is not None:
         return False
     if not _needs_operators(up):
         return True
@@ -80,11 +85,12 @@ def _in_parts(
 ) -> Tensor:
     rows, offsets, places = permute(x, ids, up.weights.shape[0])
     if activation is None or _needs_operators(up):
-        hidden = _gate.function_of(module)(_product(rows, up, offsets)).to(rows.dtype)
+        z = _product(rows, up, offsets)
+        hidden = _gate.function_of(module)(z).to(z.dtype)
     else:
         hidden = _product(rows, up, offsets, activation)
     y = _product(hidden, down, offsets)
-    if vars(module).get("has_post_expert_norm", False):
+    if getattr(module, "has_post_expert_norm", False):
         y = module._apply_post_expert_norm(y, experts_of_rows(offsets, len(y)))
     return combine(y, places, weights)
 

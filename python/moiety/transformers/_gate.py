@@ -77,10 +77,9 @@ def _finding(module: Any, width: int) -> _Finding:
 
 
 def _probed(module: Any, width: int) -> _Finding:
-    """On the host, and unseen by autograd, autocast and tracers, so it may happen in any call."""
+    """On the host, and unseen by autocast and tracers, so it may happen in any call."""
     with (
         _disable_current_modes(),
-        torch.no_grad(),
         torch.device("cpu"),
         torch.autocast("cpu", enabled=False),
         closing(Replica(module, _name(module))) as replica,

@@ -10,8 +10,9 @@ NAME = "moiety"
 
 
 def is_experts(module: torch.nn.Module) -> bool:
-    """Whether it is a module of transformers' experts interface."""
-    return all(mark in vars(module) for mark in ("has_gate", "is_transposed"))
+    """Whether it is a module of transformers' experts interface that still holds its stacked weights."""
+    is_marked = all(mark in vars(module) for mark in ("has_gate", "is_transposed"))
+    return is_marked and isinstance(getattr(module, "down_proj", None), torch.Tensor | Packed)
 
 
 def experts_in(model: torch.nn.Module) -> dict[str, Any]:

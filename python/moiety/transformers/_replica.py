@@ -30,7 +30,8 @@ _FUNCTIONS = {
     if callable(getattr(space, name, None)) and name != "dtype"
 }
 _BUILTINS = {function.__name__: function for function in (abs, float, getattr, hasattr, int, max, min)}
-_WRITES = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME"}
+# The last begins an exception handler, which could hide a refusal.
+_STATEMENTS = {"STORE_ATTR", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_GLOBAL", "IMPORT_NAME", "PUSH_EXC_INFO"}
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _ABSENT = object()
 
@@ -74,32 +75,31 @@ class Reads:
         return True
 
 
-class _StandIn:
-    def __init__(self, replica: "Replica", original: Any, path: Path | None) -> None:
-        vars(self)["_moiety"] = replica, original, path
+def _refuse(*_: object) -> NoReturn:
+    raise Opaque
 
-    def __getattr__(self, name: str) -> Any:
-        replica, original, path = self._moiety
+
+class _StandIn:
+    """An object's attributes can be read through it, and a module with no hook can be called."""
+
+    def __init__(self, replica: "Replica", original: Any, path: Path | None) -> None:
+        object.__setattr__(self, "parts", (replica, original, path))
+
+    def __getattribute__(self, name: str) -> Any:
+        replica, original, path = object.__getattribute__(self, "parts")
         return replica.attribute(original, path, name)
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        replica, original, path = self._moiety
+        replica, original, _ = object.__getattribute__(self, "parts")
         if type(original).__call__ is not torch.nn.Module.__call__ or replica.read(_has_hooks, original, ""):
-            replica.refuse()
-        return replica.attribute(original, path, "forward")(*arguments, **keywords)
+            raise Opaque
+        return self.forward(*arguments, **keywords)
 
-    def _refuse(self, *_: object) -> NoReturn:
-        replica: Replica = self._moiety[0]
-        replica.refuse()
-
-    __setattr__ = __bool__ = __eq__ = _refuse
+    __bool__ = __eq__ = _refuse
 
 
 class _Rows(int):
     """The number of rows, on which a gate may not branch."""
-
-    def _refuse(self, _: object) -> NoReturn:
-        raise Opaque
 
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
 
@@ -120,19 +120,16 @@ class Replica(TorchFunctionMode):
         self._module, self._name = module, name
         self._values: dict[tuple[int, str], Any] = {}
         self._copies: dict[int, tuple[Any, Any]] = {}  # one for each object, so that `is` gives the same
-        self._has_refused = False
 
     def __call__(self, values: Tensor) -> Tensor:
         with self:
             result: Tensor = self.attribute(self._module, (), self._name)(values)
-        if self._has_refused:  # and the gate caught it
-            raise Opaque
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
         if name not in _OPERATIONS:
-            self.refuse()
+            raise Opaque
         if name in ("shape", "size"):
             shape, axes = (_Rows(len(args[0])), *args[0].shape[1:]), (*args[1:], *(kwargs or {}).values())
             return shape[axes[0]] if axes else shape
@@ -142,14 +139,10 @@ class Replica(TorchFunctionMode):
         """Lets go of the module, which the stand-ins' cycles would keep alive."""
         vars(self).clear()
 
-    def refuse(self) -> NoReturn:
-        self._has_refused = True
-        raise Opaque
-
     def read(self, read: Callable[[Any, str], Any], holder: Any, name: str) -> Any:
         if (key := (id(holder), name)) not in self._values:
             if torch.is_tensor(value := read(holder, name)):
-                self.refuse()
+                raise Opaque
             self._values[key] = value
             self.reads.log.append((read, None if holder is self._module else holder, name, value))
         return self._values[key]
@@ -172,7 +165,7 @@ class Replica(TorchFunctionMode):
         if value is None or isinstance(value, int | str) or value is torch.float32 or id(value) in _FUNCTIONS:
             return value
         if isinstance(value, torch.dtype):  # it would round to that dtype, or treat it specially
-            self.refuse()
+            raise Opaque
         if id(value) not in self._copies:
             self._copies[id(value)] = value, self._copy_object(value, path)
         return self._copies[id(value)][1]
@@ -192,8 +185,9 @@ class Replica(TorchFunctionMode):
     def _copy_function(self, function: FunctionType) -> FunctionType:
         code, names = function.__code__, {"__builtins__": _BUILTINS}
         for step in _instructions(code):
-            if step.opname in _WRITES or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
-                self.refuse()
+            is_nonlocal = step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+            if is_nonlocal or step.opname in _STATEMENTS:
+                raise Opaque
             if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
                 names[step.argval] = self._copy(self.read(dict.get, function.__globals__, step.argval))
         cells = [CellType(self.attribute(cell, None, "cell_contents")) for cell in function.__closure__ or ()]
