@@ -9,7 +9,7 @@ from support.arrays import BF16, FP16, FP32
 from support.backends import every_device
 from support.compare import assert_layer_close, raises
 
-from moiety.compat import ActivationType, cutlass_fused_moe, forget_weights
+from moiety.compat import ActivationType, _flashinfer, cutlass_fused_moe, forget_weights
 
 E4M3 = torch.float8_e4m3fn
 EXPERTS, HIDDEN, WIDTH = 4, 256, 128
@@ -171,6 +171,15 @@ def test_the_result_follows_writes_that_torch_does_not_count(make, mode):
         assert torch.equal(cutlass_fused_moe(*call, **options)[0], -2 * first)
         forget_weights()
         assert torch.equal(cutlass_fused_moe(*call, **options)[0], -2 * first)
+
+
+@pytest.mark.parametrize("make", [per_tensor, in_blocks])
+def test_weights_are_read_in_place(monkeypatch, make):
+    call, seen = make()[0], {}
+    monkeypatch.setattr(_flashinfer, "fused_moe", lambda x, **arguments: seen.update(arguments))
+    cutlass_fused_moe(*call, use_deepseek_fp8_block_scale=make is in_blocks)
+    for name, given in (("w1", call[3]), ("w2", call[4])):
+        assert given.data_ptr() in [tensor.data_ptr() for tensor in seen[name].tensors().values()]
 
 
 @pytest.mark.gpu

@@ -11,7 +11,8 @@ from support.experts import FP8_LAYER, E, assert_near, inputs, results
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS, FP8Experts
 from transformers.integrations.moe import use_experts_implementation
 
-from moiety.transformers import pack_experts
+import moiety
+from moiety.transformers import _forward, pack_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*converted in every call")
 
@@ -67,7 +68,7 @@ FP8_KINDS = {
     "fp4": {"fp4": True, "scale_fmt": "ue8m0"},
     "fp4_with_float_scales": {"fp4": True},
 }
-IN_PLACE = ["blocks", "e8m0_blocks", "whole_tensors_and_static", "blocks_and_static"]
+IN_PLACE = [kind for kind in FP8_KINDS if not kind.startswith("fp4")]
 
 
 @pytest.mark.parametrize("kind", FP8_KINDS)
@@ -127,6 +128,24 @@ def test_packing_changes_no_value(kind):
     pack_experts(module)
     assert all(parameter.ndim == 1 and not parameter.requires_grad for parameter in module.parameters())
     assert torch.equal(module(*call), expected)
+
+
+@pytest.mark.parametrize("kind", IN_PLACE)
+def test_fp8_is_read_in_place(monkeypatch, kind):
+    module, seen = fp8_experts(**FP8_KINDS[kind]), []
+    for name in ("fused_moe", "product_of_codes"):
+        function = getattr(_forward, name)
+        monkeypatch.setattr(_forward, name, lambda *a, f=function, **k: seen.extend(a) or f(*a, **k))
+    module(*inputs(hidden=256))
+    read = {
+        t.data_ptr() for w in seen if isinstance(w, moiety.QuantizedWeights) for t in w.tensors().values()
+    }
+    assert read >= {module.gate_up_proj.data_ptr(), module.down_proj.data_ptr()}
+
+
+def test_a_format_that_is_converted_in_each_call_says_so():
+    with pytest.warns(UserWarning, match="converted in every call.*pack_experts"):
+        fp8_experts(fp4=True)(*inputs(hidden=256))
 
 
 @pytest.mark.parametrize("kind", ["blocks", "whole_tensors_and_static", "fp4"])

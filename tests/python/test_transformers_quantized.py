@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -203,6 +204,28 @@ def test_what_version_1_pickled_loads_whole():
         saved["save_pretrained"](model, "never_made")
 
 
+def test_load_state_dict_copies_into_the_models_own_memory(tmp_path):
+    """As for parameters, so a CUDA graph sees the new values, and no two models share them."""
+    model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    twin, expected = copy.deepcopy(other), other(ids).logits
+    torch.save(other.state_dict(), tmp_path / "state")
+
+    def addresses():
+        return [
+            t.data_ptr() for m in families.experts_of(other) for t in m.down_proj.weights.tensors().values()
+        ]
+
+    before = addresses()
+    other.load_state_dict(model.state_dict())
+    other.load_state_dict(other.state_dict())
+    assert addresses() == before
+    assert torch.equal(other(ids).logits, model(ids).logits)
+    assert torch.equal(twin(ids).logits, expected)
+    model.load_state_dict(torch.load(tmp_path / "state", weights_only=True))
+    assert torch.equal(model(ids).logits, expected)
+    assert not torch.equal(other(ids).logits, expected)
+
+
 def test_copies_pickles_and_state_dicts_hold_the_quantized_experts(tmp_path):
     model, other, ids = quantized(), quantized(), torch.randint(families.VOCABULARY, (2, 9))
     torch.save([model, model.state_dict()], tmp_path / "saved")
@@ -238,3 +261,11 @@ def test_what_cannot_be_quantized_is_named_and_left_as_it_was():
         quantize_experts(model.to("meta"), "int4")
     assert list(model.state_dict()) == names
     assert model.config._experts_implementation == "eager"
+
+
+def test_quantized_experts_in_shared_memory():
+    model, ids = quantized(), torch.randint(families.VOCABULARY, (2, 9))
+    expected = model(ids).logits
+    sent = ForkingPickler.dumps(model.share_memory())  # as to a multiprocessing.Pool
+    assert torch.equal(model(ids).logits, expected)
+    assert torch.equal(ForkingPickler.loads(sent)(ids).logits, expected)

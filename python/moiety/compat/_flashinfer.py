@@ -89,10 +89,15 @@ def _expert_activation(kind: str, w1: Tensor, **given: Tensor | None) -> Tensor 
     return torch.stack(columns, 1)
 
 
+def _in_place(weight: Tensor, scale: Tensor, block: tuple[int, int] | None = None) -> QuantizedWeights:
+    codes, scale = weight.detach().contiguous(), scale.detach().contiguous()
+    return QuantizedWeights.from_fp8(codes, scale, block=block, copy=False)
+
+
 def _in_blocks(name: str, weight: Tensor, scale: Tensor) -> QuantizedWeights:
     experts, rows, columns = weight.shape
     _require(name, scale, weight, (experts, -(-rows // _BLOCK), -(-columns // _BLOCK)))
-    return QuantizedWeights.from_fp8(weight, scale.float(), block=(_BLOCK, _BLOCK))
+    return _in_place(weight, scale, (_BLOCK, _BLOCK))
 
 
 def _per_tensor(w1: Tensor, w2: Tensor, scales: Sequence[Tensor]) -> dict[str, Any]:
@@ -102,8 +107,8 @@ def _per_tensor(w1: Tensor, w2: Tensor, scales: Sequence[Tensor]) -> dict[str, A
     _require("quant_scales[1]", quantize2, w1, (), (1,), (len(w1),))
     _require("quant_scales[2]", dequantize2, w1, (len(w1),))
     return {
-        "w1": QuantizedWeights.from_fp8(w1, dequantize1.float().reshape(-1, 1, 1)),
-        "w2": QuantizedWeights.from_fp8(w2, (dequantize2 * quantize2).float().reshape(-1, 1, 1)),
+        "w1": _in_place(w1, dequantize1.reshape(-1, 1, 1)),
+        "w2": _in_place(w2, (dequantize2 * quantize2).reshape(-1, 1, 1)),
         "hidden_scale": quantize2.float().reciprocal().reshape(-1),
     }
 

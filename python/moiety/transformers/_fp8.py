@@ -1,13 +1,13 @@
 """The weights and scales of transformers' FP8Experts, which may also hold FP4."""
 
+import math
+import warnings
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from moiety._quantized import QuantizedWeights
-
-_MX_BLOCK = (1, 32)
 
 
 class Stored(NamedTuple):
@@ -26,29 +26,40 @@ class Stored(NamedTuple):
     def shape(self) -> torch.Size:
         return self.codes.shape
 
+    @property
+    def is_fp4(self) -> bool:
+        return not self.codes.is_floating_point()
+
 
 def for_one_call(stored: Stored) -> QuantizedWeights:
-    """The module's own memory if the kernels can read it, and else a copy that the caller drops."""
-    return imported(stored, copy=True)
+    """FP8 is read in the module's own memory. FP4 is converted to a copy, which the caller drops."""
+    if stored.is_fp4:
+        warnings.warn(
+            "FP4 experts are converted in every call, which is slow and cannot be captured in a CUDA graph; "
+            "moiety.transformers.pack_experts(model) converts them once",
+            stacklevel=1,
+        )
+    return imported(stored, copy=False)
 
 
 def imported(stored: Stored, *, copy: bool) -> QuantizedWeights:
     codes, scale, rows, columns = stored.codes.detach(), stored.scale.detach(), stored.rows, stored.columns
     if scale.dtype == torch.uint8:
         scale = scale.view(torch.float8_e8m0fnu)
-    if not codes.is_floating_point():
+    if stored.is_fp4:
         return QuantizedWeights.from_mxfp4(codes.view(torch.uint8), _exponents(scale))
+    experts, n, k = codes.shape
     if not rows:
-        return QuantizedWeights.from_fp8(codes, scale.float().reshape(len(codes), -1))
-    if scale.ndim < 3:  # save_pretrained of transformers 5.17 drops an axis that has one block
-        scale = scale.reshape(len(codes), -1, -(-codes.shape[2] // columns))
-    if (rows, columns) == _MX_BLOCK and scale.dtype == torch.float8_e8m0fnu:
-        return QuantizedWeights.from_fp8(codes, scale)
-    if stored.halves and scale.shape[1] != -(-codes.shape[1] // rows):  # each ends in a partial block
-        parts = zip(codes.chunk(2, 1), scale.chunk(2, 1), strict=True)
-        halves = [imported(Stored(*part, rows, columns, False), copy=copy) for part in parts]
-        return QuantizedWeights.concatenate(halves, axis=1)
-    return QuantizedWeights.from_fp8(codes, scale.float(), block=(rows, columns))
+        scale = scale.float().reshape(experts, -1)
+    elif scale.ndim < 3:  # save_pretrained of transformers 5.17 drops an axis that has one block
+        scale = scale.reshape(experts, -1, -(-k // columns))
+    if rows and stored.halves and scale.shape[1] != -(-n // rows):
+        # Each half ends in a partial block. Its scales are repeated over blocks that divide it.
+        smaller = math.gcd(rows, n // 2)
+        repeated = scale.float().unflatten(1, (2, -1)).repeat_interleave(rows // smaller, 2)
+        scale, rows = repeated[:, :, : n // 2 // smaller].flatten(1, 2), smaller
+    block = (rows, columns) if rows else None
+    return QuantizedWeights.from_fp8(codes.contiguous(), scale.contiguous(), block=block, copy=copy)
 
 
 def _exponents(scale: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """FP8 experts under torch.compile. Their own tensors are inputs of the graph, so each run reads them anew."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from moiety.compat._static_scales import product_of_codes
 from moiety.transformers._fp8 import Stored, for_one_call
 
 
-@torch.library.custom_op("moiety::fp8_experts", mutates_args=())
 def _layer(
     x: Tensor,
     ids: Tensor,
@@ -35,20 +35,10 @@ def _layer(
     return out
 
 
-@_layer.register_fake
-def _(x: Tensor, *_: Any) -> Tensor:
+def _layer_result(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def layer(x: Tensor, w1: Stored, w2: Stored, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
-    """`fused_moe`, with no backward pass."""
-    codes, scales = [w1.codes.detach(), w2.codes.detach()], [w1.scale.detach(), w2.scale.detach()]
-    settings = activation.kind, activation.alpha, activation.beta, activation.limit, activation.layout
-    out: Tensor = _layer(x, ids, weights, codes, scales, w1.rows, w1.columns, w1.halves, *settings)
-    return out
-
-
-@torch.library.custom_op("moiety::fp8_product", mutates_args=())
 def _product(
     x: Tensor,
     offsets: Tensor,
@@ -64,12 +54,10 @@ def _product(
     return y
 
 
-@_product.register_fake
-def _(x: Tensor, offsets: Tensor, alpha: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
+def _product_result(x: Tensor, offsets: Tensor, alpha: Tensor | None, codes: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape[0], codes.shape[1])
 
 
-@torch.library.custom_op("moiety::fp8_product_backward", mutates_args=())
 def _product_backward(
     dy: Tensor,
     x: Tensor,
@@ -88,8 +76,7 @@ def _product_backward(
     return dx
 
 
-@_product_backward.register_fake
-def _(dy: Tensor, x: Tensor, *_: Any) -> Tensor:
+def _product_backward_result(dy: Tensor, x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -99,13 +86,38 @@ def _setup(ctx: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    return _product_backward(dy, *ctx.saved_tensors, *ctx.settings), *[None] * 7
+    inputs = *ctx.saved_tensors, *ctx.settings
+    return _PRODUCT_BACKWARD[Stored(*inputs[3:]).is_fp4](dy, *inputs), *[None] * 7
 
 
-_product.register_autograd(_backward, setup_context=_setup)
+def _define(function: Callable[..., Tensor], result: Callable[..., Tensor]) -> dict[bool, Any]:
+    """By whether the weights are FP4. Converting those waits for the stream, which a CUDA graph cannot."""
+    operators = {}
+    for is_fp4, name, tags in ((False, "fp8", ()), (True, "fp4", (torch.Tag.cudagraph_unsafe,))):
+        name = f"moiety::{name}{function.__name__}"
+        operators[is_fp4] = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
+        operators[is_fp4].register_fake(result)
+    return operators
+
+
+_LAYER = _define(_layer, _layer_result)
+_PRODUCT = _define(_product, _product_result)
+_PRODUCT_BACKWARD = _define(_product_backward, _product_backward_result)
+for _operator in _PRODUCT.values():
+    _operator.register_autograd(_backward, setup_context=_setup)
+
+
+def layer(x: Tensor, w1: Stored, w2: Stored, ids: Tensor, weights: Tensor, activation: Activation) -> Tensor:
+    """`fused_moe`, with no backward pass."""
+    codes, scales = [w1.codes.detach(), w2.codes.detach()], [w1.scale.detach(), w2.scale.detach()]
+    settings = activation.kind, activation.alpha, activation.beta, activation.limit, activation.layout
+    out: Tensor = _LAYER[w1.is_fp4](x, ids, weights, codes, scales, w1.rows, w1.columns, w1.halves, *settings)
+    return out
 
 
 def product(x: Tensor, w: Stored, offsets: Tensor, alpha: Tensor | None) -> Tensor:
     """`grouped_gemm`, or with `alpha`, `product_of_codes`. It is differentiable in x."""
-    y: Tensor = _product(x, offsets, alpha, w.codes.detach(), w.scale.detach(), w.rows, w.columns, w.halves)
+    y: Tensor = _PRODUCT[w.is_fp4](
+        x, offsets, alpha, w.codes.detach(), w.scale.detach(), w.rows, w.columns, w.halves
+    )
     return y

@@ -23,9 +23,7 @@ class Packed(torch.nn.Module):
         self.weights = weights
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        device = str(fn(torch.empty(0, device=self.weights.device)).device)
-        if device != self.weights.device:
-            self.weights = self.weights.to(device)
+        self.weights = self.weights.to(fn(torch.empty(0, device=self.weights.device)).device)
         return self
 
     def get_extra_state(self) -> QuantizedWeights:
@@ -37,7 +35,13 @@ class Packed(torch.nn.Module):
         if not isinstance(weights, QuantizedWeights) or weights.shape != self.weights.shape:
             given = weights if isinstance(weights, QuantizedWeights) else type(weights).__name__
             raise ValueError(f"load_state_dict: expected experts of shape {self.weights.shape}, got {given}")
-        self.weights = weights.to(self.weights.device)
+        moved = weights.to(self.weights.device)
+        if (
+            moved.layout == self.weights.layout
+        ):  # as for a parameter, so that a CUDA graph sees the new values
+            self.weights.copy_(moved)
+        else:
+            self.weights = moved.clone() if moved is weights else moved
 
     def extra_repr(self) -> str:
         return repr(self.weights)
