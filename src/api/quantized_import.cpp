@@ -125,13 +125,12 @@ void require_options_of(const Kind& kind, const moiety_checkpoint& given) {
     fail(MOIETY_BAD_VALUE, "symmetric is set, but the kind is ", kind.name, "; expected gptq or gptq_v2");
   if (given.act_order != 0 && given.groups == nullptr)
     fail(MOIETY_BAD_VALUE, "act_order is set, but no tensor gives each column's group; expected one");
-  if (given.weights == nullptr) fail(MOIETY_BAD_VALUE, kind.weights, " is missing; expected a tensor");
 }
 
 Quantized import(const Kind& kind, const moiety_checkpoint& given) {
   using formats::Symmetry;
   require_options_of(kind, given);
-  const formats::Place place = place_of(read_device(kind.weights, given.weights->device));
+  const formats::Place place = place_of(given.weights != nullptr ? read_device(kind.weights, given.weights->device) : Device::cpu);
   const auto read = [&] {
     formats::Mover mover(place, {given.stream, given.allocator, given.allocator});
     Fetcher fetch(kind, given, mover);

@@ -76,7 +76,7 @@ struct Bounds {
 
   MOIETY_INLINE bool has_nan(i32 expert) const { return of(expert)[kAnyNan] != 0; }
   MOIETY_INLINE bool has_nan(i32 expert, i32 row) const {
-    return has_nan(expert) && (of(expert)[kNanRows + row / 32] >> row % 32 & 1) != 0;
+    return (of(expert)[kNanRows + static_cast<u32>(row) / 32] >> static_cast<u32>(row) % 32 & 1) != 0;
   }
 
  private:

@@ -32,8 +32,10 @@ MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 ex
 
 MOIETY_INLINE bool has_sum_factors(const GemmSpec& spec, const GemmParams& p, i32 expert) {
   if (spec.codes == DType::none) return false;
-  return spec.form.row_factors || (Bounds::marks_rows(spec.unit()) && p.w_scales.bounds.has_nan(expert)) ||
-         sum_factor(spec, p, expert, 0) != 1;
+  if (spec.form.row_factors) return true;
+  const Bounds& bounds = p.w_scales.bounds;
+  if (!Bounds::marks_rows(spec.unit())) return sum_factor(spec, p, expert, 0) != 1;
+  return bounds.unit_for(spec.input, spec.unit(), expert) != 1 || bounds.has_nan(expert);
 }
 
 // `column` must be in range.
