@@ -159,7 +159,7 @@ def storage_for(library: Library, on_gpu: bool) -> Storage | None:
         return STORAGES["numpy"]
     torch = sys.modules.get("torch")
     from_numpy = library.name == "numpy" and type(library) is not Library
-    return STORAGES["torch"] if from_numpy and torch and torch.cuda.is_available() else None
+    return STORAGES["torch"] if from_numpy and torch and torch.version.cuda else None
 
 
 class Pool(dict[int, Any]):
