@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -141,14 +142,21 @@ def _gpu_index(device: str, count: Callable[[], int]) -> int | None:
     return int(index) if index != device and index.isdecimal() and int(index) < count() else None
 
 
+@cache
+def _storage_of_type(kind: type) -> Storage | None:
+    library = LIBRARIES[kind]
+    return None if type(library) is Library else STORAGES.get(library.name)
+
+
 def storage_of(label: str, array: Any) -> Storage:
     """Of an array that is to be read in place."""
-    library = LIBRARIES[type(array)]
-    if type(library) is Library or library.name not in STORAGES:
+    kind: type = type(array)
+    storage = _storage_of_type(kind)
+    if storage is None:
         raise TypeError(f"{label} must be a torch, NumPy or CuPy array, got {type_name(array)}")
-    if not STORAGES[library.name].is_readable(array):
+    if not storage.is_readable(array):
         raise ValueError(f"{label} cannot be read in place: its memory does not hold its values as they are")
-    return STORAGES[library.name]
+    return storage
 
 
 def storage_for(library: Library, on_gpu: bool) -> Storage | None:

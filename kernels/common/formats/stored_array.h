@@ -59,6 +59,9 @@ struct StoredArray {
             .offset = offset};
   }
 
+  // Which of its word's nibbles holds a row.
+  static MOIETY_INLINE i32 awq_place(i32 row) { return row % 8 / 2 + row % 2 * 4; }
+
   MOIETY_INLINE bool present() const { return type != DType::none; }
 
   MOIETY_INLINE Matrix of_expert(i32 expert) const {
@@ -90,8 +93,7 @@ struct StoredArray {
       case Encoding::runs: return column / static_cast<i32>(column_stride);
       case Encoding::words_of_columns: return in_word(word(matrix, row, column >> shift), column % 8);
       case Encoding::words_of_rows: return in_word(word(matrix, row >> shift, column), row % 8);
-      case Encoding::words_of_awq_rows:
-        return in_word(word(matrix, row >> shift, column), row % 8 / 2 + row % 2 * 4);
+      case Encoding::words_of_awq_rows: return in_word(word(matrix, row >> shift, column), awq_place(row));
       case Encoding::units:
         if (offset != 0) break;
         return unit.code_at(packed::unit_at(matrix, row, column), row % packed::kRows,

@@ -107,6 +107,13 @@ class Segment {
       for (int i = 0; i < kVectors; ++i) vectors_[i] = reinterpret_cast<const Vector*>(bytes)[i];
       return;
     }
+    const bool from_awq = from.encoding == Encoding::words_of_awq_rows;
+    if (count == kSegment && (from_awq || (from.encoding == Encoding::elements && !is_paired(from.type)))) {
+      const int nibble = from_awq ? StoredArray::awq_place(row) : 0;
+      gather(matrix.address(DType::uint8, from_awq ? row / 8 : row, column) + nibble / 2,
+             matrix.column_stride, nibble % 2 * 4, from_awq ? kSigns : 0);
+      return;
+    }
     MOIETY_UNROLL
     for (int i = 0; i < kWords; ++i)
       word(i) = read_word(from, matrix, row, column + i * kPerWord, count - i * kPerWord);
@@ -156,6 +163,7 @@ class Segment {
  private:
   static constexpr int kBits = is_paired(kCodes) ? 4 : 8;
   static constexpr u32 kMask = (1U << kBits) - 1;
+  static constexpr u32 kSigns = ~0U / kMask << (kBits - 1);  // flipping them takes away half the range
   static constexpr int kPerByte = 8 / kBits, kPerWord = 32 / kBits;
   static constexpr int kWords = kSegment / kPerWord, kVectors = kWords / 4;
 
@@ -178,10 +186,22 @@ class Segment {
     return alike ? matrix.address(DType::uint8, row, column / kPerByte) : nullptr;
   }
 
+  // One code from each of evenly spaced bytes. With no branch among the loads, they are all in flight at
+  // once.
+  MOIETY_INLINE void gather(const char* first, i64 stride, int shift, u32 flips) {
+    MOIETY_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      u32 codes = 0;
+      MOIETY_UNROLL
+      for (int j = 0; j < kPerWord; ++j, first += stride)
+        codes |= (static_cast<u8>(*first) >> shift & kMask) << j * kBits;
+      word(i) = codes ^ flips;
+    }
+  }
+
   static MOIETY_INLINE u32 read_word(const StoredArray& from, const Matrix& matrix, i32 row, i32 column,
                                      i32 count) {
     if (count >= kPerWord) {
-      constexpr u32 kSigns = ~0U / kMask << (kBits - 1);  // flipping them takes away half the range
       if (const char* const bytes = bytes_at(from, matrix, row, column); is_aligned(bytes, sizeof(u32)))
         return *reinterpret_cast<const u32*>(bytes);
       if (from.encoding == Encoding::words_of_columns && column % kPerWord == 0)
@@ -267,13 +287,28 @@ MOIETY_INLINE void move_value(const Params& p, Task task) {
   }
 }
 
+// Of a whole segment of bytes, whose loads are all in flight at once.
+MOIETY_INLINE bool bytes_are_expected(const Params& p, const char* first) {
+  const i32 offset = p.from.type == DType::int8 ? 128 : 0;
+  i32 least = 255, most = 0;
+  MOIETY_UNROLL
+  for (int i = 0; i < kSegment; ++i, first += p.from.column_stride) {
+    const i32 value = static_cast<u8>(*first) ^ offset;
+    least = lesser(least, value), most = greater(most, value);
+  }
+  return least - offset >= p.expected.least && most - offset <= p.expected.most;
+}
+
 MOIETY_INLINE void find_unexpected(const Params& p, Task task) {
   const Matrix matrix = p.from.of_expert(task.expert);
   const i32 first = task.column * kSegment, end = lesser(first + kSegment, p.from.columns);
   const auto [least, most, run] = p.expected;
+  const i32 row = p.window.first_row + task.row;
+  const bool whole_bytes = is_narrow(p.from.type) && run == kMaxExtent && end - first == kSegment;
+  if (whole_bytes && bytes_are_expected(p, p.from.address(matrix, row, first))) return;
   MOIETY_NO_UNROLL
   for (i32 column = first; column < end; ++column) {
-    const i64 value = p.from.read(matrix, p.window.first_row + task.row, column);
+    const i64 value = p.from.read(matrix, row, column);
     const i32 own_run = run == kMaxExtent ? 0 : column / run;
     if (value >= least + own_run && value <= most + own_run) continue;
     return raise_to(
