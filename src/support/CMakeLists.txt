@@ -1,1 +1,1 @@
-target_sources(moiety_core PRIVATE files.cpp)
+target_sources(moiety_core PRIVATE draft.cpp files.cpp paths.cpp)

@@ -1,8 +1,10 @@
 #include "src/support/files.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
-#include <cerrno>
-#include <random>
+
+#include "src/support/draft.h"
 
 namespace moiety {
 namespace {
@@ -14,8 +16,6 @@ std::string hex(uint64_t value) {
   for (size_t i = 0; i < kChecksumDigits; ++i) digits[i] = "0123456789abcdef"[value >> (60 - 4 * i) & 15];
   return digits;
 }
-
-std::error_code last_system_error() { return {errno != 0 ? errno : EIO, std::generic_category()}; }
 
 // A missing file is no error here.
 std::error_code why_irregular(fs::file_status status) {
@@ -33,47 +33,62 @@ std::string checksum(std::string_view bytes) {
 }
 
 std::ifstream open_file(const fs::path& path, std::error_code& error) {
-  error = why_irregular(fs::status(path, error));
+  error = why_irregular(fs::status(expanded(path), error));
   if (error) return {};
-  std::ifstream file(path, std::ios::binary);
+  std::ifstream file(expanded(path), std::ios::binary);
   if (!file) error = last_system_error();
   return file;
 }
 
-std::string read_file(const fs::path& path, std::error_code& error, size_t most_bytes) {
-  std::ifstream file = open_file(path, error);
-  if (error) return {};
-  // The size is that of the open file, since the path may name another by now.
-  std::string bytes(file.seekg(0, std::ios::end) ? std::min<size_t>(file.tellg(), most_bytes) : 0, '\0');
-  if (file.seekg(0).read(bytes.data(), std::ssize(bytes))) return bytes;
-  error = last_system_error();
-  return {};
-}
-
-std::error_code replace_file(const fs::path& path, std::span<const std::string_view> pieces) {
-  std::error_code ignored;
-  const fs::file_status old = fs::status(path, ignored);
-  std::error_code error = why_irregular(old);
-  if (!error && path.has_parent_path()) fs::create_directories(path.parent_path(), error);
-  if (error) return error;
-
-  // A process id would not do: containers that share a folder repeat them.
-  std::random_device random;
-  const fs::path draft = path.string() + "." + hex(uint64_t{random()} << 32 | random());
-  std::ofstream file(draft, std::ios::binary);
-  for (const std::string_view piece : pieces) file << piece;
-  file.close();
+Descriptor open_descriptor(const fs::path& path, std::error_code& error) {
+  error = why_irregular(fs::status(expanded(path), error));
+  if (error) return Descriptor();
+  Descriptor file(open(expanded(path).c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   if (!file) error = last_system_error();
-  if (fs::exists(old)) fs::permissions(draft, old.permissions(), ignored);
-  if (!error) fs::rename(draft, path, error);
-  if (error) fs::remove(draft, ignored);
-  return error;
+  return file;
 }
 
-fs::path resolved(const fs::path& path) {
-  std::error_code error;
-  const fs::path real = fs::weakly_canonical(fs::absolute(path, error), error);
-  return error ? path : real;
+std::string read_file(const Descriptor& file, std::error_code& error, size_t most_bytes) {
+  error.clear();
+  std::string bytes(std::min<size_t>(file.status().st_size, most_bytes), '\0');
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = pread(file.number(), &bytes[done], bytes.size() - done, static_cast<off_t>(done));
+    if (count > 0) {
+      done += count;
+    } else if (count == 0) {
+      bytes.resize(done);
+    } else if (errno != EINTR) {
+      error = last_system_error();
+      return {};
+    }
+  }
+  return bytes;
+}
+
+std::string read_file(const fs::path& path, std::error_code& error, size_t most_bytes) {
+  const Descriptor file = open_descriptor(path, error);
+  return error ? "" : read_file(file, error, most_bytes);
+}
+
+std::error_code replace_file(const fs::path& path, std::span<const std::string_view> pieces,
+                             Contents contents) try {
+  constexpr auto kReadAndWrite = fs::perms{0666};
+  const fs::perms allowed =
+      contents == Contents::code ? ~(fs::perms::group_write | fs::perms::others_write) : fs::perms::mask;
+  const fs::path target = fs::absolute(expanded(path));
+  std::error_code ignored;
+  const fs::file_status old = fs::status(target, ignored);
+  if (const std::error_code error = why_irregular(old)) return error;
+  fs::create_directories(target.parent_path());
+
+  const fs::perms permissions = (fs::exists(old) ? old.permissions() : kReadAndWrite) & allowed;
+  Draft draft(target.parent_path(), permissions);
+  if (fs::exists(old)) draft.set_permissions(permissions);
+  for (const std::string_view piece : pieces) draft.append(piece);
+  draft.publish(target);
+  return {};
+} catch (const std::system_error& error) {
+  return error.code();
 }
 
 }  // namespace moiety

@@ -36,7 +36,7 @@ std::string why_not(const std::string& name, const Problem& problem, const Devic
 Tuner::Scope Tuner::begin(const fs::path& path, bool measures) {
   OpenScope scope{.measures = measures};
   if (!path.empty()) {
-    FileContents file = read_and_warn(path, measures);
+    FileContents file = read_and_warn(expanded(path), measures);
     scope.saved = std::move(file.winners);
     if (!file.foreign) scope.path = resolved(path);
   }

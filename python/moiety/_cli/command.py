@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from os.path import expanduser
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -53,6 +55,8 @@ def as_command(function: Callable[..., Report]) -> Callable[..., int]:
     }
 
     def command(*, as_json: bool, **options: Any) -> int:
+        # A shell leaves the ~ of --out=~/file as it is.
+        options |= {name: Path(expanduser(path)) for name, path in options.items() if isinstance(path, Path)}
         if named:
             options[named] = _READERS[named][0](**{name: options.pop(name) for name in of_model})
         report = function(**options)

@@ -19,12 +19,13 @@ class Sandbox : public ::testing::Test {
   Sandbox() {
     std::string name = std::filesystem::temp_directory_path() / "moiety-XXXXXX";
     if (mkdtemp(name.data()) == nullptr) fail(MOIETY_FAILED, "cannot make ", name);
-    folder = name;
+    folder = std::filesystem::canonical(name);
     set("MOIETY_LOG", "warning");
     set("MOIETY_CACHE_DIR", folder / "cache");
   }
 
   ~Sandbox() override {
+    umask(saved_umask_);
     for (const auto& [variable, value] : saved_)
       value ? setenv(variable.c_str(), value->c_str(), 1) : unsetenv(variable.c_str());
     std::error_code ignored;
@@ -53,6 +54,7 @@ class Sandbox : public ::testing::Test {
   std::filesystem::path folder;
 
  private:
+  mode_t saved_umask_ = umask(S_IWGRP | S_IWOTH);
   std::map<std::string, std::optional<std::string>> saved_;
 };
 
