@@ -1,6 +1,8 @@
 #include "src/cuda/bundle.h"
 
+#include <algorithm>
 #include <charconv>
+#include <functional>
 #include <optional>
 
 #include "src/cuda/embedded.h"
@@ -53,19 +55,12 @@ std::optional<std::vector<BundleEntry>> parse(std::string_view file) {
   return entries;
 }
 
-}  // namespace
-
-bool BundleEntry::stale() const { return sources != embedded_digest(); }
-
-std::string kernel_key(const KernelSource& source, const Target& target) {
-  return concat(target.name(), '\n', source.path, '\n', source.configuration);
-}
-
-std::vector<BundleEntry> read_bundle(const std::filesystem::path& path) {
+std::vector<BundleEntry> read_entries(const std::filesystem::path& path, Descriptor& opened) {
   std::error_code error;
+  opened = open_descriptor(path, error);
   // A path that names a model's weights by mistake must not have them read.
-  std::string file = read_file(path, error, kFormat.size());
-  if (file == kFormat) file = read_file(path, error);
+  std::string file = error ? "" : read_file(opened, error, kFormat.size());
+  if (file == kFormat) file = read_file(opened, error);
   if (error) fail(MOIETY_BAD_VALUE, "the bundle ", path, " cannot be read (", error.message(), ")");
   if (!file.starts_with(kAnyFormat)) {
     fail(MOIETY_BAD_VALUE, path, " is not a bundle; expected a file written by `moiety warm`");
@@ -79,13 +74,44 @@ std::vector<BundleEntry> read_bundle(const std::filesystem::path& path) {
        " is truncated or damaged; delete it and run `moiety warm` again");
 }
 
+}  // namespace
+
+bool BundleEntry::stale() const { return sources != embedded_digest(); }
+
+std::string kernel_key(const KernelSource& source, const Target& target) {
+  return concat(target.name(), '\n', source.path, '\n', source.configuration);
+}
+
+std::vector<BundleEntry> read_bundle(const std::filesystem::path& path) {
+  Descriptor file;
+  std::vector<BundleEntry> entries = read_entries(path, file);
+  if ((file.status().st_mode & S_IWOTH) != 0 && !std::ranges::all_of(entries, &BundleEntry::stale)) {
+    fail(MOIETY_BAD_VALUE, "any user can write the bundle ", path,
+         ", which is code that the GPU runs; if you trust it as it is, run `chmod o-w` on it");
+  }
+  return entries;
+}
+
+std::vector<BundleEntry> entries_so_far(const std::filesystem::path& path) {
+  // An empty file is what a caller has who asked the system for a temporary one.
+  if (std::error_code missing; std::filesystem::file_size(expanded(path), missing) == 0 || missing) return {};
+  Descriptor file;
+  std::vector<BundleEntry> entries = read_entries(path, file);
+  std::erase_if(entries, std::mem_fn(&BundleEntry::stale));
+  if (!entries.empty() && !file.is_trusted()) {
+    fail(MOIETY_BAD_VALUE, "other users could have written the bundle ", path,
+         ", so it is not extended; name a new file, or a copy that only you can write");
+  }
+  return entries;
+}
+
 void write_bundle(const std::filesystem::path& path, const std::vector<BundleEntry>& entries) {
   std::string file(kFormat);
   for (const BundleEntry& entry : entries) {
     for (const auto member : kFields) file += concat((entry.*member).size(), '\n', entry.*member, '\n');
   }
   file += checksum(file) + '\n';
-  if (const std::error_code error = replace_file(resolved(path), file)) {
+  if (const std::error_code error = replace_file(resolved(path), file, Contents::code)) {
     fail(MOIETY_BAD_VALUE, "the bundle ", path, " cannot be written (", error.message(), ")");
   }
 }

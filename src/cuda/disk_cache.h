@@ -1,4 +1,7 @@
 // Compiled kernels on disk, one file each. Any number of processes may share a folder, with no locks.
+//
+// An entry is code that the GPU runs. So it is used only if both it and its folder are
+// Descriptor::is_trusted. Inside a cache folder that is not, such as /tmp, each user has a private one.
 #pragma once
 
 #include <atomic>
@@ -16,7 +19,7 @@ class DiskCache {
   // With an empty path nothing is kept.
   explicit DiskCache(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
-  // An entry that is missing, damaged, of another format or for another key is a miss.
+  // An entry that is missing, damaged, not trusted, of another format or for another key is a miss.
   std::optional<std::string> read(const std::string& key) const;
   // Readers see the whole entry or none of it. A failure costs one warning, and the entry.
   void write(const std::string& key, const std::string& image) const;
@@ -29,10 +32,8 @@ class DiskCache {
   Survey survey() const;
 
  private:
-  std::filesystem::path path_of(const std::string& key) const;
-
   std::filesystem::path folder_;
-  mutable std::atomic_flag warned_;
+  mutable std::atomic_flag warned_, warned_of_others_;
 };
 
 }  // namespace moiety::cuda

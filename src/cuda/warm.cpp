@@ -83,13 +83,6 @@ class Collector final : public ops::ProfileBackend {
   bool may_requantize_;
 };
 
-// An empty file is what a caller has who asked the system for a temporary one.
-std::vector<BundleEntry> entries_so_far(const std::filesystem::path& path) {
-  std::error_code missing;
-  const bool has_bytes = std::filesystem::file_size(path, missing) > 0 && !missing;
-  return has_bytes ? read_bundle(path) : std::vector<BundleEntry>();
-}
-
 std::vector<BundleEntry> compile_all(const Wanted& wanted, const Target& target, int driver_major,
                                      const Warming& warming) {
   Compiler compiler(driver_major, default_cache_folder());
@@ -131,7 +124,7 @@ void warm(const DeviceProfile& profile, int driver_major, const Warming& warming
   std::vector<BundleEntry> entries = compile_all(wanted, profile.target(), driver_major, warming);
   const FolderLock lock(warming.bundle_path);  // another process may be adding to the same bundle
   for (BundleEntry& earlier : entries_so_far(warming.bundle_path)) {
-    if (!earlier.stale() && !wanted.contains(earlier.kernel)) entries.push_back(std::move(earlier));
+    if (!wanted.contains(earlier.kernel)) entries.push_back(std::move(earlier));
   }
   std::ranges::sort(entries, {}, &BundleEntry::kernel);
   write_bundle(warming.bundle_path, entries);

@@ -62,6 +62,33 @@ TEST_F(BundleFiles, AreRefusedIfTruncatedOrAlteredAnywhere) {
   }
 }
 
+TEST_F(BundleFiles, CanBeWrittenOnlyByTheirOwnerWhateverTheUmask) {
+  umask(0);
+  overwrite(path, "");
+  for (const std::string& bundle : {path, path + ".new"}) {
+    write_bundle(bundle, {entry});
+    EXPECT_EQ(std::filesystem::status(bundle).permissions(), std::filesystem::perms{0644});
+  }
+}
+
+TEST_F(BundleFiles, AreNotExtendedIfOthersCouldWriteThemNorUsedIfAnyoneCould) {
+  write_bundle(path, {entry});
+  EXPECT_EQ(entries_so_far(path), std::vector{entry});
+  std::filesystem::permissions(path, std::filesystem::perms{0664});
+  EXPECT_EQ(read_bundle(path), std::vector{entry});
+  EXPECT_MENTIONS(failure_of([&] { entries_so_far(path); }), "other users could have written");
+  std::filesystem::permissions(path, std::filesystem::perms{0666});
+  EXPECT_MENTIONS(failure_of([&] { read_bundle(path); }), "chmod o-w");
+}
+
+TEST_F(BundleFiles, FollowATilde) {
+  set("HOME", folder);
+  write_bundle("~/model.bundle", {entry});
+  EXPECT_EQ(read_bundle(path), std::vector{entry});
+  EXPECT_EQ(entries_so_far("~/model.bundle"), std::vector{entry});
+  EXPECT_EQ(Bundles(":~/model.bundle").find(kernel, 13), entry.image);
+}
+
 TEST_F(BundleFiles, SayWhatIsWrongWithThem) {
   const auto refusal = [&](const std::string& bytes) {
     overwrite(path, bytes);

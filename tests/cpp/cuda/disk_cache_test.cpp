@@ -95,5 +95,100 @@ TEST_F(DiskCaches, AreSurveyedWithoutATrace) {
   EXPECT_EQ(cache.survey().bytes, bytes);
 }
 
+TEST_F(DiskCaches, KeepFormat1) {
+  const std::string entry = std::string("moiety kernel, format 1\nkey") + '\0' + checksum(image) + image;
+  overwrite(folder / "cache" / (checksum("key") + ".kernel"), entry);
+  EXPECT_EQ(cache.read("key"), image);
+}
+
+TEST_F(DiskCaches, FollowATilde) {
+  set("HOME", folder);
+  set("MOIETY_CACHE_DIR", "~/kernels");
+  EXPECT_EQ(default_cache_folder(), folder / "kernels");
+  set("MOIETY_CACHE_DIR", "");
+  set("XDG_CACHE_HOME", "~/caches");
+  EXPECT_EQ(default_cache_folder(), folder / "caches" / "moiety");
+}
+
+TEST_F(DiskCaches, ArePrivateWhateverTheUmask) {
+  umask(0);
+  const fs::path deep = folder / "parent" / "cache";
+  DiskCache(deep).write("key", image);
+  EXPECT_EQ(fs::status(deep).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::status(deep.parent_path()).permissions(), fs::perms::owner_all);
+  EXPECT_EQ(fs::directory_iterator(deep)->status().permissions(), fs::perms{0644});
+}
+
+// What becomes of an entry once its folder or its file is changed.
+class CacheTrust : public DiskCaches {
+ protected:
+  CacheTrust() { cache.write("key", "planted"); }
+
+  void expect_compiled_once() {
+    EXPECT_EQ(cache.survey().entries, 0);
+    const std::string warnings = test::stderr_of([&] {
+      for (int time = 0; time < 2; ++time) EXPECT_EQ(cache.read("key"), std::nullopt);
+      cache.write("key", image);
+      EXPECT_EQ(DiskCache(folder / "cache").read("key"), image);
+    });
+    EXPECT_MENTIONS(warnings, "other users could have written");
+    EXPECT_EQ(std::ranges::count(warnings, '\n'), 1);
+    EXPECT_EQ(cache.survey().entries, 1);
+  }
+
+  static constexpr uid_t kOther = 12345, kReader = 12346;
+  const fs::path own = folder / "cache" / concat("user-", geteuid());
+};
+
+TEST_F(CacheTrust, EndsIfOthersMayWriteTheEntry) {
+  for (const int mode : {0664, 0646}) {
+    fs::permissions(files().at(0), fs::perms(mode));
+    EXPECT_EQ(DiskCache(folder / "cache").survey().entries, 0);
+  }
+  expect_compiled_once();
+}
+
+TEST_F(CacheTrust, EndsIfTheEntryIsALink) {
+  const fs::path entry = files().at(0);
+  fs::rename(entry, folder / "download");
+  fs::create_symlink(folder / "download", entry);
+  expect_compiled_once();
+  EXPECT_MENTIONS(contents(folder / "download"), "planted");
+}
+
+TEST_F(CacheTrust, EndsIfOthersMayWriteTheFolder) {
+  fs::permissions(folder / "cache", fs::perms{01777});
+  expect_compiled_once();
+  EXPECT_EQ(fs::status(own).permissions(), fs::perms::owner_all);
+}
+
+TEST_F(CacheTrust, IsNotGivenToALinkInPlaceOfTheUsersFolder) {
+  fs::rename(folder / "cache", folder / "download");
+  fs::create_directory(folder / "cache");
+  fs::permissions(folder / "cache", fs::perms::all);
+  fs::create_symlink(folder / "download", own);
+  EXPECT_EQ(cache.read("key"), std::nullopt);
+  EXPECT_MENTIONS(test::stderr_of([&] { cache.write("key", image); }), "only you or root");
+}
+
+TEST_F(CacheTrust, EndsIfAnotherUserOwnsTheEntry) {
+  if (chown(files().at(0).c_str(), kOther, kOther) != 0) GTEST_SKIP() << "only root can give a file away";
+  expect_compiled_once();
+}
+
+TEST_F(CacheTrust, EndsIfAnotherUserOwnsTheFolder) {
+  if (chown((folder / "cache").c_str(), kOther, kOther) != 0)
+    GTEST_SKIP() << "only root can give a file away";
+  expect_compiled_once();
+}
+
+TEST_F(CacheTrust, IsGivenToACacheThatRootShares) {
+  for (const fs::path& shared : {folder, folder / "cache"}) fs::permissions(shared, fs::perms{0755});
+  if (seteuid(kReader) != 0) GTEST_SKIP() << "only root can become another user";
+  const std::optional<std::string> found = cache.read("key");
+  ASSERT_EQ(seteuid(0), 0);
+  EXPECT_EQ(found, "planted");
+}
+
 }  // namespace
 }  // namespace moiety::cuda
