@@ -16,7 +16,7 @@ foreach(header cuda nvrtc)
             HINTS ${CUDAToolkit_ROOT} ${cuda_header_hints} ENV CUDA_HOME ENV CUDA_PATH
             PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
   if(NOT ${header}_folder)
-    message(FATAL_ERROR "${header}.h was not found. Install a CUDA toolkit (12.0 or later) and set CUDAToolkit_ROOT, or "
+    message(FATAL_ERROR "${header}.h was not found. Install a CUDA toolkit (12.4 or later) and set CUDAToolkit_ROOT, or "
                         "`pip install nvidia-cuda-runtime nvidia-cuda-nvrtc`, or build with -DMOIETY_CUDA=OFF.")
   endif()
   target_include_directories(moiety_core SYSTEM PUBLIC ${${header}_folder})

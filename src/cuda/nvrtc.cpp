@@ -3,24 +3,25 @@
 #include <nvrtc.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <mutex>
 
 #include "src/cuda/backend.h"
 #include "src/cuda/embedded.h"
 #include "src/cuda/shared_library.h"
-#include "src/support/environment.h"
+#include "src/support/paths.h"
 
 namespace moiety::cuda {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kOldestMajor = 12;
+// Earlier ones lack instructions that the kernels use, such as FP8 mma.
+constexpr int kOldestMajor = 12, kOldestMinor = 4;
 constexpr std::string_view kPortablePrefix = "compute_";
 constexpr const char* kInstall =
-    "Install NVRTC with `pip install nvidia-cuda-nvrtc` (CUDA 13), `pip install nvidia-cuda-nvrtc-cu12` or "
+    "Install NVRTC with `pip install -U nvidia-cuda-nvrtc` (CUDA 13), `pip install -U "
+    "nvidia-cuda-nvrtc-cu12` or "
     "a CUDA toolkit, or set MOIETY_NVRTC to its file or folder.";
 
 std::mutex added_folders_mutex;
@@ -28,26 +29,25 @@ std::vector<fs::path> added_folders;
 
 // An empty path stands for the dynamic loader's own search, which also finds a library that is already
 // loaded.
-std::vector<fs::path> usual_folders() {
+std::vector<fs::path> usual_folders(int major) {
   const std::scoped_lock lock(added_folders_mutex);
   std::vector<fs::path> folders = added_folders;
   folders.emplace_back();
   for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
-    if (const char* root = std::getenv(variable)) folders.push_back(fs::path(root) / "lib64");
+    if (const fs::path root = path_in_environment(variable); !root.empty()) folders.push_back(root / "lib64");
   }
   folders.emplace_back("/usr/local/cuda/lib64");
+  folders.emplace_back(concat("/usr/local/cuda-", major, "/lib64"));
   return folders;
 }
 
 std::vector<fs::path> candidates(int newest_major) {
-  std::vector<fs::path> folders = usual_folders();
-  if (const fs::path named = environment("MOIETY_NVRTC"); !named.empty()) {
-    if (std::error_code ignored; !fs::is_directory(named, ignored)) return {named};
-    folders = {named};
-  }
+  const fs::path named = path_in_environment("MOIETY_NVRTC");
+  if (std::error_code ignored; !named.empty() && !fs::is_directory(named, ignored)) return {named};
   std::vector<fs::path> files;
   for (int major = newest_major; major >= kOldestMajor; --major) {
-    for (const fs::path& folder : folders) files.push_back(folder / concat("libnvrtc.so.", major));
+    for (const fs::path& folder : named.empty() ? usual_folders(major) : std::vector{named})
+      files.push_back(folder / concat("libnvrtc.so.", major));
   }
   return files;
 }
@@ -56,7 +56,7 @@ std::vector<fs::path> candidates(int newest_major) {
 
 void add_nvrtc_folder(const std::string& folder) {
   const std::scoped_lock lock(added_folders_mutex);
-  if (std::ranges::count(added_folders, fs::path(folder)) == 0) added_folders.emplace_back(folder);
+  if (std::ranges::count(added_folders, expanded(folder)) == 0) added_folders.push_back(expanded(folder));
 }
 
 struct Nvrtc::Functions {
@@ -114,14 +114,20 @@ Nvrtc::Nvrtc(int newest_major, std::vector<Attempt>* attempts) {
 Nvrtc::~Nvrtc() = default;
 
 void Nvrtc::open(const std::string& file, int newest_major) {
-  void* const library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
+  // One that is refused is unloaded, or the loader would hand it out for every later request by name.
+  std::unique_ptr<void, int (*)(void*)> library(dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL), dlclose);
   if (library == nullptr) fail(MOIETY_UNAVAILABLE, dlerror());
-  functions_ = std::make_unique<const Functions>(Functions{library});
-  functions_->check(functions_->nvrtcVersion(&major_, &minor_));
-  if (major_ < kOldestMajor || major_ > newest_major) {
-    fail(MOIETY_UNAVAILABLE, file, " is version ", version(), "; expected a major version from ",
-         kOldestMajor, " to ", newest_major, ", the newest that serves this driver and GPU");
+  const Functions functions{library.get()};
+  functions.check(functions.nvrtcVersion(&major_, &minor_));
+  if (std::pair(major_, minor_) < std::pair(kOldestMajor, kOldestMinor)) {
+    fail(MOIETY_UNAVAILABLE, file, " is version ", version(), ", which is too old; expected ", kOldestMajor,
+         ".", kOldestMinor, " or later");
   }
+  if (major_ > newest_major) {
+    fail(MOIETY_UNAVAILABLE, file, " is version ", version(), "; expected a major version of at most ",
+         newest_major, ", the newest that serves this driver and GPU");
+  }
+  functions_ = std::make_unique<const Functions>(Functions{library.release()});
   // NVRTC opens its built-ins by name when it first compiles, and not every build of it looks in its own
   // folder.
   const fs::path builtins = fs::path(path()).replace_filename("libnvrtc-builtins.so." + version());

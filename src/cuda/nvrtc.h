@@ -32,7 +32,8 @@ struct Attempt {
 class Nvrtc {
  public:
   // Takes the library that MOIETY_NVRTC names, or else the first that it finds, newest major version first.
-  // MOIETY_UNAVAILABLE says where it looked and what to install.
+  // It passes over any that is too old for the kernels. MOIETY_UNAVAILABLE says where it looked and what to
+  // install.
   explicit Nvrtc(int newest_major, std::vector<Attempt>* attempts = nullptr);
   ~Nvrtc();
 

@@ -1,8 +1,10 @@
+#include <dlfcn.h>
 #include <nvrtc.h>
 
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
 #include <string>
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
@@ -23,10 +25,13 @@ nvrtcResult give(T* to, T value) {
 
 }  // namespace
 
-// That of CUDA 12 serves every card.
+// That of CUDA 12 serves every card. A copy of this library in a folder named like "12.1" is of that version.
 nvrtcResult nvrtcVersion(int* major, int* minor) {
+  Dl_info self{};
+  dladdr(kArchitectures.data(), &self);
+  const std::string folder = std::filesystem::path(self.dli_fname).parent_path().filename();
   *major = 12;
-  return give(minor, 9);
+  return give(minor, folder.starts_with("12.") ? std::stoi(folder.substr(3)) : 9);
 }
 
 const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "mock"; }

@@ -15,8 +15,9 @@ def _advice(facts: dict[str, Any]) -> Iterator[str]:
         yield "For a GPU, install NVIDIA's driver; in a container, pass the GPU in (docker run --gpus all)."
     if facts["nvrtc"]["error"]:
         yield (
-            "To compile kernels, install NVRTC: pip install nvidia-cuda-nvrtc (nvidia-cuda-nvrtc-cu12 for a "
-            "V100), or set MOIETY_NVRTC. A bundle from `moiety warm` needs none."
+            "To compile kernels, install NVRTC 12.4 or later: pip install -U nvidia-cuda-nvrtc "
+            "(nvidia-cuda-nvrtc-cu12 for a V100 or a driver for CUDA 12), "
+            "or set MOIETY_NVRTC. A bundle from `moiety warm` needs none."
         )
     if not facts["cache"]["writable"]:
         yield "Every process compiles anew. Set MOIETY_CACHE_DIR to a folder that can be written."
