@@ -1,5 +1,5 @@
 # Assembles a complete, relocatable package in <build>/python/moiety. A wheel is a copy of that folder.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_folder
                 OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(nanobind CONFIG HINTS ${nanobind_folder})
@@ -7,10 +7,10 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "MOIETY_PYTHON needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(moiety_native NOMINSIZE NB_SUPPRESS_WARNINGS binding/call.cpp binding/layer.cpp
+nanobind_add_module(moiety_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS binding/call.cpp binding/layer.cpp
                     binding/module.cpp binding/options.cpp binding/quantized.cpp binding/tools.cpp
                     binding/torch_table.cpp binding/tuning.cpp binding/view.cpp)
-target_sources(moiety_native PRIVATE binding/backward.cpp binding/gradients.cpp)
+target_sources(moiety_native PRIVATE binding/backward.cpp binding/gradients.cpp binding/signals.cpp)
 target_include_directories(moiety_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(moiety_native PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 target_link_libraries(moiety_native PRIVATE moiety)

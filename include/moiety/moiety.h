@@ -29,11 +29,16 @@ typedef enum moiety_status {
   MOIETY_BAD_TYPE = 2,      /* a wrong dtype; nothing was launched */
   MOIETY_UNAVAILABLE = 3,   /* no driver, no NVRTC, or a build without CUDA */
   MOIETY_OUT_OF_MEMORY = 4, /* on the host or the device */
-  MOIETY_FAILED = 5         /* the driver or the compiler reported an error */
+  MOIETY_FAILED = 5,        /* the driver or the compiler reported an error */
+  MOIETY_INTERRUPTED = 6    /* by the interrupt check; the outputs may be partly written */
 } moiety_status;
 
 /* Why this thread's latest failing call failed. Valid until its next failing call. */
 MOIETY_API const char* moiety_last_error(void);
+
+/* A thread that computes on the CPU calls `check` about five times a second. Nonzero ends its call with
+ * MOIETY_INTERRUPTED. There is one check for the process; NULL, the default, means none. */
+MOIETY_API void moiety_set_interrupt_check(int32_t (*check)(void));
 
 /* "major.minor.patch" */
 MOIETY_API const char* moiety_version(void);

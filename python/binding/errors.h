@@ -60,6 +60,7 @@ inline PyObject* exception_of(moiety_status status) {
 }
 
 inline void check(moiety_status status) {
+  if (status == MOIETY_INTERRUPTED && PyErr_Occurred() != nullptr) throw nb::python_error();  // see signals.h
   if (status != MOIETY_OK) raise(exception_of(status), moiety_last_error());
 }
 

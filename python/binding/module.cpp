@@ -13,6 +13,7 @@
 #include "python/binding/operation.h"
 #include "python/binding/options.h"
 #include "python/binding/quantized.h"
+#include "python/binding/signals.h"
 #include "python/binding/tools.h"
 #include "python/binding/view.h"
 
@@ -186,6 +187,7 @@ NB_MODULE(_native, module) {
   define_quantized(module);
   define_tools(module);
   define_tuning(module);
+  handle_signals_in_long_calls();
 }
 
 }  // namespace moiety::python

@@ -7,6 +7,7 @@
 #include "src/api/layer.h"
 #include "src/api/router.h"
 #include "src/api/shard.h"
+#include "src/cpu/interrupt.h"
 #include "src/cuda/backend.h"
 
 using moiety::api::cleared;
@@ -15,6 +16,8 @@ using moiety::api::required;
 using moiety::api::SeparateExperts;
 
 const char* moiety_version() { return MOIETY_VERSION; }
+
+void moiety_set_interrupt_check(int32_t (*check)()) { moiety::cpu::set_interrupt_check(check); }
 
 moiety_status moiety_experts_from_pointers(const moiety_tensor* like, void* const* pointers, int32_t count,
                                            moiety_experts** experts) {

@@ -93,15 +93,16 @@ void compute_blocks(const Kernel& kernel, const GemmSpec& spec, const GemmParams
   Scratch* const scratch = memory_for<Scratch>(threads);
 
   std::atomic<i64> next = 0;
-  on_threads(threads, [&](int thread) {
+  on_threads(threads, [&](Worker worker) {
     Group group = Group::start_of(p);
     i64 group_start = 0;  // the number of its first block
-    for (i64 index = next++; index < survey.bands * strips; index = next++) {
+    for (i64 index = next++; index < survey.bands * strips && worker.goes_on(); index = next++) {
       while (group.bands == 0 || index >= group_start + group.bands * strips) {
         group_start += group.bands * strips;
         group.advance(kernel, p);
       }
-      const Block block = make_block(spec, p, group, block_columns, index - group_start, scratch[thread]);
+      const Block block =
+          make_block(spec, p, group, block_columns, index - group_start, scratch[worker.index()]);
       std::fill(block.sums(0), block.sums(round_up(block.rows, kernel.row_granule)), 0.0F);
       if (p.k > 0) kernel.multiply(block);
       kernel.finish(block);

@@ -62,22 +62,24 @@ int available_threads() {
 
 int threads_for(double elements) {
   constexpr double kWorthWaking = 65536;
-  return elements < kWorthWaking ? 1 : available_threads();
+  return elements < kWorthWaking || is_checking_for_interrupt() ? 1 : available_threads();
 }
 
-void run_team([[maybe_unused]] int threads, void (*body)(const void*, int) noexcept, const void* context) {
+void run_team([[maybe_unused]] int threads, void (*body)(const void*, Worker) noexcept, const void* context) {
+  Interrupt interrupt;
   const auto run = [&](int thread) {
     const DefaultFloatEnvironment environment;
-    body(context, thread);
+    body(context, {thread, interrupt});
   };
 #ifdef _OPENMP
   if (threads > 1) {
 #pragma omp parallel num_threads(threads)
     run(omp_get_thread_num());
-    return;
+    return interrupt.finish();
   }
 #endif
   run(0);
+  interrupt.finish();
 }
 
 }  // namespace moiety::cpu

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "kernels/common/base.h"
+#include "src/cpu/interrupt.h"
 
 namespace moiety::cpu {
 
@@ -11,13 +12,28 @@ namespace moiety::cpu {
 // between, because libgomp ends the threads that a smaller team leaves out.
 int threads_for(double elements);
 
-void run_team(int threads, void (*body)(const void* context, int thread) noexcept, const void* context);
+// One thread of a team.
+class Worker {
+ public:
+  Worker(int index, Interrupt& interrupt) : index_(index), interrupt_(interrupt) {}
 
-// Calls `body(thread)` on up to `threads` threads at once, in the default floating-point environment.
+  int index() const { return index_; }
+  // To be asked before each piece of work. Once it is false, the results are not wanted.
+  bool goes_on() const { return !interrupt_.stops(index_); }
+
+ private:
+  int index_;
+  Interrupt& interrupt_;
+};
+
+void run_team(int threads, void (*body)(const void* context, Worker worker) noexcept, const void* context);
+
+// Calls `body(worker)` on up to `threads` threads at once, in the default floating-point environment.
 template <class Body>
 void on_threads(int threads, const Body& body) {
   run_team(
-      threads, [](const void* context, int thread) noexcept { (*static_cast<const Body*>(context))(thread); },
+      threads,
+      [](const void* context, Worker worker) noexcept { (*static_cast<const Body*>(context))(worker); },
       &body);
 }
 
@@ -29,12 +45,14 @@ void for_each_row(i32 rows, i64 columns, const Body& body) {
   if (columns == 0) return;
   const i64 rows_per_turn = ceil_div(kElementsPerTurn, columns);
   std::atomic<i64> next = 0;
-  on_threads(rows > 1 ? threads_for(static_cast<double>(rows) * static_cast<double>(columns)) : 1, [&](int) {
-    for (i64 first = next.fetch_add(rows_per_turn); first < rows; first = next.fetch_add(rows_per_turn)) {
-      for (i64 row = first; row < lesser<i64>(first + rows_per_turn, rows); ++row)
-        body(static_cast<i32>(row));
-    }
-  });
+  on_threads(rows > 1 ? threads_for(static_cast<double>(rows) * static_cast<double>(columns)) : 1,
+             [&](Worker worker) {
+               for (i64 first = next.fetch_add(rows_per_turn); first < rows && worker.goes_on();
+                    first = next.fetch_add(rows_per_turn)) {
+                 for (i64 row = first; row < lesser<i64>(first + rows_per_turn, rows); ++row)
+                   body(static_cast<i32>(row));
+               }
+             });
 }
 
 }  // namespace moiety::cpu

@@ -102,16 +102,17 @@ class Wgrad {
     Room* const rooms = memory_for<Room>(threads);
 
     std::atomic<i64> next = 0;
-    on_threads(threads, [&](int thread) {
+    on_threads(threads, [&](Worker worker) {
       Group group;
       i64 group_start = 0;  // the number of its first tile
-      for (i64 index = next++;; index = next++) {
+      for (i64 index = next++; worker.goes_on(); index = next++) {
         while (index >= group_start + group.tiles) {
           if (group.index + 1 == p_.groups) return;
           group_start += group.tiles;
           group = after(group, most_work);
         }
-        compute(group, tile_of(group, index - group_start), scratch[thread], rooms[thread]);
+        compute(group, tile_of(group, index - group_start), scratch[worker.index()], rooms[worker.index()],
+                worker);
       }
     });
   }
@@ -153,7 +154,7 @@ class Wgrad {
     return out;
   }
 
-  void compute(const Group& group, const Tile& tile, Scratch& scratch, Room& room) const {
+  void compute(const Group& group, const Tile& tile, Scratch& scratch, Room& room, Worker worker) const {
     const i32 columns = tile.columns.depth;
     GemmParams params{.out = out_of(group.index, tile), .n = columns, .columns = columns};
     Block block{.spec = spec_,
@@ -170,6 +171,7 @@ class Wgrad {
     const i32 slab_rows =
         group.end > group.begin ? even_share(group.end - group.begin, kSlabRows, kSlabGranule) : 0;
     for (i32 first = group.begin; first < group.end; first += params.k) {
+      if (!worker.goes_on()) return;
       const Range slab{first, lesser(slab_rows, group.end - first)};
       // A kernel reorders the sums when it ends, so each slab has sums of its own.
       const bool follows = first > group.begin;
