@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <string>
@@ -13,17 +14,20 @@ namespace moiety {
 
 enum class LogLevel : std::uint8_t { quiet, warning, debug };
 
-inline LogLevel log_level() {
-  const std::string name = environment("MOIETY_LOG");
-  if (name == "quiet") return LogLevel::quiet;
-  return name == "debug" ? LogLevel::debug : LogLevel::warning;
-}
-
 // One write, so that the lines of different threads do not mix.
 inline void log_line(std::string line) {
   std::ranges::replace(line, '\n', ' ');
   line += '\n';
   static_cast<void>(std::fputs(line.c_str(), stderr));
+}
+
+inline LogLevel log_level() {
+  const std::string name = environment("MOIETY_LOG");
+  if (name == "quiet") return LogLevel::quiet;
+  if (name == "debug") return LogLevel::debug;
+  if (static std::atomic_flag warned; !name.empty() && name != "warning" && !warned.test_and_set())
+    log_line(concat("moiety: warning: MOIETY_LOG is '", name, "'; expected quiet, warning or debug"));
+  return LogLevel::warning;
 }
 
 template <class... Parts>

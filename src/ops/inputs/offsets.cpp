@@ -8,7 +8,10 @@ namespace {
 bool checks_indices(Device device) {
   if (device == Device::cpu) return true;
   const char* const value = std::getenv("MOIETY_CHECK");
-  return value != nullptr && std::string_view(value) == "1";
+  const std::string_view setting = value != nullptr ? value : "";
+  if (!setting.empty() && setting != "0" && setting != "1")
+    fail(MOIETY_BAD_VALUE, "MOIETY_CHECK is '", setting, "'; expected 0 or 1");
+  return setting == "1";
 }
 
 }  // namespace
