@@ -6,9 +6,9 @@
 // not whole vectors, a thread instead takes blocks of 32 values by itself.
 #include "configuration.h"  // generated: kSpec
 #include "kernels/common/formats/mxfp8.h"
+#include "kernels/common/numbers/convert.cuh"
 #include "kernels/device/groups.cuh"
 #include "kernels/device/shared.cuh"
-#include "kernels/ptx/convert.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety::mxfp8 {

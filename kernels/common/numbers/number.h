@@ -4,7 +4,7 @@
 #include "kernels/common/base.h"
 
 #ifdef __CUDACC__
-#include "kernels/ptx/convert.cuh"
+#include "kernels/common/numbers/convert.cuh"
 #endif
 
 namespace moiety {
