@@ -140,6 +140,7 @@ def test_the_table_of_tactics_gives_each_reason(command):
         (["tactics", *SMALL, "--tokens", 1, "--dtype", "fp8"], 1, "bfloat16"),
         (["tactics", *SMALL, "--tokens", 1, "--format", "int3"], 1, "nvfp4"),
         (["tactics", *SMALL, "--tokens", 1, "--format", "mxfp4", "--group-size", 64], 1, "blocks of its own"),
+        (["tactics", *SMALL, "--tokens", 1, "--format", "int4", "--column-major"], 1, "does not apply"),
         (["tactics", *SMALL, "--tokens", 1, "--format", "int4", "--group-size", 0], 1, "--group-size must"),
         (["tactics", *SMALL, "--tokens", 1, "--zero-points"], 1, "expected the format int8 or int4"),
         (["tactics", *SMALL, "--tokens", 1, "--activation", "mish"], 1, "swiglu"),

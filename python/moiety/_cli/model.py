@@ -99,6 +99,10 @@ def read_model(
     weight_on_input: Annotated[bool | None, model_option("Whether routing weights scale the input.")] = None,
     max_sms: Annotated[int | None, model_option("The most blocks in any launch.", min=1)] = None,
 ) -> Model:
+    if column_major and format is not None:
+        raise ValueError(
+            "--column-major does not apply to --format, whose weights have an order of their own"
+        )
     file = Config.load(config) if config is not None else Config({}, None)
     chosen = file.activation() if activation is None else Activation(activation)
     return Model(
