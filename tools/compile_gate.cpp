@@ -46,7 +46,11 @@ std::vector<Job> jobs_for(const std::vector<std::string>& words) {
 
 std::vector<std::string> faults_of(const Job& job, cuda::Compiler& compiler) {
   try {
-    return faults_in(compiler.nvrtc_for(job.target).compile(job.source, job.target).log, job.registers);
+    const auto [image, log] = compiler.nvrtc_for(job.target).compile(job.source, job.target);
+    std::vector<std::string> faults = faults_in(log, job.registers);
+    // On sm_120 a TMA load to shared::cluster becomes such a call, for which the driver reserves gigabytes.
+    if (image.find("__cuda_syscall") != std::string::npos) faults.emplace_back("it calls into the driver");
+    return faults;
   } catch (const Failure& failure) {
     return {failure.what()};
   }
