@@ -2,10 +2,12 @@
 #
 #   make demo     a real model's expert layer, on the GPU if there is one
 #   make test     the C++ and Python tests; PYTEST_ARGS goes to pytest
-#   make lint     clang-format and clang-tidy (lint-cpp); ruff and mypy (lint-python)
+#   make test-newest  the integrations' tests, on the newest torch and transformers
+#   make lint     clang-format and clang-tidy (lint-cpp); ruff, mypy and the order of imports (lint-python)
 #   make format   apply clang-format and ruff
 #   make sanitize the C++ tests under ASan and UBSan
 #   make fuzz     each fuzzer for FUZZ_SECONDS; it needs Clang and libFuzzer
+#   make dist     the sdist and the manylinux wheels, for ARCHITECTURES; it needs micromamba
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -13,6 +15,11 @@ BUILD ?= build/make
 JOBS ?= $(shell nproc)
 PYTEST_ARGS ?= --numprocesses $(JOBS) --maxprocesses 8
 FUZZ_SECONDS ?= 60
+ARCHITECTURES ?= x86_64 aarch64
+# The releases of torch and transformers in VENV: usual, oldest or newest, which are groups of pyproject.toml.
+LIBRARIES ?= usual
+NEWEST_VENV ?= build/newest
+INSTALL ?= python -m pip install --quiet --no-compile
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(abspath $(BUILD))/python"
@@ -20,7 +27,12 @@ HAS_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')
 CXX_FILES = $(shell find include src kernels python tests tools examples \
                       -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
 
-.PHONY: demo test sanitize fuzz lint lint-cpp lint-python format clean build build-tests googletest test-packages
+# What leans on those two libraries beyond their tensors.
+INTEGRATIONS = $(wildcard $(patsubst %,tests/python/test_%*.py,autocast autograd_ compile distributed flashinfer \
+                            grouped_mm load_ migration nn transformers))
+
+.PHONY: demo test test-newest sanitize fuzz dist lint lint-cpp lint-python format clean build build-tests \
+        googletest test-packages newest-packages
 # The targets share one pip and one build folder; Ninja supplies the parallelism.
 .NOTPARALLEL:
 
@@ -31,6 +43,9 @@ test: build-tests test-packages
 	$(RUN) ctest --test-dir $(BUILD) --parallel $(JOBS) --output-on-failure --no-tests=error
 	$(RUN) python -m pytest $(PYTEST_ARGS)
 
+test-newest: build newest-packages
+	$(RUN) $(NEWEST_VENV)/bin/python -m pytest $(PYTEST_ARGS) $(INTEGRATIONS)
+
 sanitize: googletest $(VENV)/has-build
 	$(RUN) cmake --preset sanitize -G Ninja --log-level=WARNING
 	$(RUN) cmake --build --preset sanitize --parallel $(JOBS)
@@ -40,6 +55,9 @@ fuzz: $(VENV)/has-build
 	$(RUN) cmake --preset fuzz -G Ninja --log-level=WARNING -DMOIETY_FUZZ_SECONDS=$(FUZZ_SECONDS)
 	$(RUN) cmake --build --preset fuzz --parallel $(JOBS)
 	$(RUN) ctest --test-dir build/fuzz --parallel $(JOBS) --output-on-failure --no-tests=error
+
+dist:
+	bash tools/release.sh $(ARCHITECTURES)
 
 lint: lint-cpp lint-python
 
@@ -54,6 +72,7 @@ lint-python: test-packages $(VENV)/has-lint
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/python tools/check_imports.py
 
 format: $(VENV)/has-lint
 	@$(RUN) clang-format -i $(CXX_FILES)
@@ -78,11 +97,14 @@ googletest:
 	  { echo 'The C++ tests need GoogleTest: install libgtest-dev (Debian, Ubuntu) or gtest-devel (Fedora).'; \
 	    exit 1; }
 
-test-packages: $(VENV)/has-demo $(VENV)/has-torch $(VENV)/has-test
+test-packages: $(VENV)/has-demo $(VENV)/has-$(LIBRARIES) $(VENV)/has-test
+
+newest-packages:
+	$(MAKE) test-packages VENV=$(NEWEST_VENV) LIBRARIES=newest
 
 # A stamp for each dependency group of pyproject.toml.
 $(VENV)/has-%: pyproject.toml $(VENV)/ready
-	$(BIN)/python -m pip install --quiet --no-compile --group $*
+	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(abspath $(VENV))" $(INSTALL) --group $*
 	@touch $@
 
 # pip knows dependency groups from 25.1 on.

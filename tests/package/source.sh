@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs Moiety as a user would, and runs a layer and the command. pip builds the wheel from a git URL, in an
-# environment of its own, so it is the latest commit that is tested.
+# Installs Moiety as the manual says, from a clone of the latest commit, and runs a layer and the command. Its
+# dependencies are the oldest that it declares.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/../.." && pwd)
@@ -9,12 +9,17 @@ trap 'rm -rf "$scratch"' EXIT
 unset PYTHONPATH
 cd "$scratch"
 cp "$checkout/tests/package/layer.py" .
+git clone --quiet "$checkout" clone
 
 "${PYTHON:-python3}" -m venv venv
-pip() { venv/bin/python -m pip --quiet --disable-pip-version-check "$@"; }
+venv/bin/python - >oldest.txt <<'END'
+import tomllib
+with open("clone/pyproject.toml", "rb") as file:
+    print(*(line.replace(">=", "==") for line in tomllib.load(file)["project"]["dependencies"]), sep="\n")
+END
 
-# pip clones into TMPDIR. If ccache is in use, it then knows the clone's sources for the checkout's.
-TMPDIR=$scratch CCACHE_BASEDIR=$scratch pip wheel --no-deps --wheel-dir dist "git+file://$checkout"
-pip install --no-compile dist/moiety-*.whl
+# If ccache is in use, it then knows the clone's sources for the checkout's.
+CCACHE_BASEDIR=$scratch/clone venv/bin/python -m pip --quiet install --no-compile --constraint oldest.txt ./clone
+rm -rf clone
 venv/bin/python layer.py
 venv/bin/moiety selftest --device cpu | tail -n 1
