@@ -162,7 +162,7 @@ nb::object Call::empty(const moiety_output& output) const {
   const nb::object shape = nb::steal(PyTuple_New(output.ndim));
   if (!shape.is_valid()) throw nb::python_error();
   for (int32_t axis = 0; axis < output.ndim; ++axis) {
-    PyTuple_SET_ITEM(shape.ptr(), axis, nb::int_(output.shape[axis]).release().ptr());
+    PyTuple_SetItem(shape.ptr(), axis, nb::int_(output.shape[axis]).release().ptr());
   }
   return context_.library.attr("empty")(first_, shape, name_of(output.dtype));
 }

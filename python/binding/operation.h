@@ -53,7 +53,7 @@ class Operation {
                            const nb::tuple& arguments) {
     if (arguments.size() != sizeof...(Handles)) raise(PyExc_TypeError, "wrong number of arguments");
     return [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-      return function(context, PyTuple_GET_ITEM(arguments.ptr(), kIndex)...);
+      return function(context, PyTuple_GetItem(arguments.ptr(), kIndex)...);
     }
     (std::index_sequence_for<Handles...>());
   }

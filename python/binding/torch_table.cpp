@@ -108,7 +108,8 @@ TorchTable::Memory TorchTable::allocate(moiety_device device, void* stream, size
 
 void TorchTable::Release::operator()(void* address) const {
   const nb::object number = nb::steal(PyLong_FromVoidPtr(address));
-  if (!number.is_valid() || !nb::steal(PyObject_CallOneArg(raw_delete, number.ptr())).is_valid()) {
+  if (!number.is_valid() ||
+      !nb::steal(PyObject_CallFunctionObjArgs(raw_delete, number.ptr(), nullptr)).is_valid()) {
     PyErr_WriteUnraisable(raw_delete);
   }
 }
