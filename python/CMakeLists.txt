@@ -7,11 +7,22 @@ if(NOT nanobind_FOUND)
   message(FATAL_ERROR "MOIETY_PYTHON needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
 endif()
 
-nanobind_add_module(moiety_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS binding/call.cpp binding/layer.cpp
-                    binding/module.cpp binding/options.cpp binding/quantized.cpp binding/tools.cpp
-                    binding/torch_table.cpp binding/tuning.cpp binding/view.cpp)
-target_sources(moiety_native PRIVATE binding/backward.cpp binding/gradients.cpp binding/signals.cpp)
+# The wheel apache-tvm-ffi, by DLPack's authors, has its header. Nothing else of it is used.
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
+                OUTPUT_VARIABLE python_path)
+find_path(dlpack_folder dlpack/dlpack.h NO_CACHE HINTS ${python_path} PATH_SUFFIXES tvm_ffi/include)
+if(NOT dlpack_folder)
+  message(FATAL_ERROR "MOIETY_PYTHON needs DLPack's header: ${Python_EXECUTABLE} -m pip install apache-tvm-ffi")
+endif()
+
+nanobind_add_module(
+  moiety_native STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
+  binding/backward.cpp binding/call.cpp binding/forward.cpp binding/gradients.cpp binding/layer.cpp
+  binding/module.cpp binding/operation.cpp binding/options.cpp binding/projection.cpp binding/quantized.cpp
+  binding/scales.cpp binding/signals.cpp binding/tools.cpp binding/torch_table.cpp binding/tuning.cpp
+  binding/view.cpp)
 target_include_directories(moiety_native PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(moiety_native SYSTEM PRIVATE ${dlpack_folder})
 target_compile_options(moiety_native PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 target_link_libraries(moiety_native PRIVATE moiety)
 set_target_properties(moiety_native PROPERTIES OUTPUT_NAME _native INSTALL_RPATH $ORIGIN

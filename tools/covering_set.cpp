@@ -297,6 +297,9 @@ void add_quantized(std::vector<Job>& jobs, const DeviceProfile& device, size_t t
     const RecodeProblem recoding{kRecodings[(turn + 1) % kRecodings.size()]};
     jobs.push_back({"recode and sort", device.target(), cuda::sort_source({.recoding = recoding})});
   }
+  const DType rounded = turn % 2 == 0 ? fp16 : fp32;
+  jobs.push_back({"round by a static scale", device.target(),
+                  cuda::recode_source({rounded, rounded, ScaleSpan::none, turn % 4 < 2})});
   jobs.push_back({"recode to 16 bits", device.target(),
                   cuda::recode_source({turn % 2 == 0 ? e4m3 : e2m1x2, bf16, ScaleSpan::none, turn % 4 < 2})});
   const auto bit = [turn](size_t place) { return (turn >> place & 1) != 0; };

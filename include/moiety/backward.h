@@ -61,6 +61,9 @@ typedef struct moiety_fused_moe_backward_args {
   const char* dx_tactic;
   const char* wgrad_tactic; /* for both weights */
   int32_t max_sms;          /* the most SMs to occupy; 0 for all */
+
+  const moiety_projection *up,
+      *down; /* as in the forward call: instead of w1 and bias1, and of w2 and bias2 */
 } moiety_fused_moe_backward_args;
 
 MOIETY_API moiety_status moiety_fused_moe_backward_plan(const moiety_fused_moe_backward_args* args,

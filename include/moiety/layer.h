@@ -50,7 +50,8 @@ typedef struct moiety_shared_expert {
 
 typedef struct moiety_layer_config {
   size_t size;
-  /* As in moiety_fused_moe_args. Every matrix that is not quantized, and the shared gate, has `dtype`. */
+  /* As in moiety_fused_moe_args. Every matrix that is not quantized has `dtype`. router_weight and the
+   * shared gate may also be float32. */
   moiety_weights w1, w2;
   const moiety_tensor* bias1;
   const moiety_tensor* bias2;
@@ -81,6 +82,10 @@ typedef struct moiety_layer_config {
   const moiety_tensor* x_scale;
   const moiety_tensor* hidden_scale;
   int32_t fast_accumulation;
+
+  const moiety_projection *up, *down; /* as in moiety_fused_moe_args */
+  /* Instead of the matrices and biases of `shared`, with their shapes: there is no axis of experts. */
+  const moiety_projection *shared_up, *shared_down;
 } moiety_layer_config;
 
 /* Immutable, so any number of threads may use it. It holds the addresses of its tensors, whose values it
@@ -112,6 +117,17 @@ typedef struct moiety_layer_args {
   /* x may be FP8 if only quantized weights read it: not a router_weight, and not a shared gate. It is
    * multiplied by this, as in moiety_fused_moe_args, or else by the layer's own x_scale. */
   const moiety_tensor* x_scale;
+
+  /* With `save`, the call also writes what moiety/backward.h needs, and takes all its tokens at once. x
+   * cannot be quantized. An output that the call has no part for stays NULL, and moiety_plan_output gives it
+   * 0 dimensions. */
+  const moiety_tensor* preactivation;        /* [T*k,2I] or [T*k,I] in x's dtype */
+  const moiety_tensor* shared_preactivation; /* [T,2S] or [T,S] in x's dtype */
+  const moiety_tensor* saved_gate;           /* [T,1] float32: the shared expert's factor */
+  const moiety_tensor* saved_logits;         /* [T,G] float32, if the layer computes them */
+  const moiety_tensor* saved_ids;            /* [T,k] int32, unless ids are given */
+  const moiety_tensor* saved_weights;        /* [T,k] float32, likewise */
+  int32_t save;
 } moiety_layer_args;
 
 /* Kernels are chosen for the number of tokens, so ask for the plan at every call: it is a look-up. */

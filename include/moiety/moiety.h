@@ -6,7 +6,9 @@
  * any number of threads and streams at once, each call with a workspace of its own.
  *
  * Zero-initialise an argument struct and set `size` to its sizeof: zero means "absent" or "default" in every
- * field, and later releases only append fields.
+ * field. Later releases only append fields, and take those that a caller's struct lacks for zero. So a
+ * program keeps working with a newer library, without being built again. A struct with no `size` never
+ * changes.
  *
  * T tokens, E experts, k top-k, H hidden width, I expert width, M rows in all. */
 #ifndef MOIETY_MOIETY_H_
@@ -96,6 +98,16 @@ typedef struct moiety_weights {
   const moiety_quantized* quantized;
 } moiety_weights;
 
+/* All that belongs to one product x @ w[e].T + bias[e]. An argument struct takes either a pointer to this, or
+ * for short its parts as fields of its own, such as `w1` and `bias1`. New parts are added only here. */
+typedef struct moiety_projection {
+  size_t size;
+  moiety_weights w;                 /* [E,N,K] */
+  const moiety_tensor* bias;        /* [E,N] */
+  const moiety_tensor* input_scale; /* see `x_scale` in moiety_grouped_gemm_args */
+  int32_t fast_accumulation;
+} moiety_projection;
+
 /* ---- Activations ---- */
 
 typedef enum moiety_activation_kind {
@@ -184,13 +196,15 @@ typedef struct moiety_grouped_gemm_args {
   /* With quantized weights, x may be FP8, or FP4 as [M,K/2] bytes, and is multiplied by: one float, which may
    * be on the host; floats [M] or [M,ceil(K/128)]; e8m0 for blocks of 32 or e4m3 for blocks of 16, as
    * [M,blocks] or flat and swizzled group by group. With FP8 weights and an x that is not quantized, it may
-   * be one static value: a card with FP8 quantizes x by it, and not by x's own magnitudes. */
+   * be one static value: every device then rounds x to e4m3 by it. */
   const moiety_tensor* x_scale;
   int32_t fast_accumulation; /* FP8 sums may stay in the tensor cores, which keep fewer bits than float32 */
   /* An optional second output, [M,N] in out's dtype: the activation's input, for moiety/training.h. It does
    * not go with `accumulate`. */
   const moiety_tensor* preactivation;
   int32_t keep_preactivation; /* it is wanted even if NULL, as it may be when planning */
+
+  const moiety_projection* projection; /* instead of w, bias, x_scale and fast_accumulation */
 } moiety_grouped_gemm_args;
 
 MOIETY_API moiety_status moiety_grouped_gemm_plan(const moiety_grouped_gemm_args* args, moiety_plan** plan);
@@ -267,6 +281,10 @@ typedef struct moiety_fused_moe_args {
    * cannot be quantized. */
   const moiety_tensor* preactivation; /* [T*k,2I] or [T*k,I] in x's dtype */
   int32_t keep_preactivation;         /* it is wanted even if NULL, as it may be when planning */
+
+  /* Instead of w1, bias1 and x_scale; and of w2, bias2 and hidden_scale. Neither goes with fast_accumulation.
+   */
+  const moiety_projection *up, *down;
 } moiety_fused_moe_args;
 
 MOIETY_API moiety_status moiety_fused_moe_plan(const moiety_fused_moe_args* args, moiety_plan** plan);

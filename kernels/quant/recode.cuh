@@ -88,6 +88,16 @@ MOIETY_DEVICE void quantize_row(const Params& p, i32 row, i32 first_column) {
   }
 }
 
+MOIETY_DEVICE void round_block(const Params& p, i32 row, i32 column) {
+  if (column >= p.columns) return;
+  Values values;
+  load_values(p, row, column, values);
+  const float scale = p.x_scales.single_or(1);
+#pragma unroll
+  for (float& value : values) value = rounded(value, scale);
+  Elements<kSpec.output, kLength>::store(p.out, row, column, values);
+}
+
 // No block of scales is narrower than a lane's columns.
 MOIETY_DEVICE void rescale(const Params& p, i32 row, i32 column) {
   const GroupStart start = start_of_row(p, row);
@@ -116,7 +126,9 @@ MOIETY_DEVICE void take_tasks(const Params& p, u32 block) {
        task += u64{gridDim.x} * warps) {
     const auto row = static_cast<i32>(task / per_row);
     const i32 column = static_cast<i32>(task % per_row) * kSegment + lane_index() * kLength;
-    if constexpr (!kSpec.quantizes()) {
+    if constexpr (kSpec.rounds()) {
+      round_block(p, row, column);
+    } else if constexpr (!kSpec.quantizes()) {
       rescale(p, row, column);
     } else if constexpr (kSpec.span == ScaleSpan::row) {
       quantize_row(p, row, column);

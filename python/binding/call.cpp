@@ -5,7 +5,7 @@
 #include <string>
 
 #include "python/binding/dtypes.h"
-#include "python/binding/options.h"
+
 #include "python/binding/quantized.h"
 #include "python/binding/view.h"
 
@@ -64,8 +64,20 @@ moiety_tensor Call::describe_in_python(Label label, nb::handle array, bool calle
   return nb::cast<const View&>(held_.back()).tensor();
 }
 
-const moiety_tensor* Call::keep(const moiety_tensor& tensor) {
-  return allocator_.new_object<moiety_tensor>(tensor);
+moiety_router Call::scoring() const {
+  moiety_router router{.unnormalized = 1 - flag("renormalize"_arg),
+                       .scale = {.given = 1, .value = option("scale"_arg, to_float)}};
+  const moiety_status status = moiety_score_parse(option("score"_arg, to_name), &router.score);
+  if (status != MOIETY_OK) raise_status(status, operation_);
+  return router;
+}
+
+moiety_router Call::router() const {
+  moiety_router router = scoring();
+  router.top_k = option("top_k"_arg, to_integer);
+  router.groups = option("groups"_arg, to_positive);
+  router.top_groups = option("top_groups"_arg, to_positive);
+  return router;
 }
 
 const moiety_tensor* Call::input(const char* argument, nb::handle array) {
@@ -108,8 +120,7 @@ const moiety_tensor* Call::pairs(const char* argument, nb::handle values) {
 
 moiety_weights Call::weights(const char* argument, nb::handle arrays) {
   if (!is_list_or_tuple(arrays)) {
-    static const nb::handle protocol = interned("__dlpack__").release();
-    if (nb::hasattr(arrays, protocol)) return {.stacked = input(argument, arrays)};
+    if (nb::hasattr(arrays, "__dlpack__"_arg.key)) return {.stacked = input(argument, arrays)};
     if (const moiety_quantized* quantized = quantized_in(arrays)) return {.quantized = quantized};
     refuse_type(label(argument), "an array, a list or tuple of arrays, or QuantizedWeights", arrays);
   }
@@ -132,18 +143,20 @@ const moiety_experts* Call::separate(const char* argument, nb::handle arrays, bo
   return experts;
 }
 
-const moiety_tensor* Call::optional_out(nb::handle array) {
+const moiety_tensor* Call::optional_out() {
+  const nb::handle array = (*this)["out"_arg];
   if (array.is_none()) return nullptr;
   out_ = array;
   return keep(describe(label("out"), array, true));
 }
 
-const moiety_experts* Call::separate_out(nb::handle arrays) {
-  out_ = arrays;
-  return separate("out", arrays, true);
+const moiety_experts* Call::separate_out() {
+  out_ = (*this)["out"_arg];
+  return separate("out", out_, true);
 }
 
-size_t Call::optional_workspace(nb::handle array) {
+size_t Call::optional_workspace() {
+  const nb::handle array = (*this)["workspace"_arg];
   if (array.is_none()) return 0;
   const moiety_tensor workspace = describe(label("workspace"), array, true);
   check_workspace(label("workspace"), workspace, first_tensor_->device);

@@ -8,16 +8,17 @@
 #include <memory_resource>
 #include <vector>
 
-#include "python/binding/errors.h"
+#include "python/binding/given.h"
+#include "python/binding/options.h"
 #include "python/binding/torch_table.h"
 
 namespace moiety::python {
 
-// What an operation's function is told besides the caller's own arguments.
 struct Context {
   nb::handle library;       // the moiety._arrays.Library of the first array
   const TorchTable* torch;  // that library's, or null
   bool explain;             // return the plan's JSON and run nothing
+  Given given;
 };
 
 class Call {
@@ -31,6 +32,20 @@ class Call {
   Label label(const char* argument) const { return {operation_, argument}; }
 
   void* stream() const { return launch_.stream; }
+  nb::handle operator[](Name name) const { return context_.given[name]; }
+
+  // `convert` is one of options.h.
+  auto option(Name name, auto convert) const { return convert(label(name.text), (*this)[name]); }
+  int32_t flag(Name name) const { return to_flag((*this)[name]); }
+  int32_t max_sms() const { return option("max_sms"_arg, to_max_sms); }
+  // How chosen experts are weighed; and with the second also how they are chosen.
+  moiety_router scoring() const;
+  moiety_router router() const;
+
+  const moiety_tensor* input(Name name) { return input(name.text, (*this)[name]); }
+  const moiety_tensor* optional_input(Name name) { return optional_input(name.text, (*this)[name]); }
+  const moiety_tensor* optional_scale(Name name) { return optional_scale(name.text, (*this)[name]); }
+
   const moiety_tensor* first() const { return first_tensor_; }
   const moiety_tensor* input(const char* argument, nb::handle array);
   const moiety_tensor* optional_input(const char* argument, nb::handle array);
@@ -41,14 +56,20 @@ class Call {
   // An array, a list or tuple of matrices, or QuantizedWeights.
   moiety_weights weights(const char* argument, nb::handle arrays);
   // Both stand for the first output. The second takes a list or tuple of matrices.
-  const moiety_tensor* optional_out(nb::handle array);
-  const moiety_experts* separate_out(nb::handle arrays);
+  const moiety_tensor* optional_out();
+  const moiety_experts* separate_out();
   // Returns its size; 0 for None.
-  size_t optional_workspace(nb::handle array);
+  size_t optional_workspace();
 
   // Bit i asks for output i to be allocated as the transposes of dense matrices. Returns the bits, or none if
   // the library's arrays have no strides.
   int32_t allocate_transposed(int32_t outputs);
+
+  // A copy that lives as long as the call.
+  template <class Struct = moiety_tensor>
+  const Struct* keep(const Struct& value) {
+    return allocator_.new_object<Struct>(value);
+  }
 
   // `outputs` are fields of `args`, in its order. Returns the one result, or a tuple of several, with None
   // for one that the plan does not compute.
@@ -72,7 +93,7 @@ class Call {
   moiety_tensor describe(Label label, nb::handle array, bool callers_output = false);
   moiety_tensor describe_in_python(Label label, nb::handle array, bool callers_output);
   const moiety_experts* separate(const char* argument, nb::handle arrays, bool callers_output);
-  const moiety_tensor* keep(const moiety_tensor& tensor);
+
   nb::object empty(const moiety_output& output) const;
   nb::object allocate_output(const moiety_plan* plan, int32_t index, const moiety_tensor** field);
   nb::object allocate_outputs(const moiety_plan* plan, std::initializer_list<const moiety_tensor**> outputs);
@@ -88,7 +109,7 @@ class Call {
   int32_t transposed_outputs_ = 0;
 
   // What the argument struct points at. A usual call fits in `stack_` and never reaches the heap.
-  std::array<std::byte, 1024> stack_;
+  std::array<std::byte, 2048> stack_;
   std::pmr::monotonic_buffer_resource arena_{stack_.data(), stack_.size()};
   std::pmr::polymorphic_allocator<> allocator_{&arena_};
   std::vector<nb::object> held_;

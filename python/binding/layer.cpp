@@ -1,9 +1,10 @@
 #include "python/binding/layer.h"
 
+#include <optional>
+
 #include "moiety/layer.h"
 #include "python/binding/operation.h"
-#include "python/binding/options.h"
-#include "python/binding/quantized.h"
+#include "python/binding/projection.h"
 
 namespace moiety::python {
 namespace {
@@ -22,59 +23,44 @@ moiety_rank to_rank(Label label, handle value) {
   return rank;
 }
 
-moiety_shared_expert to_shared_expert(Call& call, handle shared) {
-  if (shared.is_none()) return {};
-  const moiety_quantized* const w1 = quantized_in(shared.attr("w1"));
-  const moiety_quantized* const w2 = quantized_in(shared.attr("w2"));
-  return {.w1 = w1 != nullptr ? nullptr : call.input("shared.w1", shared.attr("w1")),
-          .w2 = w2 != nullptr ? nullptr : call.input("shared.w2", shared.attr("w2")),
-          .bias1 = call.optional_input("shared.bias1", shared.attr("bias1")),
-          .bias2 = call.optional_input("shared.bias2", shared.attr("bias2")),
-          .gate = call.optional_input("shared.gate", shared.attr("gate")),
-          .quantized_w1 = w1,
-          .quantized_w2 = w2};
-}
-
 class Layer {
  public:
-  // From the fields of a moiety.MoE. `keeper` is the library that reads its arrays, and keeps them alive.
-  Layer(handle moe, handle keeper) {
-    Call call({keeper, nullptr, false}, kName);
-    const auto array = [&](const char* name) { return call.optional_input(name, moe.attr(name)); };
-    const auto option = [&](const char* name, auto convert) {
-      return convert(call.label(name), moe.attr(name));
-    };
+  // From the settings among a call's arguments.
+  explicit Layer(Call& call) {
     const moiety_layer_config config{
         .size = sizeof(config),
-        .w1 = call.weights("w1", moe.attr("w1")),
-        .w2 = call.weights("w2", moe.attr("w2")),
-        .bias1 = array("bias1"),
-        .bias2 = array("bias2"),
-        .activation = option("activation", to_activation),
-        .expert_activation = array("expert_activation"),
-        .weight_on_input = to_flag(moe.attr("weight_on_input")),
-        .router = to_router(kName, moe.attr("top_k"), moe.attr("score"), moe.attr("renormalize"),
-                            moe.attr("groups"), moe.attr("top_groups"), moe.attr("scale")),
-        .router_weight = array("router_weight"),
-        .router_bias = array("router_bias"),
-        .selection_bias = array("selection_bias"),
-        .num_experts = option("num_experts", to_optional_positive),
-        .shared = to_shared_expert(call, moe.attr("shared")),
-        .first_expert = option("first_expert", to_integer),
-        .expert_map = array("expert_map"),
-        .expert_parallel = option("expert_parallel", to_rank),
-        .tensor_parallel = option("tensor_parallel", to_rank),
-        .max_workspace_bytes = static_cast<size_t>(option("max_workspace_bytes", to_optional_positive)),
-        .max_sms = option("max_sms", to_max_sms),
-        .batch_invariant = to_flag(moe.attr("batch_invariant")),
-        .dtype = option("dtype", to_optional_dtype),
-        .x_scale = call.optional_scale("x_scale", moe.attr("x_scale")),
-        .hidden_scale = call.optional_scale("hidden_scale", moe.attr("hidden_scale")),
-        .fast_accumulation = to_flag(moe.attr("fast_accumulation")),
+        .activation = call.option("activation"_arg, to_activation),
+        .expert_activation = call.optional_input("expert_activation"_arg),
+        .weight_on_input = call.flag("weight_on_input"_arg),
+        .router = call.router(),
+        .router_weight = call.optional_input("router_weight"_arg),
+        .router_bias = call.optional_input("router_bias"_arg),
+        .selection_bias = call.optional_input("selection_bias"_arg),
+        .num_experts = call.option("num_experts"_arg, to_optional_positive),
+        .shared = {.gate = call.optional_input("shared.gate"_arg)},
+        .first_expert = call.option("first_expert"_arg, to_integer),
+        .expert_map = call.optional_input("expert_map"_arg),
+        .expert_parallel = call.option("expert_parallel"_arg, to_rank),
+        .tensor_parallel = call.option("tensor_parallel"_arg, to_rank),
+        .max_workspace_bytes =
+            static_cast<size_t>(call.option("max_workspace_bytes"_arg, to_optional_positive)),
+        .max_sms = call.max_sms(),
+        .batch_invariant = call.flag("batch_invariant"_arg),
+        .dtype = call.option("dtype"_arg, to_optional_dtype),
+        .up = projection(call, Role::up),
+        .down = projection(call, Role::down),
+        .shared_up = projection(call, Role::shared_up),
+        .shared_down = projection(call, Role::shared_down),
     };
     moiety_layer* layer = nullptr;
     check(moiety_layer_create(&config, &layer));
     layer_.reset(layer);
+  }
+
+  // For many calls. `keeper` is the library that reads the arrays, and keeps them alive.
+  static Layer bind(const Operation& operation, handle keeper, const nb::tuple& arguments) {
+    Call call({keeper, nullptr, false, operation.given(arguments)}, kName);
+    return Layer(call);
   }
 
   const moiety_layer* get() const { return layer_.get(); }
@@ -92,22 +78,26 @@ class Layer {
   std::unique_ptr<moiety_layer, decltype(&moiety_layer_destroy)> layer_{nullptr, moiety_layer_destroy};
 };
 
-// `trained` is among the arguments only for torch: the moiety.MoE, then its arrays that require grad.
-nb::object run_layer(Context context, handle x, handle logits, handle ids, handle weights, handle x_scale,
-                     handle out, handle workspace, handle layer, handle /*trained*/) {
-  Call call(context, {kName, "x"}, x);
+// The call brings either a layer that is bound already, or the settings of one.
+nb::object run_layer(Call& call) {
+  const handle bound = call["bound"_arg];
+  const std::optional<Layer> own = bound.is_none() ? std::optional(Layer(call)) : std::nullopt;
   moiety_layer_args args{
       .size = sizeof(args),
-      .layer = nb::cast<const Layer&>(layer).get(),
+      .layer = (own ? *own : nb::cast<const Layer&>(bound)).get(),
       .x = call.first(),
-      .logits = call.optional_input("logits", logits),
-      .ids = call.optional_input("ids", ids),
-      .weights = call.optional_input("weights", weights),
-      .out = call.optional_out(out),
-      .x_scale = call.optional_scale("x_scale", x_scale),
+      .logits = call.optional_input("logits"_arg),
+      .ids = call.optional_input("ids"_arg),
+      .weights = call.optional_input("weights"_arg),
+      .out = call.optional_out(),
+      .x_scale = call.optional_scale("x_scale", call["own_x_scale"_arg]),
+      .save = call.flag("save"_arg),
   };
-  call.optional_workspace(workspace);
-  return call.finish(args, moiety_layer_plan, moiety_layer_run, {&args.out});
+  call.optional_workspace();
+  if (args.save == 0) return call.finish(args, moiety_layer_plan, moiety_layer_run, {&args.out});
+  return call.finish(args, moiety_layer_plan, moiety_layer_run,
+                     {&args.out, &args.preactivation, &args.shared_preactivation, &args.saved_gate,
+                      &args.saved_logits, &args.saved_ids, &args.saved_weights});
 }
 
 nb::tuple to_pair(moiety_range range) { return nb::make_tuple(range.first, range.end); }
@@ -145,10 +135,10 @@ void check_ranks(handle expert_parallel, handle tensor_parallel) {
 void define_layer(nb::module_& module) {
   const auto any = nb::arg().none();
   nb::class_<Layer>(module, "Layer")
-      .def(nb::init<handle, handle>())
+      .def_static("bind", &Layer::bind)
       .def_prop_ro("num_experts", &Layer::num_experts)
       .def("prepare", &Layer::prepare, any, any, any);
-  module.attr("layer") = nb::cast(Operation::of<run_layer>(kName));
+  define(module, kName, run_layer);
   module.def("check_ranks", check_ranks, any, any);
   module.def("slice_experts", slice_experts, any, any);
   module.def("slice_width", slice_width, any, any, any, any);

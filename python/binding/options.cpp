@@ -108,16 +108,4 @@ moiety_activation parse_activation(nb::handle kind, nb::handle alpha, nb::handle
   return activation;
 }
 
-moiety_router to_router(const char* operation, nb::handle top_k, nb::handle score, nb::handle renormalize,
-                        nb::handle groups, nb::handle top_groups, nb::handle scale) {
-  moiety_router router{.top_k = to_integer({operation, "top_k"}, top_k),
-                       .unnormalized = 1 - to_flag(renormalize),
-                       .groups = to_positive({operation, "groups"}, groups),
-                       .top_groups = to_positive({operation, "top_groups"}, top_groups),
-                       .scale = {.given = 1, .value = to_float({operation, "scale"}, scale)}};
-  const moiety_status status = moiety_score_parse(to_name({operation, "score"}, score), &router.score);
-  if (status != MOIETY_OK) raise_status(status, operation);
-  return router;
-}
-
 }  // namespace moiety::python

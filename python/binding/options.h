@@ -31,7 +31,4 @@ moiety_activation to_activation(Label label, nb::handle value);
 moiety_activation parse_activation(nb::handle kind, nb::handle alpha, nb::handle beta, nb::handle limit,
                                    nb::handle layout);
 
-moiety_router to_router(const char* operation, nb::handle top_k, nb::handle score, nb::handle renormalize,
-                        nb::handle groups, nb::handle top_groups, nb::handle scale);
-
 }  // namespace moiety::python

@@ -307,37 +307,11 @@ Quantized load_bytes(handle pool, const nb::bytes& content) {
 }
 
 // `like` gives the result's library and device.
-nb::object dequantize(Context context, handle like, handle w, handle dtype) {
-  Call call(context, {"dequantize", "like"}, like);
-  moiety_dequantize_args args{
-      .size = sizeof(args), .w = quantized_in(w), .out_dtype = to_optional_dtype(call.label("dtype"), dtype)};
+nb::object dequantize(Call& call) {
+  moiety_dequantize_args args{.size = sizeof(args),
+                              .w = quantized_in(call["w"_arg]),
+                              .out_dtype = call.option("dtype"_arg, to_optional_dtype)};
   return call.finish(args, moiety_dequantize_plan, moiety_dequantize_run, {&args.out});
-}
-
-template <bool kInverse>
-nb::object swizzle(Context context, handle scales, handle shapes, handle columnwise, handle compact,
-                   handle block, handle out) {
-  Call call(context, {kInverse ? "unswizzle_scales" : "swizzle_scales", "scales"}, scales);
-  moiety_swizzle_args args{.size = sizeof(args),
-                           .scales = call.first(),
-                           .shapes = call.pairs("shapes", shapes),
-                           .out = call.optional_out(out),
-                           .columnwise = to_flag(columnwise),
-                           .compact = to_flag(compact),
-                           .block = to_positive(call.label("block"), block)};
-  return kInverse ? call.finish(args, moiety_unswizzle_scales_plan, moiety_unswizzle_scales_run, {&args.out})
-                  : call.finish(args, moiety_swizzle_scales_plan, moiety_swizzle_scales_run, {&args.out});
-}
-
-nb::object quantize_mxfp8(Context context, handle x, handle offsets, handle columnwise, handle swizzled) {
-  Call call(context, {"quantize_mxfp8", "x"}, x);
-  moiety_mxfp8_args args{.size = sizeof(args),
-                         .x = call.first(),
-                         .offsets = call.optional_input("offsets", offsets),
-                         .columnwise = to_flag(columnwise),
-                         .swizzled = to_flag(swizzled)};
-  return call.finish(args, moiety_quantize_mxfp8_plan, moiety_quantize_mxfp8_run,
-                     {&args.values, &args.scales});
 }
 
 }  // namespace
@@ -369,10 +343,7 @@ void define_quantized(nb::module_& module) {
   module.def("load_bytes", load_bytes);
   module.def("from_tensors", from_tensors);
   module.def("parse_layout", parse_layout, any);
-  define<dequantize>(module, "dequantize");
-  define<swizzle<false>>(module, "swizzle_scales");
-  define<swizzle<true>>(module, "unswizzle_scales");
-  define<quantize_mxfp8>(module, "quantize_mxfp8");
+  define(module, "dequantize", dequantize);
 }
 
 }  // namespace moiety::python

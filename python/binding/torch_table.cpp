@@ -1,19 +1,24 @@
 #include "python/binding/torch_table.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "python/binding/dtypes.h"
+#include "python/binding/given.h"
 #include "python/binding/options.h"
 
 namespace moiety::python {
 namespace {
 
-const dlpack::Table* find_table(nb::handle type) {
+const DLPackExchangeAPI* find_table(nb::handle type) {
+  constexpr const char* kCapsuleName = "dlpack_exchange_api";
   const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), dlpack::kTable) == 0) return nullptr;
-  const auto* table = static_cast<const dlpack::Table*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kTable));
-  while (table != nullptr && table->version.major != dlpack::kMajorVersion) table = table->older;
-  return table != nullptr && table->describe != nullptr ? table : nullptr;
+  if (PyCapsule_IsValid(capsule.ptr(), kCapsuleName) == 0) return nullptr;
+  const auto* header =
+      static_cast<const DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  const auto* const table = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  return table != nullptr && table->dltensor_from_py_object_no_sync != nullptr ? table : nullptr;
 }
 
 // What torch's public functions of like names call, after Python that would cost more than the call.
@@ -30,6 +35,7 @@ TorchTable::TorchTable(const nb::module_& torch)
       is_zero_(tensor_type_.attr("_is_zerotensor")),
       plain_dispatch_(tensor_type_.attr("__torch_dispatch__")),
       is_grad_enabled_(torch.attr("is_grad_enabled")),
+      forward_ad_(torch.attr("autograd").attr("forward_ad")),
       interceptors_{internal(torch, "_is_tracing"), internal(torch, "_is_any_autocast_enabled"),
                     internal(torch, "_len_torch_dispatch_stack")},
       current_gpu_(internal(torch, "_cuda_getDevice")),
@@ -58,6 +64,7 @@ bool TorchTable::records_grad(const nb::tuple& arguments) const {
 }
 
 bool TorchTable::is_intercepted() const {
+  if (nb::cast<int>(nb::getattr(forward_ad_, "_current_level"_arg.key)) >= 0) return true;
   return std::ranges::any_of(interceptors_, [](const nb::object& is_active) {
     return !is_active.is_none() && PyObject_IsTrue(is_active().ptr()) == 1;
   });
@@ -71,13 +78,37 @@ bool TorchTable::holds_its_values(nb::handle array) const {
   return is_neg_(array).is(Py_False);
 }
 
+bool TorchTable::read(nb::handle array, moiety_tensor& tensor) const {
+  DLTensor described;
+  if (table_ == nullptr || table_->dltensor_from_py_object_no_sync(array.ptr(), &described) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  tensor = from_dlpack(described);
+  return true;
+}
+
 bool TorchTable::describe(nb::handle array, moiety_tensor& tensor) const {
-  if (table_ == nullptr || !is_tensor(array) || !holds_its_values(array)) return false;
+  if (!is_tensor(array) || !holds_its_values(array) || !read(array, tensor)) return false;
   // Autograd has gradients of zeros with no memory.
-  if (table_->describe(array.ptr(), &tensor) == 0)
-    return tensor.data != nullptr || is_zero_(array).is(Py_False);
-  PyErr_Clear();
-  return false;
+  return tensor.data != nullptr || is_zero_(array).is(Py_False);
+}
+
+uint64_t TorchTable::fingerprint(const nb::tuple& tensors) const {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  uint64_t hash = 0;
+  const auto mix = [&](uint64_t value) { hash = std::rotl((hash + value) * kGoldenRatio, 32); };
+  for (const nb::handle array : tensors) {
+    moiety_tensor tensor{};
+    if (!read(array, tensor)) mix(nb::cast<uintptr_t>(array.attr("data_ptr")()));
+    mix(reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset);
+    mix(std::bit_cast<uint32_t>(tensor.dtype));
+    for (int32_t axis = 0; axis < tensor.ndim; ++axis) {
+      mix(tensor.shape[axis]);
+      if (tensor.strides != nullptr) mix(tensor.strides[axis]);
+    }
+  }
+  return hash;
 }
 
 nb::object TorchTable::empty_like(nb::handle array, const moiety_tensor& like, const moiety_output& output,
@@ -87,13 +118,13 @@ nb::object TorchTable::empty_like(nb::handle array, const moiety_tensor& like, c
                     like.shape[1] == output.shape[1];
   if (!fits || like.strides == nullptr || like.strides[0] != like.shape[1] || like.strides[1] != 1) return {};
   nb::object tensor = empty_like_(array);
-  if (table_->describe(tensor.ptr(), &result) != 0) throw nb::python_error();
-  return tensor;
+  return read(tensor, result) ? tensor : nb::object();
 }
 
 void* TorchTable::current_stream(moiety_device device) const {
   void* stream = nullptr;
-  if (table_->current_stream(device.type, device.index, &stream) != 0) throw nb::python_error();
+  if (table_->current_work_stream(static_cast<DLDeviceType>(device.type), device.index, &stream) != 0)
+    throw nb::python_error();
   return stream;
 }
 

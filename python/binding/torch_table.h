@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "python/binding/dlpack.h"
+#include "python/binding/dlpack_tensor.h"
 #include "python/binding/errors.h"
 
 namespace moiety::python {
@@ -24,8 +24,11 @@ class TorchTable {
 
   // Whether autograd would record a call with these arguments, which may hold lists and tuples of tensors.
   bool records_grad(const nb::tuple& arguments) const;
-  // Whether torch.jit.trace, autocast or a dispatch mode is active.
+  // Whether torch.jit.trace, autocast, a dispatch mode or forward-mode autograd is active.
   bool is_intercepted() const;
+  // It changes when one of these tensors gets other memory, or another dtype, shape or strides.
+  uint64_t fingerprint(const nb::tuple& tensors) const;
+
   // The description is valid while `array` lives.
   bool describe(nb::handle array, moiety_tensor& tensor) const;
   // A result shaped like `array`, whose description is `like`, by the quickest of torch's ways. Null unless
@@ -38,15 +41,16 @@ class TorchTable {
   Memory allocate(moiety_device device, void* stream, size_t bytes) const;
 
  private:
+  bool read(nb::handle array, moiety_tensor& tensor) const;
   bool is_tensor(nb::handle value) const;
   bool holds_its_values(nb::handle array) const;
 
   // Looked up once: by name, each use would cost more than the call that it leads to.
-  nb::object tensor_type_, empty_like_, is_neg_, is_zero_, plain_dispatch_, is_grad_enabled_;
+  nb::object tensor_type_, empty_like_, is_neg_, is_zero_, plain_dispatch_, is_grad_enabled_, forward_ad_;
   std::array<nb::object, 3> interceptors_;           // None if this torch lacks them
   nb::object current_gpu_, raw_alloc_, raw_delete_;  // likewise
   nb::object requires_grad_name_ = interned("requires_grad"), dispatch_name_ = interned("__torch_dispatch__");
-  const dlpack::Table* table_ = nullptr;  // null if this torch has none that we can read
+  const DLPackExchangeAPI* table_ = nullptr;  // null if this torch has none that we can read
 };
 
 }  // namespace moiety::python

@@ -1,6 +1,6 @@
 #include "python/binding/view.h"
 
-#include "python/binding/dlpack.h"
+#include "python/binding/dlpack_tensor.h"
 #include "python/binding/dtypes.h"
 
 namespace moiety::python {
@@ -15,17 +15,17 @@ const T* content(nb::handle capsule, const char* name) {
 }  // namespace
 
 View::View(const std::string& label, nb::object capsule) : owner_(std::move(capsule)) {
-  if (const auto* tensor = content<moiety_tensor>(owner_, dlpack::kUnversioned)) {
-    tensor_ = *tensor;
+  if (const auto* unversioned = content<DLManagedTensor>(owner_, "dltensor")) {
+    tensor_ = from_dlpack(unversioned->dl_tensor);
     return;
   }
-  const auto* owned = content<dlpack::Owned>(owner_, dlpack::kVersioned);
-  if (owned == nullptr || owned->version.major != dlpack::kMajorVersion) {
+  const auto* owned = content<DLManagedTensorVersioned>(owner_, "dltensor_versioned");
+  if (owned == nullptr || owned->version.major != DLPACK_MAJOR_VERSION) {
     raise(PyExc_TypeError,
           label + " must export an unused DLPack capsule of version 0 or 1, got " + nb::repr(owner_).c_str());
   }
-  tensor_ = owned->tensor;
-  writable_ = (owned->flags & (dlpack::kReadOnly | dlpack::kCopied)) == 0;
+  tensor_ = from_dlpack(owned->dl_tensor);
+  writable_ = (owned->flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) == 0;
 }
 
 View::View(const std::string& label, nb::object owner, uintptr_t address, std::pair<int32_t, int32_t> device,

@@ -23,6 +23,7 @@ class View {
   View& operator=(const View&) = delete;
 
   const moiety_tensor& tensor() const { return tensor_; }
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(tensor_.data) + tensor_.byte_offset; }
   bool writable() const { return writable_; }
 
  private:

@@ -6,7 +6,7 @@ T tokens, E experts, k top-k, H hidden width, I expert width, M rows in all.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from moiety import _native, _nvrtc
+from moiety import _native, _nvrtc, _torch_hooks
 from moiety._activation import Activation
 from moiety._backward import MoeGradients, fused_moe_backward, grouped_sum, route_backward
 from moiety._checkpoint.load import load_layer
@@ -63,6 +63,7 @@ __all__ = [
 __version__: str = _native.version()
 
 _nvrtc.announce_wheels()
+_torch_hooks.connect()
 
 if not TYPE_CHECKING:
 

@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from moiety import _native
+from moiety import _dispatch
 from moiety._activation import Activation
-from moiety._arrays import LIBRARIES
 from moiety._arrays.library import Array, ArrayT
 from moiety._operations import Weights
 
@@ -24,6 +23,7 @@ class MoeGradients(NamedTuple):
     bias2: Any
 
 
+@_dispatch.operation
 def fused_moe_backward(
     dout: Array,
     x: Array,
@@ -87,9 +87,10 @@ def fused_moe_backward(
         tactic,
         max_sms,
     )
-    return MoeGradients(*_native.fused_moe_backward.call(LIBRARIES[type(dout)], arguments, None))
+    return MoeGradients(*_dispatch.call("fused_moe_backward", arguments))
 
 
+@_dispatch.operation
 def route_backward(
     d_weights: ArrayT,
     logits: Array,
@@ -117,13 +118,14 @@ def route_backward(
         [T,E] in logits' dtype.
     """
     arguments = (d_weights, logits, ids, score, renormalize, scale, workspace, max_sms)
-    result: ArrayT = _native.route_backward.call(LIBRARIES[type(d_weights)], arguments, None)
+    result: ArrayT = _dispatch.call("route_backward", arguments)
     return result
 
 
+@_dispatch.operation
 def grouped_sum(
     y: ArrayT, offsets: Array, *, workspace: Array | None = None, max_sms: int | None = None
 ) -> ArrayT:
     """The column sums of each group of y's rows, as float32 [E,N]: the gradient of a grouped GEMM's bias."""
-    result: ArrayT = _native.grouped_sum.call(LIBRARIES[type(y)], (y, offsets, workspace, max_sms), None)
+    result: ArrayT = _dispatch.call("grouped_sum", (y, offsets, workspace, max_sms))
     return result

@@ -1,10 +1,30 @@
 """From a public function to the binding, or to a torch operator while torch.compile traces it."""
 
+import inspect
 import sys
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from moiety import _native
-from moiety._arrays import LIBRARIES
+from moiety._arrays import LIBRARIES, hooks
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+PARAMETERS: dict[str, tuple[str, ...]] = {}
+"""The names of each operation's arguments, in order."""
+OPERATIONS: dict[str, _native.Operation] = {}
+
+
+def define(name: str, parameters: Iterable[str]) -> None:
+    """The binding's operation of that name, which reads its arguments by these names."""
+    PARAMETERS[name] = tuple(parameters)
+    OPERATIONS[name] = getattr(_native, name).taking(PARAMETERS[name])
+
+
+def operation(function: F) -> F:
+    """For a public function that gives all its arguments to `call`, in order."""
+    define(function.__name__, inspect.signature(function).parameters)
+    return function
 
 
 def compiling() -> bool:
@@ -17,9 +37,7 @@ def compiling() -> bool:
 
 
 def call(name: str, arguments: tuple[Any, ...], out: Any = None) -> Any:
-    """`arguments` are all those of the public function of that name, in its order."""
+    """`out` is the caller's, and is also among the arguments."""
     if compiling():
-        from moiety._torch import traced
-
-        return traced.call(name, arguments, out)
-    return getattr(_native, name).call(LIBRARIES[type(arguments[0])], arguments, out)
+        return hooks.traced(name, arguments, out)
+    return OPERATIONS[name].call(LIBRARIES[type(arguments[0])], arguments, out)

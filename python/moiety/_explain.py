@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, ParamSpec, TypeVar
 
-from moiety import _native
 from moiety._arrays import LIBRARIES
 from moiety._backward import fused_moe_backward, grouped_sum, route_backward
+from moiety._dispatch import OPERATIONS
 from moiety._gradients import grouped_dglu, grouped_wgrad
 from moiety._layer import MoE
 from moiety._operations import combine, fused_moe, grouped_gemm, permute, route
@@ -116,5 +116,5 @@ def explain(op: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Ex
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = tuple(bound.arguments.values())
-    native, held = (_native.layer, op._bound) if isinstance(op, MoE) else (getattr(_native, op.__name__), ())
-    return parse_explanation(native.explain(LIBRARIES[type(arguments[0])], arguments + held))
+    name, arguments = ("MoE", op._arguments(arguments)) if isinstance(op, MoE) else (op.__name__, arguments)
+    return parse_explanation(OPERATIONS[name].explain(LIBRARIES[type(arguments[0])], arguments))

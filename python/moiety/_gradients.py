@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from moiety import _native
+from moiety import _dispatch
 from moiety._activation import Activation
-from moiety._arrays import LIBRARIES
 from moiety._arrays.library import Array
 from moiety._operations import Weights
 
@@ -21,6 +20,7 @@ class DgluGradients(NamedTuple):
     """[E,2I] or [E,I] float32: each group's column sums of `d_preactivation`."""
 
 
+@_dispatch.operation
 def grouped_dglu(
     dy: Array,
     w: Weights,
@@ -69,9 +69,10 @@ def grouped_dglu(
         tactic,
         max_sms,
     )
-    return DgluGradients(*_native.grouped_dglu.call(LIBRARIES[type(dy)], arguments, None))
+    return DgluGradients(*_dispatch.call("grouped_dglu", arguments))
 
 
+@_dispatch.operation
 def grouped_wgrad(
     dy: Array,
     x: Array,
@@ -123,4 +124,4 @@ def grouped_wgrad(
         tactic,
         max_sms,
     )
-    return _native.grouped_wgrad.call(LIBRARIES[type(dy)], arguments, out)
+    return _dispatch.call("grouped_wgrad", arguments, out)

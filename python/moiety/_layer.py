@@ -1,17 +1,19 @@
 """A whole layer as one object. Its checks, plans and work are the C library's."""
 
-from collections.abc import Callable, Sized
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, field, fields
 from functools import partial
-from typing import Any, NamedTuple, cast
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
-from moiety import _native
+from moiety import _dispatch, _native
 from moiety._activation import Activation
-from moiety._arrays.library import LIBRARIES, Array, ArrayT, Keeper, type_name
-from moiety._dispatch import compiling
+from moiety._arrays.library import LIBRARIES, Array, ArrayT, type_name
+from moiety._bound import CALL, Bound, Settings, in_order
+from moiety._layer_shards import QuantizedCut, WidthShard, each, of_experts, stayed
 from moiety._operations import Weights
-from moiety._quantized import CUT, QuantizedWeights
-from moiety._shard import Rank, slice_experts, slice_width
+from moiety._quantized import QuantizedWeights
+from moiety._shard import Rank, slice_experts
 
 
 class SharedExpert(NamedTuple):
@@ -27,38 +29,18 @@ class SharedExpert(NamedTuple):
     """[H]."""
     gate: Any = None
     """[H]. Without it the factor is 1."""
-
-
-_PER_EXPERT = ("w1", "w2", "bias1", "bias2", "expert_activation")
-_ARRAYS = (*_PER_EXPERT, "router_weight", "router_bias", "selection_bias", "shared", "expert_map")
-_SCALES = ("x_scale", "hidden_scale")  # which may be numbers
-
-
-def _each(change: Callable[[Any], Any], arrays: Any) -> Any:
-    """None, an array, a list of them or a SharedExpert, with each array changed."""
-    if isinstance(arrays, list | tuple):
-        changed = [_each(change, array) for array in arrays]
-        return SharedExpert(*changed) if isinstance(arrays, SharedExpert) else changed
-    return None if arrays is None else change(arrays)
-
-
-def _width_sliced(expert: Any, activation: str | Activation, rank: Rank) -> dict[str, Any]:
-    """The fields of a MoE or a SharedExpert that tensor parallelism changes."""
-    w2 = expert.w2[0] if isinstance(expert.w2, list | tuple) else expert.w2
-    quantized = isinstance(expert.w1, QuantizedWeights) or isinstance(w2, QuantizedWeights)
-    rows, columns = slice_width(w2.shape[-1], rank, activation, multiple=CUT if quantized else 1)
-    return {
-        "w1": _each(lambda w: w[..., rows, :], expert.w1),
-        "w2": _each(lambda w: w[..., columns], expert.w2),
-        "bias1": _each(lambda bias: bias[..., rows], expert.bias1),
-    }
+    x_scale: Any = None
+    """A static scale for an FP8 w1, as in `fused_moe`."""
+    hidden_scale: Any = None
+    """Likewise, for w2."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MoE:
     """A router, its experts and a shared expert. It reads the values of its arrays in place, at every call.
 
-    E experts are here, and G in the whole model. Every matrix that is not quantized has x's dtype.
+    E experts are here, and G in the whole model. Every matrix that is not quantized has x's dtype, but
+    router_weight and the shared gate may also be float32.
 
     Attributes:
         w1, w2, activation, bias1, bias2, expert_activation, weight_on_input: As in `fused_moe`.
@@ -76,8 +58,7 @@ class MoE:
         max_workspace_bytes: Tokens are taken in chunks to stay within it.
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
         dtype: Of x. By default that of the matrices, or bfloat16 if all are quantized.
-        x_scale, hidden_scale: Static scales for the routed experts, as in `fused_moe`. One on the host is
-            read once, when the layer is built.
+        x_scale, hidden_scale: Static scales for the routed experts, as in `fused_moe`.
         fast_accumulation: As in `grouped_gemm`.
     """
 
@@ -111,8 +92,11 @@ class MoE:
     x_scale: float | Array | None = None
     hidden_scale: float | Array | None = None
     fast_accumulation: bool = False
-    _layer: _native.Layer = field(init=False)
-    _keeper: Keeper = field(init=False, default_factory=Keeper)
+    _settings: Settings = field(init=False)
+    _bound: Bound = field(init=False)
+    # Of a tensor-parallel shard that follows the whole layer: that layer, and the arrays to cut from it anew.
+    _source: "tuple[MoE, WidthShard, list[str]] | None" = field(init=False, default=None)
+    _cuts: tuple[QuantizedCut, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
         if not isinstance(self.shared, SharedExpert | None):
@@ -120,7 +104,12 @@ class MoE:
         for name in ("w1", "w2"):
             if isinstance(matrices := getattr(self, name), list):  # which the caller may change later
                 object.__setattr__(self, name, tuple(matrices))
-        object.__setattr__(self, "_layer", _native.Layer(self, self._keeper))
+        if self.shared is not None and self.shared.w1 is None:
+            raise TypeError("MoE: shared.w1 must be an array or QuantizedWeights, got None")
+        settings = {name: getattr(self, name) for name in _FIELDS}
+        settings |= zip(_SHARED, self.shared or [None] * len(_SHARED), strict=True)
+        object.__setattr__(self, "_settings", settings)
+        object.__setattr__(self, "_bound", Bound(settings))
 
     def __call__(
         self,
@@ -144,24 +133,29 @@ class MoE:
             out: Where to write the result. It may be x.
             workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         """
-        arguments = (x, logits, ids, weights, x_scale, out, workspace)
-        result: ArrayT
-        if compiling():
-            from moiety._torch import traced
-
-            result = traced.call_layer(self, arguments, out)
-        else:
-            result = self._call(arguments, out)
+        arguments = self._arguments((x, logits, ids, weights, x_scale, out, workspace))
+        result: ArrayT = _dispatch.call("MoE", arguments, out)
         return result
 
-    def _call(self, arguments: tuple[Any, ...], out: Any) -> Any:
-        return _native.layer.call(LIBRARIES[type(arguments[0])], arguments + self._bound, out)
+    def _arguments(self, own: tuple[Any, ...]) -> tuple[Any, ...]:
+        """All those of the operation, from a call's own."""
+        if self._source is None and not self._cuts and not _dispatch.compiling():
+            return own + self._current().arguments
+        return in_order(self._settings_now() | dict(zip(CALL, own, strict=False)))
 
-    @property
-    def _bound(self) -> tuple[object, ...]:
-        """What the binding takes after the caller's arguments."""
-        self._keeper.require_unmoved()
-        return self._layer, (self, *self._keeper.trained)
+    def _current(self) -> Bound:
+        """It is bound again when torch has given a tensor other memory, as `module.to()` does."""
+        if not self._bound.is_current():
+            object.__setattr__(self, "_bound", Bound(self._settings))
+        return self._bound
+
+    def _settings_now(self) -> Settings:
+        for cut in self._cuts:
+            cut.refresh()
+        if self._source is None:
+            return self._settings
+        _whole, shard, copies = self._source
+        return self._settings | {name: shard.cut(name) for name in copies}
 
     def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:
         """Compile and load what any call with a dense x of up to `max_tokens` tokens needs.
@@ -174,7 +168,7 @@ class MoE:
         Returns:
             The most bytes of workspace that such a call takes.
         """
-        return self._layer.prepare(max_tokens, out_dtype, weights_dtype)
+        return self._current().layer.prepare(max_tokens, out_dtype, weights_dtype)
 
     def shard(
         self,
@@ -188,33 +182,72 @@ class MoE:
         Args:
             expert_parallel: (rank, ranks): a run of the experts.
             tensor_parallel: (rank, ranks): a slice of every expert's width, the shared one included.
-            place: Applied to each of the part's arrays, most of which are views: to copy or move them.
+            place: Applied to each of the part's arrays, to copy or move them. If it leaves them where they
+                are, the part follows new values in this layer's.
         """
         _native.check_ranks(expert_parallel, tensor_parallel)
-        changes: dict[str, Any] = {}
-        if expert_parallel is not None:
-            if self.expert_parallel or self.first_expert or self.expert_map is not None:
-                raise ValueError("MoE: shard divides the experts once, and this layer is a shard of them")
-            own = slice_experts(len(cast(Sized, self.w1)), expert_parallel)
-            changes = {name: v[own] for name in _PER_EXPERT if (v := getattr(self, name)) is not None}
-            changes |= {"first_expert": own.start, "num_experts": self._layer.num_experts}
-            changes["expert_parallel"] = expert_parallel
-            changes["shared"] = self.shared if expert_parallel[0] == 0 else None  # the others need no copy
-        part = replace(self, **changes)
-        changes = {}
-        if tensor_parallel is not None:
-            if self.tensor_parallel:
-                raise ValueError("MoE: shard divides the width once, and this layer is a slice of it")
-            changes = _width_sliced(part, self.activation, tensor_parallel)
-            changes["tensor_parallel"] = tensor_parallel
-            if part.shared is not None:
-                changes["shared"] = part.shared._replace(
-                    **_width_sliced(part.shared, self.activation, tensor_parallel)
-                )
-        arrays = {name: _each(place, changes.get(name, getattr(part, name))) for name in _ARRAYS}
-        arrays |= {name: place(v) for name in _SCALES if hasattr(v := getattr(self, name), "__dlpack__")}
-        return replace(part, **changes | arrays)
+        if expert_parallel and (self.expert_parallel or self.first_expert or self.expert_map is not None):
+            raise ValueError("MoE: shard divides the experts once, and this layer is a shard of them")
+        if tensor_parallel and self.tensor_parallel:
+            raise ValueError("MoE: shard divides the width once, and this layer is a slice of it")
+        if self._source is not None:
+            whole = self._source[0]
+            experts = None if whole.expert_parallel else expert_parallel or self.expert_parallel
+            return whole.shard(expert_parallel=experts, tensor_parallel=self.tensor_parallel, place=place)
 
-    def __reduce__(self) -> tuple[object, ...]:
+        settings = self._settings_now()
+        if expert_parallel is not None:
+            settings = settings | of_experts(settings, expert_parallel)
+            settings["num_experts"] = self._bound.layer.num_experts
+        width = None if tensor_parallel is None else WidthShard(settings, tensor_parallel)
+        if width is not None:
+            settings = settings | width.changes()
+        placed = {name: each(place, value) for name, value in settings.items()}
+        part = _from_settings(placed)
+        if width is None:
+            object.__setattr__(part, "_cuts", self._cuts)
+            return part
+        if stayed(settings["w2"], placed["w2"]):
+            copies = [name for name in width.copies() if stayed(settings[name], placed[name])]
+            object.__setattr__(part, "_source", (self, width, copies) if copies else None)
+        own = slice_experts(len(self._settings["w1"]), expert_parallel or (0, 1))
+        cuts = [
+            QuantizedCut(
+                self._settings[name], (own if name in _FIELDS else slice(None), *width.index(name)), w
+            )
+            for name, w in placed.items()
+            if isinstance(w, QuantizedWeights) and w is settings[name]
+        ]
+        object.__setattr__(part, "_cuts", tuple(cuts))
+        return part
+
+    def __reduce__(self) -> tuple[Any, ...]:
         # Copies and pickles are built from the fields, since the layer is a C object.
-        return partial(type(self), **{f.name: getattr(self, f.name) for f in fields(self) if f.init}), ()
+        return partial(type(self), **_fields_of(self._settings_now())), ()
+
+
+_FIELDS = [f.name for f in fields(MoE) if f.init and f.name != "shared"]
+_SHARED = [f"shared_{name}" for name in SharedExpert._fields]
+SETTINGS = (*_FIELDS, *_SHARED)
+_dispatch.define("MoE", (*CALL, *SETTINGS))
+
+
+def _fields_of(settings: Settings) -> dict[str, Any]:
+    shared = None if settings["shared_w1"] is None else SharedExpert(*map(settings.get, _SHARED))
+    return {name: settings[name] for name in _FIELDS} | {"shared": shared}
+
+
+def _from_settings(settings: Settings) -> MoE:
+    return MoE(**_fields_of(settings))
+
+
+def _reduce_for_another_process(layer: MoE) -> tuple[Any, ...]:
+    """torch sends a tensor by moving its memory, under any call that is reading it. So it is given copies."""
+
+    def sent(array: Any) -> Any:
+        return LIBRARIES[type(array)].for_another_process(array)
+
+    return _from_settings, ({name: each(sent, value) for name, value in layer._settings_now().items()},)
+
+
+ForkingPickler.register(MoE, _reduce_for_another_process)

@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, overload
 
-from moiety._arrays.library import Library
-from moiety._cli.model import Model
-from moiety._layer import MoE
+# The binding reads these by their attributes. It is below every module of the package, so it imports none.
+Library = object
+Model = object
 
 Pool = dict[int, Any]  # moiety._storage.Pool
 
@@ -25,22 +25,27 @@ class View:
         /,
     ) -> None: ...
     @property
+    def address(self) -> int: ...
+    @property
     def writable(self) -> bool: ...
 
 class TorchTable:
     def __init__(self, torch: ModuleType, /) -> None: ...
     def records_grad(self, arguments: tuple[object, ...], /) -> bool: ...
+    def fingerprint(self, tensors: tuple[object, ...], /) -> int: ...
 
-# `arguments` are all those of the public function of the same name, in its order.
+# `arguments` are in the order of the names that `taking` was given.
 class Operation:
     @property
     def name(self) -> str: ...
+    def taking(self, parameters: Sequence[str], /) -> Operation: ...
     def call(self, library: Library, arguments: tuple[object, ...], out: object, /) -> Any: ...
     def run(self, library: Library, arguments: tuple[object, ...], /) -> Any: ...
     def explain(self, library: Library, arguments: tuple[object, ...], /) -> str: ...
 
 class Layer:
-    def __init__(self, moe: MoE, keeper: Library, /) -> None: ...
+    @staticmethod
+    def bind(operation: Operation, keeper: Library, arguments: tuple[object, ...], /) -> Layer: ...
     @property
     def num_experts(self) -> int: ...
     def prepare(self, max_tokens: int, out_dtype: object, weights_dtype: object, /) -> int: ...
@@ -116,7 +121,7 @@ route_backward: Operation
 grouped_sum: Operation
 permute: Operation
 combine: Operation
-layer: Operation
+MoE: Operation
 dequantize: Operation
 swizzle_scales: Operation
 unswizzle_scales: Operation

@@ -31,6 +31,7 @@ class Routing(NamedTuple):
     """[T,k] float32."""
 
 
+@_dispatch.operation
 def grouped_gemm(
     x: ArrayT,
     w: Weights,
@@ -100,6 +101,7 @@ def grouped_gemm(
     return _dispatch.call("grouped_gemm", arguments, out)
 
 
+@_dispatch.operation
 def route(
     logits: Array,
     top_k: int,
@@ -129,6 +131,7 @@ def route(
     return Routing(*_dispatch.call("route", arguments))
 
 
+@_dispatch.operation
 def fused_moe(
     x: ArrayT,
     w1: Weights,
@@ -214,11 +217,13 @@ def fused_moe(
     return _dispatch.call("fused_moe", arguments, out)
 
 
+@_dispatch.operation
 def permute(x: Array, ids: Array, num_experts: int, *, max_sms: int | None = None) -> Permuted:
     """One copy of `x[t]` for each slot (t,j) of `ids` [T,k], sorted by expert, then by t and j."""
     return Permuted(*_dispatch.call("permute", (x, ids, num_experts, max_sms)))
 
 
+@_dispatch.operation
 def combine(
     y: ArrayT, rows: Array, weights: Array, *, out: ArrayT | None = None, max_sms: int | None = None
 ) -> ArrayT:

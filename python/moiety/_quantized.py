@@ -4,12 +4,10 @@ import contextlib
 import copy
 import operator
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, SupportsIndex
 
-from moiety import _native, _pickles
+from moiety import _dispatch, _native, _pickles
 from moiety._activation import Activation, rows_per_column
 from moiety._arrays.library import LIBRARIES, Array, Library, named_library, usual_library
 from moiety._files import Path
@@ -21,6 +19,9 @@ Arrays = Array | Sequence[Array]
 """Stacked along a first axis of experts, a list with one array for each, or those of a single expert."""
 CUT = 32
 """Shards are cut at multiples of it, which keeps the blocks of the MX formats whole."""
+
+
+_dispatch.define("dequantize", ("like", "w", "dtype"))
 
 
 class QuantizedWeights:
@@ -51,17 +52,6 @@ class QuantizedWeights:
             for watched in (array,) if view is array else (array, view):
                 if address := storage.address(watched):
                     quantized.watch(name, address)
-        if sys.modules.get("torch"):
-            _ = self._ticket  # torch.compile can read one, but not make one
-
-    @cached_property
-    def _ticket(self) -> tuple[Any, Any]:
-        """What stands for these weights among a torch operator's arguments."""
-        from moiety._torch import tickets
-
-        twin = object.__new__(QuantizedWeights)
-        vars(twin).update(vars(self))
-        return tickets.issue(twin)
 
     @staticmethod
     def from_tensors(
@@ -307,7 +297,7 @@ class QuantizedWeights:
     def dequantize(self, dtype: object = "float32") -> Any:
         """[E,N,K] on their device, in the array library that they came from."""
         like = self._library.prototype(self.device)
-        return _native.dequantize.call(LIBRARIES[type(like)], (like, self, dtype), None)
+        return _dispatch.call("dequantize", (like, self, dtype))
 
     def shard(self, axis: int, rank: Rank, activation: str | Activation | None = None) -> "QuantizedWeights":
         """A rank's share of the experts (axis 0), of w1's rows (1) or of w2's columns (2).
@@ -366,7 +356,7 @@ class QuantizedWeights:
         if not self._arrays:
             return self.clone()
         self._quantized.require_unmoved()
-        return _over(self.layout, self._library, [copy.deepcopy(array, memo) for array in self._arrays])
+        return over(self.layout, self._library, [copy.deepcopy(array, memo) for array in self._arrays])
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         """The arrays of a file, whose layout names its own version."""
@@ -393,7 +383,7 @@ def _rebuilt(text: str, arrays: dict[str, Any], device: Any, library_name: str) 
     storage = storage_for(library, False)
     assert storage is not None
     given = [storage_of(name, arrays[name]).to_bytes(arrays[name]) for name in layout.arrays]
-    return _over(layout, library, [storage.from_bytes(array) for array in given]).to(device)
+    return over(layout, library, [storage.from_bytes(array) for array in given]).to(device)
 
 
 def _unpickled(saved: bytes, device: str, library: str | None = None) -> QuantizedWeights:
@@ -422,7 +412,7 @@ def _borrowing(quantized: _native.Quantized, library: Library, arrays: Sequence[
     return weights
 
 
-def _over(layout: QuantizedLayout, library: Library, arrays: Sequence[Any]) -> QuantizedWeights:
+def over(layout: QuantizedLayout, library: Library, arrays: Sequence[Any]) -> QuantizedWeights:
     """`arrays` have the bytes of the layout's."""
     named = {
         name: storage_of(name, array).typed(array, *form)

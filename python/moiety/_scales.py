@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from moiety import _native
-from moiety._arrays import LIBRARIES
+from moiety import _dispatch
 from moiety._arrays.library import Array, ArrayT
 
 Shapes = Array | Sequence[Sequence[int]]
@@ -19,6 +18,7 @@ class Mxfp8(NamedTuple):
     """uint8 that hold e8m0."""
 
 
+@_dispatch.operation
 def swizzle_scales(
     scales: ArrayT,
     shapes: Shapes,
@@ -41,10 +41,11 @@ def swizzle_scales(
             or with shapes on a GPU an upper bound.
     """
     arguments = (scales, shapes, columnwise, compact, block, out)
-    result: ArrayT = _native.swizzle_scales.call(LIBRARIES[type(scales)], arguments, out)
+    result: ArrayT = _dispatch.call("swizzle_scales", arguments, out)
     return result
 
 
+@_dispatch.operation
 def unswizzle_scales(
     scales: ArrayT,
     shapes: Shapes,
@@ -56,10 +57,11 @@ def unswizzle_scales(
 ) -> ArrayT:
     """The inverse of `swizzle_scales`, with the same arguments. Both sides are flat."""
     arguments = (scales, shapes, columnwise, compact, block, out)
-    result: ArrayT = _native.unswizzle_scales.call(LIBRARIES[type(scales)], arguments, out)
+    result: ArrayT = _dispatch.call("unswizzle_scales", arguments, out)
     return result
 
 
+@_dispatch.operation
 def quantize_mxfp8(
     x: Array, offsets: Array | None = None, *, columnwise: bool = False, swizzled: bool = False
 ) -> Mxfp8:
@@ -72,4 +74,4 @@ def quantize_mxfp8(
         swizzled: Write the scales as `swizzle_scales` would. Otherwise row-wise ones are [M,ceil(K/32)], and
             column-wise ones are what it takes as padded.
     """
-    return Mxfp8(*_native.quantize_mxfp8.call(LIBRARIES[type(x)], (x, offsets, columnwise, swizzled), None))
+    return Mxfp8(*_dispatch.call("quantize_mxfp8", (x, offsets, columnwise, swizzled)))

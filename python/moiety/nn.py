@@ -7,12 +7,28 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from moiety import _dispatch
 from moiety._activation import Activation, rows_per_column
-from moiety._layer import SharedExpert
-from moiety._operations import fused_moe, route
-from moiety._torch.layer import linear, shared_expert
+from moiety._arrays.torch_autocast import cast
+from moiety._bound import in_order
+from moiety._operations import route
+from moiety._torch import calls  # noqa: F401, since an exported program needs the operators to be defined
+from moiety._torch.layer import Saved
 
 __all__ = ["MoE", "load_balancing_loss"]
+
+
+_MATRICES = ("router_weight", "w1", "w2", "shared_w1", "shared_w2", "shared_gate")
+_ROUTER = ("top_k", "score", "renormalize", "groups", "top_groups", "scale")
+_OTHERS = (
+    "bias1",
+    "bias2",
+    "shared_bias1",
+    "shared_bias2",
+    "selection_bias",
+    "activation",
+    "weight_on_input",
+)
 
 
 def load_balancing_loss(logits: Tensor, ids: Tensor, *, score: str = "softmax") -> Tensor:
@@ -116,7 +132,8 @@ class MoE(torch.nn.Module):
         self.score, self.renormalize, self.scale = score, renormalize, scale
         self.groups, self.top_groups = groups, top_groups
         on_host = torch.zeros(num_experts, device="cpu") if selection_bias else None
-        self._route(torch.empty(0, num_experts, device="cpu"), on_host)  # checks the router's settings
+        router = {name: getattr(self, name) for name in _ROUTER}
+        route(torch.empty(0, num_experts, device="cpu"), bias=on_host, **router)  # checks those settings
 
         gates, shared = rows_per_column(activation), shared_intermediate > 0
         for name, shape, present in (
@@ -154,18 +171,6 @@ class MoE(torch.nn.Module):
             self.selection_bias = bias.to(self.selection_bias.device)
         return self
 
-    def _route(self, logits: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        return route(
-            logits,
-            self.top_k,
-            score=self.score,
-            renormalize=self.renormalize,
-            bias=bias,
-            groups=self.groups,
-            top_groups=self.top_groups,
-            scale=self.scale,
-        )
-
     @overload
     def forward(self, x: Tensor, return_loss: Literal[False] = False) -> Tensor: ...
     @overload
@@ -174,27 +179,19 @@ class MoE(torch.nn.Module):
         """From [...,H] to the same shape. With `return_loss`, also these tokens' `load_balancing_loss`."""
         if x.shape[-1:] != (self.hidden,):
             raise ValueError(f"nn.MoE: x has shape {list(x.shape)}; expected [..., {self.hidden}]")
-        tokens = x.reshape(-1, self.hidden)
-        if torch.is_autocast_enabled(x.device.type):  # once, and not in each of the products
-            tokens = tokens.to(torch.get_autocast_dtype(x.device.type))
-        logits = linear(tokens, self.router_weight)
-        ids, weights = self._route(logits, self.selection_bias)
-        out: Tensor = fused_moe(
-            tokens,
-            self.w1,
-            self.w2,
-            ids,
-            weights,
-            activation=self.activation,
-            bias1=self.bias1,
-            bias2=self.bias2,
-            weight_on_input=self.weight_on_input,
+        operands = {name: getattr(self, name) for name in _MATRICES} | {"x": x.reshape(-1, self.hidden)}
+        if torch.is_autocast_enabled(x.device.type):
+            dtype = torch.get_autocast_dtype(x.device.type)
+            operands = {name: cast(value, dtype) for name, value in operands.items()}
+        settings = {name: getattr(self, name) for name in (*_ROUTER, *_OTHERS)}
+        result = _dispatch.call(
+            "MoE", in_order(operands | settings | {"first_expert": 0, "save": return_loss})
         )
-        if self.shared_w1 is not None:
-            shared = self.shared_w1, self.shared_w2, self.shared_bias1, self.shared_bias2, self.shared_gate
-            out = out + shared_expert(tokens, SharedExpert(*shared), activation=self.activation)
-        out = out.reshape(x.shape)
-        return (out, load_balancing_loss(logits, ids, score=self.score)) if return_loss else out
+        if not return_loss:
+            return result.reshape(x.shape)
+        saved = Saved(*result)
+        loss = load_balancing_loss(saved.saved_logits, saved.saved_ids, score=self.score)
+        return saved.out.reshape(x.shape), loss
 
     def extra_repr(self) -> str:
         names = (

@@ -125,13 +125,12 @@ CheckedWeights Arguments::weights(const char* name, const moiety_weights& given,
   return in_place(stack, storage_of(stack), {stack.experts()});
 }
 
-CheckedWeights Arguments::one_expert(const char* name, const moiety_tensor* matrix,
-                                     const moiety_quantized* quantized_matrix, const Tensor* model,
-                                     Extent rows, Extent columns, const Tensor* source) {
-  if (quantized_matrix != nullptr)
-    return weights(name, {matrix, nullptr, quantized_matrix}, model, {{1, rows, columns}, {source}});
-  const Tensor& tensor =
-      input(name, matrix, or_fp8(Types::like(*model), matrix), {{rows, columns}, {source}});
+CheckedWeights Arguments::one_expert(const char* name, const moiety_weights& given, const Tensor& model,
+                                     const Shape& shape) {
+  const Extent* const extents = shape.extents.begin();
+  if (given.quantized != nullptr || given.separate != nullptr)
+    return weights(name, given, &model, {{1, extents[0], extents[1]}, shape.sources});
+  const Tensor& tensor = input(name, given.stacked, or_fp8(Types::like(model), given.stacked), shape);
   return in_place(tensor, storage_of(tensor), {as_stack(tensor).experts()});
 }
 

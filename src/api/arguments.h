@@ -53,10 +53,10 @@ class Arguments {
   // Quantized, or in the dtype of `model`, or with no model in any.
   CheckedWeights weights(const char* name, const moiety_weights& given, const Tensor* model,
                          const Shape& shape);
-  // Likewise, for one of the two: a matrix, or quantized weights of one expert.
-  CheckedWeights one_expert(const char* name, const moiety_tensor* matrix,
-                            const moiety_quantized* quantized_matrix, const Tensor* model, Extent rows,
-                            Extent columns, const Tensor* source);
+  // Likewise for one expert, with a `shape` of two extents: a matrix, or quantized weights.
+  CheckedWeights one_expert(const char* name, const moiety_weights& given, const Tensor& model,
+                            const Shape& shape);
+
   // `usual` is the dtype if `given` is null. The output may be exactly `may_be`.
   const Tensor& output(const char* name, const moiety_tensor* given, const Types& types, DType usual,
                        const Shape& shape, const Tensor* may_be = nullptr);
@@ -72,7 +72,7 @@ class Arguments {
 
     bool overlaps(const Tensor& other) const;
   };
-  static constexpr size_t kMaxTensors = 21;  // a layer object's, with those of its call
+  static constexpr size_t kMaxTensors = 29;  // a layer object's, with those of its call
 
   const Tensor& keep(const Tensor& tensor, const SeparateExperts* separate = nullptr,
                      const moiety_quantized* quantized = nullptr);

@@ -2,9 +2,7 @@
 #pragma once
 
 #include "src/api/arguments.h"
-#include "src/api/input_scales.h"
 #include "src/ops/grouped/grouped_gemm.h"
-#include "src/ops/moe/fused_moe.h"
 #include "src/ops/routing/combine.h"
 #include "src/ops/routing/permute.h"
 #include "src/ops/routing/route.h"
@@ -24,19 +22,7 @@ ops::ExpertScalars read_expert_scalars(Arguments& read, const char* name, const 
 
 Call<ops::GroupedGemm> check(const moiety_grouped_gemm_args& args, Phase phase);
 Call<ops::Route> check(const moiety_route_args& args, Phase phase);
-Call<ops::FusedMoe> check(const moiety_fused_moe_args& args, Phase phase);
 Call<ops::Permute> check(const moiety_permute_args& args, Phase phase);
 Call<ops::Combine> check(const moiety_combine_args& args, Phase phase);
-
-// What `fused_moe` and a layer object have in common: all but the batch. Plain weights have the dtype of
-// `model`. A layer object has no `input`.
-Call<ops::FusedMoe> check_experts(const moiety_fused_moe_args& args, Arguments& read, const Tensor* model,
-                                  const Input* input);
-void set_batch(ops::FusedMoe::Problem& problem, const Tensor& x, DType weights, const Tensor& out);
-void set_batch(ops::FusedMoe::Operands& operands, const Tensor& x, const Tensor& ids, const Tensor& weights,
-               const Tensor& out);
-
-// What the layer's two passes have in common.
-void set_preactivation(Call<ops::FusedMoe>& call, const Tensor& preactivation);
 
 }  // namespace moiety::api

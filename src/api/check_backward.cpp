@@ -5,19 +5,6 @@
 namespace moiety::api {
 namespace {
 
-// What the two passes have in common, but for the batch.
-moiety_fused_moe_args forward_args(const moiety_fused_moe_backward_args& args) {
-  return {.w1 = args.w1,
-          .w2 = args.w2,
-          .bias1 = args.bias1,
-          .bias2 = args.bias2,
-          .expert_map = args.expert_map,
-          .first_expert = args.first_expert,
-          .activation = args.activation,
-          .expert_activation = args.expert_activation,
-          .weight_on_input = args.weight_on_input};
-}
-
 void require_bits(const char* name, i32 given, i32 allowed, const char* expected) {
   if ((given & ~allowed) != 0) fail(MOIETY_BAD_VALUE, name, " is ", given, "; expected ", expected);
 }
@@ -44,8 +31,10 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
   const i32 tokens = x.shape[0];
   const i32 hidden = x.shape[1];
   const Input input{x, x.type, tokens, hidden};
-  Call<ops::FusedMoe> layer = check_experts(forward_args(args), read, &x, &input);
-  ops::FusedMoe::Problem& p = layer.problem;
+  const CheckedExperts experts = read_experts(read, experts_of(args), &x, &input);
+  Call<ops::FusedMoe> layer = experts.call;
+  ops::MoeProblem& p = layer.problem;
+  const ops::Projection &up = p.experts.up, &down = p.experts.down;
   const Tensor& ids = read.input("ids", args.ids, kIndices, {{tokens, "k"}, {&x}});
   require_slots(ids);
   p.top_k = ids.shape[1];
@@ -53,9 +42,9 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
   const Tensor& dout = read.input("dout", args.dout, kFloats, {{tokens, hidden}, {&x}});
   set_batch(p, x, weights.type, Arguments::kAbsent);
   set_batch(layer.operands, x, ids, weights, Arguments::kAbsent);
-  const Tensor& preactivation = read.input("preactivation", args.preactivation, Types::like(x),
-                                           {{tokens * p.top_k, p.w1_rows}, {&ids}});
-  set_preactivation(layer, preactivation);
+  const Tensor& preactivation =
+      read.input("preactivation", args.preactivation, Types::like(x), {{tokens * p.top_k, up.n}, {&ids}});
+  set_preactivation(p, layer.operands, preactivation);
 
   // `usual` is `none` if there is no such gradient.
   const auto gradient = [&](const char* name, const moiety_tensor* given, i32 bit, DType usual,
@@ -67,29 +56,28 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
     const bool wanted = given != nullptr || (usual != DType::none && (args.needs & bit) != 0);
     return wanted ? read.output(name, given, kFloats, usual, shape) : Arguments::kAbsent;
   };
-  const auto unless_quantized = [&](DType codes) { return codes == DType::none ? x.type : DType::none; };
-  const i32 intermediate = ops::output_columns(p.activation, p.w1_rows);
+  const auto unless_quantized = [&](const ops::Projection& w) {
+    return w.quantized() ? DType::none : x.type;
+  };
   const Tensor& d_x = gradient("d_x", args.d_x, MOIETY_D_X, x.type, {{tokens, hidden}, {&x}});
-  const Tensor& d_w1 = gradient("d_w1", args.d_w1, MOIETY_D_W1, unless_quantized(p.w1_codes),
-                                {{p.experts, p.w1_rows, hidden}});
-  const Tensor& d_w2 = gradient("d_w2", args.d_w2, MOIETY_D_W2, unless_quantized(p.w2_codes),
-                                {{p.experts, hidden, intermediate}});
+  const Tensor& d_w1 =
+      gradient("d_w1", args.d_w1, MOIETY_D_W1, unless_quantized(up), {{up.experts, up.n, up.k}});
+  const Tensor& d_w2 =
+      gradient("d_w2", args.d_w2, MOIETY_D_W2, unless_quantized(down), {{down.experts, down.n, down.k}});
   const Tensor& d_weights =
       gradient("d_weights", args.d_weights, MOIETY_D_WEIGHTS, weights.type, {{tokens, p.top_k}, {&ids}});
-  const Tensor& d_bias1 =
-      gradient("d_bias1", args.d_bias1, MOIETY_D_BIAS1, p.bias1, {{p.experts, p.w1_rows}});
-  const Tensor& d_bias2 = gradient("d_bias2", args.d_bias2, MOIETY_D_BIAS2, p.bias2, {{p.experts, hidden}});
+  const Tensor& d_bias1 = gradient("d_bias1", args.d_bias1, MOIETY_D_BIAS1, up.bias, {{up.experts, up.n}});
+  const Tensor& d_bias2 =
+      gradient("d_bias2", args.d_bias2, MOIETY_D_BIAS2, down.bias, {{down.experts, down.n}});
 
   const auto rows_of = [](const Tensor& tensor) {
     return tensor.type != DType::none ? row_storage_of(tensor) : Storage{};
   };
-  const Tensor bias2 =
-      args.bias2 != nullptr ? read_tensor("bias2", args.bias2, kFloats, {{"E", "H"}}) : Arguments::kAbsent;
   return {{.device = x.device,
            .layer = p,
            .dout = dout.type,
            .dout_storage = row_storage_of(dout),
-           .bias2_storage = rows_of(bias2),
+           .bias2_storage = rows_of(experts.bias2),
            .gradients = {d_x.type, d_w1.type, d_w2.type, d_weights.type, d_bias1.type, d_bias2.type},
            .d_x_storage = rows_of(d_x),
            .d_w1_storage = weight_gradient_storage(d_w1, (args.column_major & MOIETY_D_W1) != 0),

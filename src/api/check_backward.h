@@ -2,9 +2,9 @@
 #pragma once
 
 #include "moiety/backward.h"
-#include "src/api/check.h"
+#include "src/api/check_moe.h"
 #include "src/ops/grouped/grouped_sum.h"
-#include "src/ops/moe/fused_moe_backward.h"
+#include "src/ops/moe/backward.h"
 #include "src/ops/routing/route_backward.h"
 
 namespace moiety::api {

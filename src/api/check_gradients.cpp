@@ -1,6 +1,7 @@
 #include "src/api/check_gradients.h"
 
 #include "src/api/activation.h"
+#include "src/api/projection.h"
 
 namespace moiety::api {
 namespace {
@@ -58,8 +59,10 @@ Call<ops::GroupedDglu> check(const moiety_grouped_dglu_args& args, Phase phase) 
   const CheckedActivation activation = read_activation(args.activation, Activation::swiglu);
   Arguments read(phase);
   const Input dy = read_grouped_input(read, "dy", "dy_scale", args.dy, {{"M", "H"}});
-  const CheckedWeights w = read.weights("w", args.w, dy.model(), {{"E", dy.columns, "I"}, {&dy.x}});
-  if (dy.quantized() && w.codes == DType::none) require_bfloat16(w.stack, dy.x);
+  const CheckedProjection w =
+      read_projection(read, ops::kOnlyProjection, {.w = args.w},
+                      {.shape = {{"E", dy.columns, "I"}, {&dy.x}}, .model = dy.model()});
+  if (dy.quantized() && !w.problem.quantized()) require_bfloat16(w.stack, dy.x);
   const CheckedRows rows = read_rows(read, dy, args.dy_scale);
   const auto [groups, hidden, width] = w.stack.shape;
   const bool gated = is_gated(activation.kind);
@@ -87,10 +90,7 @@ Call<ops::GroupedDglu> check(const moiety_grouped_dglu_args& args, Phase phase) 
                       .output = type,
                       .alpha = alpha.kernel_type(),
                       .row_scale = row_scale.type,
-                      .w_storage = ops::transposed(w.storage),
                       .out_storage = row_storage_of(out, z),
-                      .codes = w.codes,
-                      .form = w.form,
                       .preactivation = z.type,
                       .gradient = {.present = true,
                                    .activation = activation.kind,
@@ -98,15 +98,16 @@ Call<ops::GroupedDglu> check(const moiety_grouped_dglu_args& args, Phase phase) 
                                    .beta = beta.kernel_type(),
                                    .sums_rows = d_row_scale.type != DType::none}};
   return {{.device = dy.x.device,
-           .gemm = {spec, dy.rows, groups, width, hidden},
+           .rows = dy.rows,
+           .w = w.problem,
+           .spec = spec,
            .dy = rows.form,
            .alpha_source = alpha.source,
            .beta_source = beta.source,
-           .separate_weights = w.separate(),
            .sums_columns = d_bias.type != DType::none},
           {.rows = dy.rows,
            .dy = rows.rows,
-           .w = w.weights,
+           .w = w.operands,
            .offsets = offsets.index_vector(),
            .preactivation = z.matrix(),
            .d_preactivation = out.matrix(),

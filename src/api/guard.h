@@ -2,7 +2,7 @@
 #pragma once
 
 #include <algorithm>
-#include <span>
+#include <cstring>
 
 #include "src/support/error.h"
 
@@ -27,23 +27,30 @@ T& required(const char* name, T* pointer) {
   return *pointer;
 }
 
-// A struct that starts with its size. A caller built against a later header may pass a larger one, provided
-// that it uses none of the new fields.
+// A struct that starts with its size, as this release knows it. The fields that an older caller's struct
+// lacks are 0. A newer caller's may be larger, provided that it uses none of the new fields.
+//
+// An older struct's padding may hold anything, so a field that is appended must start where that struct
+// ended: at a multiple of 8.
 template <class Struct>
-const Struct& whole(const char* name, const Struct* given) {
+Struct whole(const char* name, const Struct* given) {
   // No release's struct will be larger, so such a size is garbage and the bytes behind it are not ours to
   // read.
   constexpr size_t kMaxBytes = 4096;
-  const size_t size = required(name, given).size;
-  if (size < sizeof(Struct) || size > kMaxBytes) {
+  const auto* const bytes = reinterpret_cast<const char*>(given);
+  size_t size = 0;
+  std::memcpy(&size, &required(name, bytes), sizeof size);
+  if (size <= sizeof size || size > kMaxBytes || size % alignof(Struct) != 0) {
     fail(MOIETY_BAD_VALUE, name, ".size is ", size, "; expected the struct's sizeof, ", sizeof(Struct));
   }
-  const auto unknown = std::span(reinterpret_cast<const char*>(given), size).subspan(sizeof(Struct));
-  if (std::ranges::any_of(unknown, [](char byte) { return byte != 0; })) {
+  const size_t known = std::min(size, sizeof(Struct));
+  if (std::any_of(bytes + known, bytes + size, [](char byte) { return byte != 0; })) {
     fail(MOIETY_BAD_VALUE, name, ".size is ", size, ", but Moiety ", moiety_version(),
          " knows only the first ", sizeof(Struct), " bytes; expected the rest to be 0");
   }
-  return *given;
+  Struct copy{};
+  std::memcpy(static_cast<void*>(&copy), bytes, known);
+  return copy;
 }
 
 // Where a new handle goes. It is null unless the call succeeds, so it can always be destroyed.

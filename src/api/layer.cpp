@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <optional>
+#include <tuple>
 
 #include "src/api/guard.h"
 #include "src/api/router.h"
@@ -39,6 +40,23 @@ std::optional<i64> length_of(std::initializer_list<const moiety_tensor*> tensors
   return std::nullopt;
 }
 
+// A weight of float32 is kept so, since rounding it would change which experts some tokens get.
+Types linear_types(const Tensor& dtype, const moiety_tensor* given) {
+  constexpr Types kFloat32{DType::fp32};
+  return given != nullptr && kFloat32.find(given->dtype) != DType::none ? kFloat32 : Types::like(dtype);
+}
+
+// `weight` is [N,K], and `bias` [N] or absent.
+std::pair<ops::Linear::Weight, ops::Projection::Operands> linear_of(const Tensor& weight,
+                                                                    const Tensor& bias) {
+  const ops::Projection projection{.experts = 1,
+                                   .n = weight.shape[0],
+                                   .k = weight.shape[1],
+                                   .storage = storage_of(weight),
+                                   .bias = bias.type};
+  return {{weight.type, projection}, {{{.first = weight.matrix()}}, {bias.data, 0, bias.strides[0]}}};
+}
+
 // A vector as the one row of a matrix.
 Tensor as_row(const Tensor& vector) {
   Tensor row = vector;
@@ -46,6 +64,20 @@ Tensor as_row(const Tensor& vector) {
   row.shape = {1, vector.shape[0]};
   row.strides = {ops::padded_stride(vector.type, vector.shape[0], kVectorBytes), vector.strides[0]};
   return row;
+}
+
+// A shared expert in the short form takes the layer's fast_accumulation.
+std::pair<moiety_projection, moiety_projection> shared_of(const moiety_layer_config& config) {
+  const auto either = [&](const char* name, const moiety_projection* projection, moiety_weights w,
+                          const moiety_tensor* bias) {
+    const bool has_weights = w.stacked != nullptr || w.quantized != nullptr;
+    return either_form(
+        name, projection,
+        {.w = w, .bias = bias, .fast_accumulation = has_weights ? config.fast_accumulation : 0});
+  };
+  const moiety_shared_expert& shared = config.shared;
+  return {either("shared_up", config.shared_up, {shared.w1, nullptr, shared.quantized_w1}, shared.bias1),
+          either("shared_down", config.shared_down, {shared.w2, nullptr, shared.quantized_w2}, shared.bias2)};
 }
 
 // The dtype of x, with the name of what decides it: the setting, or the first matrix that is not quantized.
@@ -56,16 +88,53 @@ Tensor dtype_of(const moiety_layer_config& config) {
     if (w.separate != nullptr) return kFloats.find(public_dtype(w.separate->stack().type));
     return w.stacked != nullptr ? kFloats.find(w.stacked->dtype) : DType::none;
   };
+  const GivenExperts routed = experts_of(config);
+  const auto [shared_up, shared_down] = shared_of(config);
   for (const auto& [name, w] : std::initializer_list<std::pair<const char*, moiety_weights>>{
-           {"w1", config.w1},
-           {"w2", config.w2},
+           {"w1", routed.up.w},
+           {"w2", routed.down.w},
            {"router_weight", {config.router_weight}},
-           {"shared.w1", {config.shared.w1}},
-           {"shared.w2", {config.shared.w2}},
+           {"shared.w1", shared_up.w},
+           {"shared.w2", shared_down.w},
            {"shared.gate", {config.shared.gate}}}) {
     if (type_of(w) != DType::none) return {.name = name, .type = type_of(w)};
   }
   return {.name = "dtype", .type = DType::bf16};
+}
+
+// The outputs of a call that saves for a backward pass.
+void read_saved(Arguments& read, const moiety_layer_args& args, const Tensor& x, Call<ops::Layer>& call) {
+  auto& [problem, operands] = call;
+  const bool saves = args.save != 0;
+  const auto saved = [&](const char* name, const moiety_tensor* given, bool exists, DType type, i32 rows,
+                         i32 columns) -> const Tensor& {
+    if (saves && exists) return read.output(name, given, {type}, type, {{rows, columns}, {&x}});
+    if (given == nullptr) return Arguments::kAbsent;
+    fail(MOIETY_BAD_VALUE, name, " is given, but ", saves ? "this call computes none" : "save is not set",
+         "; expected null");
+  };
+  if (saves) kFloats.check("x of a call that saves for a backward pass", args.x->dtype);
+  const i32 tokens = x.shape[0], top_k = problem.routed.top_k;
+  const bool routes = problem.source != RoutingSource::ids;
+  const Tensor& preactivation =
+      saved("preactivation", args.preactivation, true, x.type, tokens * top_k, problem.routed.experts.up.n);
+  const Tensor& shared = saved("shared_preactivation", args.shared_preactivation, problem.has_shared(),
+                               x.type, tokens, problem.shared.up.n);
+  const Tensor& gate = saved("saved_gate", args.saved_gate, problem.gate.present(), DType::fp32, tokens, 1);
+  const Tensor& logits =
+      saved("saved_logits", args.saved_logits, problem.source == RoutingSource::router_weight, DType::fp32,
+            tokens, problem.all_experts);
+  const Tensor& ids = saved("saved_ids", args.saved_ids, routes, DType::int32, tokens, top_k);
+  const Tensor& weights = saved("saved_weights", args.saved_weights, routes, DType::fp32, tokens, top_k);
+  if (!saves) return;
+
+  problem.routed.tokens = tokens;  // which the outputs' shapes follow
+  set_preactivation(problem.routed, operands.routed, preactivation);
+  if (shared.type != DType::none) problem.shared_preactivation_storage = preactivation_storage_of(shared);
+  if (logits.type != DType::none) problem.logits_storage = row_storage_of(logits);
+  operands.saved_routing = {logits.matrix(), ids.matrix(), weights.matrix()};
+  operands.saved_gate = gate.matrix();
+  operands.shared_preactivation = shared.matrix();
 }
 
 // A shard of the experts must say which they are.
@@ -87,53 +156,43 @@ void require_placed(const moiety_layer_config& config, i32 local, i64 all, bool 
 BoundLayer::BoundLayer(const moiety_layer_config& config)
     : dtype_(dtype_of(config)),
       options_{config.max_workspace_bytes, read_max_sms(config.max_sms), config.batch_invariant != 0} {
-  const auto [problem, operands] = check_experts({.w1 = copy_of(config.w1),
-                                                  .w2 = copy_of(config.w2),
-                                                  .bias1 = config.bias1,
-                                                  .bias2 = config.bias2,
-                                                  .expert_map = config.expert_map,
-                                                  .first_expert = config.first_expert,
-                                                  .activation = config.activation,
-                                                  .expert_activation = config.expert_activation,
-                                                  .weight_on_input = config.weight_on_input,
-                                                  .x_scale = config.x_scale,
-                                                  .hidden_scale = config.hidden_scale,
-                                                  .fast_accumulation = config.fast_accumulation},
-                                                 held_, &dtype_, nullptr);
-  call_.problem.device = problem.device;
-  call_.problem.experts = problem;
-  call_.operands.experts = operands;
+  GivenExperts given = experts_of(config);
+  given.up = copy_of(given.up);
+  given.down = copy_of(given.down);
+  const auto [problem, operands] = read_experts(held_, given, &dtype_, nullptr).call;
+  call_.problem = {.device = problem.device, .routed = problem};
+  call_.operands.routed = operands;
   read_router(config);
   read_shared_expert(config);
 
-  if (read_rank("expert_parallel", config.expert_parallel).index != 0) call_.problem.shared = {};
+  if (read_rank("expert_parallel", config.expert_parallel).index != 0) {
+    call_.problem.shared = {};
+    call_.problem.gate = {};
+  }
   if (read_rank("tensor_parallel", config.tensor_parallel).index != 0) {
-    call_.problem.experts.bias2 = call_.problem.shared.bias2 = DType::none;
-    call_.operands.experts.bias2 = call_.operands.shared.bias2 = {};
+    call_.problem.routed.experts.down.bias = call_.problem.shared.down.bias = DType::none;
+    call_.operands.routed.experts.down.bias = call_.operands.shared.down.bias = {};
   }
 }
 
-moiety_weights BoundLayer::copy_of(moiety_weights given) {
-  if (given.separate != nullptr) given.separate = &separate_.emplace_back(*given.separate);
-  given.quantized = copy_of(given.quantized);
+moiety_projection BoundLayer::copy_of(moiety_projection given) {
+  moiety_weights& w = given.w;
+  if (w.separate != nullptr) w.separate = &separate_.emplace_back(*w.separate);
+  if (w.quantized != nullptr) w.quantized = &quantized_.emplace_back(*w.quantized);
   return given;
-}
-
-const moiety_quantized* BoundLayer::copy_of(const moiety_quantized* given) {
-  return given == nullptr ? nullptr : &quantized_.emplace_back(*given);
 }
 
 void BoundLayer::read_router(const moiety_layer_config& config) {
   ops::Layer::Problem& problem = call_.problem;
   const Tensor& w1 = held_.first();
-  const i64 local_end = lesser<i64>(config.first_expert, kMaxExtent) + problem.experts.experts;
+  const i64 local_end = lesser<i64>(config.first_expert, kMaxExtent) + problem.routed.experts.count();
   const std::optional<i64> known =
       config.num_experts != 0 ? config.num_experts
                               : length_of({config.router_weight, config.selection_bias, config.expert_map});
   const i64 count = known.value_or(local_end);
-  require_placed(config, problem.experts.experts, count, known.has_value());
+  require_placed(config, problem.routed.experts.count(), count, known.has_value());
   if (config.expert_map == nullptr && (local_end > count || config.first_expert > kMaxExperts)) {
-    fail(MOIETY_BAD_VALUE, "w1 has ", problem.experts.experts, " experts from first_expert ",
+    fail(MOIETY_BAD_VALUE, "w1 has ", problem.routed.experts.count(), " experts from first_expert ",
          config.first_expert, "; expected them to be among the model's ", lesser<i64>(count, kMaxExperts));
   }
   if (count < 1 || count > kMaxExperts) {
@@ -144,68 +203,50 @@ void BoundLayer::read_router(const moiety_layer_config& config) {
          "router_bias is given, but router_weight is not; expected both, or logits that hold the bias");
   }
   const auto experts = static_cast<i32>(count);
-  const Tensor& weight = held_.optional_input("router_weight", config.router_weight, Types::like(dtype_),
-                                              {{experts, problem.experts.hidden}, {&w1}});
+  const Tensor& weight =
+      held_.optional_input("router_weight", config.router_weight, linear_types(dtype_, config.router_weight),
+                           {{experts, problem.routed.hidden()}, {&w1}});
   const Tensor& bias = held_.optional_input("router_bias", config.router_bias, kFloats, {{experts}});
   const Tensor& selection_bias =
       held_.optional_input("selection_bias", config.selection_bias, kFloats, {{experts}});
   if (config.expert_map != nullptr) read_tensor("expert_map", config.expert_map, kIndices, {{experts}});
   const Router router = api::read_router(config.router, experts);
 
-  has_router_ = config.router_weight != nullptr;
-  problem.experts.top_k = router.top_k;
+  problem.routed.top_k = router.top_k;
   problem.all_experts = experts;
-  if (has_router_) problem.router_storage = storage_of(weight);
-  problem.router_bias = bias.type;
-  call_.operands.router_weight = weight.matrix();
-  call_.operands.router_bias = bias.vector();
+  if (config.router_weight != nullptr)
+    std::tie(problem.router, call_.operands.router) = linear_of(weight, bias);
   call_.operands.route = {
       .bias = selection_bias.vector(), .bias_type = selection_bias.type, .router = router};
 }
 
 void BoundLayer::read_shared_expert(const moiety_layer_config& config) {
-  const moiety_shared_expert& given = config.shared;
-  const std::array<const void*, 7> parts{given.w1,   given.w2,           given.bias1,       given.bias2,
-                                         given.gate, given.quantized_w1, given.quantized_w2};
-  if (std::ranges::count(parts, nullptr) == std::ssize(parts)) return;
+  const auto [up, down] = shared_of(config);
+  if (is_empty(up) && is_empty(down) && config.shared.gate == nullptr) return;
   if ((config.first_expert != 0 || config.expert_map != nullptr) && config.expert_parallel.count == 0) {
     fail(MOIETY_BAD_VALUE,
          "a shard of the experts has a shared expert, but expert_parallel is not given; "
          "expected its rank, so that only rank 0 adds the shared expert");
   }
-  const Activation activation = call_.problem.experts.activation;
-  const i32 hidden = call_.problem.experts.hidden;
+  const ops::FeedForward& routed = call_.problem.routed.experts;
   const Tensor& model = held_.first();
-  const CheckedWeights w1 = held_.one_expert("shared.w1", given.w1, copy_of(given.quantized_w1), &dtype_,
-                                             is_gated(activation) ? "2S" : "S", hidden, &model);
-  require_pairs(w1.stack, activation);
-  const i32 rows = w1.stack.shape[w1.stack.rank - 2];
-  const CheckedWeights w2 = held_.one_expert("shared.w2", given.w2, copy_of(given.quantized_w2), &dtype_,
-                                             hidden, ops::output_columns(activation, rows), &w1.stack);
-  const Tensor& bias1 = held_.optional_input("shared.bias1", given.bias1, kFloats, {{rows}, {&w1.stack}});
-  const Tensor& bias2 = held_.optional_input("shared.bias2", given.bias2, kFloats, {{hidden}, {&w2.stack}});
-  const Tensor& gate =
-      held_.optional_input("shared.gate", given.gate, Types::like(dtype_), {{hidden}, {&model}});
+  const CheckedProjection w1 =
+      read_projection(held_, ops::kSharedExpert.up, copy_of(up),
+                      {.shape = {{is_gated(routed.activation) ? "2S" : "S", routed.hidden()}, {&model}},
+                       .model = &dtype_,
+                       .activation = routed.activation});
+  const CheckedProjection w2 = read_projection(
+      held_, ops::kSharedExpert.down, copy_of(down),
+      {.shape = {{routed.hidden(), ops::output_columns(routed.activation, w1.problem.n)}, {&w1.stack}},
+       .model = &dtype_});
+  call_.problem.shared = {w1.problem, w2.problem, routed.activation, routed.layout};
+  call_.operands.shared = {w1.operands, w2.operands, call_.operands.routed.experts.activation};
 
-  const bool gated = given.gate != nullptr;
-  call_.problem.shared = {.present = true,
-                          .gated = gated,
-                          .w1_rows = rows,
-                          .bias1 = bias1.type,
-                          .bias2 = bias2.type,
-                          .w1_storage = w1.storage,
-                          .w2_storage = w2.storage,
-                          .gate_storage = gated ? storage_of(as_row(gate)) : Storage::row_major,
-                          .w1_codes = w1.codes,
-                          .w2_codes = w2.codes,
-                          .w1_form = w1.form,
-                          .w2_form = w2.form};
-  call_.operands.shared = {.w1 = w1.weights,
-                           .w2 = w2.weights,
-                           .bias1 = {bias1.data, 0, bias1.strides[0]},
-                           .bias2 = {bias2.data, 0, bias2.strides[0]},
-                           .activation = call_.operands.experts.activation};
-  if (gated) call_.operands.gate = as_row(gate).matrix();
+  const moiety_tensor* const given = config.shared.gate;
+  if (given == nullptr) return;
+  const Tensor& gate =
+      held_.input("shared.gate", given, linear_types(dtype_, given), {{routed.hidden()}, {&model}});
+  std::tie(call_.problem.gate, call_.operands.gate) = linear_of(as_row(gate), Arguments::kAbsent);
 }
 
 RoutingSource BoundLayer::source_of(const moiety_layer_args& args) const {
@@ -217,7 +258,7 @@ RoutingSource BoundLayer::source_of(const moiety_layer_args& args) const {
   }
   if (args.ids != nullptr) return RoutingSource::ids;
   if (args.logits != nullptr) return RoutingSource::logits;
-  if (!has_router_)
+  if (!call_.problem.router.present())
     fail(MOIETY_BAD_VALUE, "the layer has no router_weight; expected logits, or ids and weights");
   return RoutingSource::router_weight;
 }
@@ -229,12 +270,12 @@ InputScales BoundLayer::read_fp8_scales(Arguments& read, const moiety_tensor* gi
     fail(MOIETY_BAD_TYPE, "x has dtype ", describe(x.type), ", which ", reader, " cannot read; expected ",
          describe(dtype_.type), ", or ", remedy);
   };
-  const ops::Layer::SharedExpert& shared = call_.problem.shared;
-  require_quantized_for(x, read.first(), call_.problem.experts.w1_codes);
+  const ops::Layer::Problem& p = call_.problem;
+  require_quantized_for(x, read.first(), p.routed.experts.up.codes);
   if (source == RoutingSource::router_weight) refuse("router_weight", "logits, or ids and weights");
-  if (shared.gated) refuse("shared.gate", "a shared expert with no gate");
-  if (shared.present && shared.w1_codes == DType::none) refuse("shared.w1", "a quantized shared.w1");
-  if (given == nullptr) return call_.operands.experts.x_scales;
+  if (p.gate.present()) refuse("shared.gate", "a shared expert with no gate");
+  if (p.has_shared() && !p.shared.up.quantized()) refuse("shared.w1", "a quantized shared.w1");
+  if (given == nullptr) return call_.operands.routed.experts.up.input_scales;
   return read_input_scales(read, given, {x, x.type, x.shape[0], x.shape[1]}, false);
 }
 
@@ -242,15 +283,15 @@ ops::Layer::Problem BoundLayer::problem_of(RoutingSource source, const Tensor& x
                                            const Tensor& out) const {
   ops::Layer::Problem problem = call_.problem;
   problem.source = source;
-  set_batch(problem.experts, x, source == RoutingSource::ids ? weights : DType::fp32, out);
-  problem.experts.tokens = planned_tokens(x.shape[0], problem.experts.top_k);
+  set_batch(problem.routed, x, source == RoutingSource::ids ? weights : DType::fp32, out);
+  problem.routed.tokens = planned_tokens(x.shape[0], problem.routed.top_k);
   return problem;
 }
 
 Call<ops::Layer> BoundLayer::check(const moiety_layer_args& args, Phase phase) const {
   const RoutingSource source = source_of(args);
-  const i32 top_k = call_.problem.experts.top_k;
-  const i32 hidden = call_.problem.experts.hidden;
+  const i32 top_k = call_.problem.routed.top_k;
+  const i32 hidden = call_.problem.routed.hidden();
   Arguments read(held_, phase);
   const Tensor& w1 = read.first();
   const Tensor& x = read.input("x", args.x, or_fp8(Types::like(dtype_), args.x), {{"T", hidden}, {&w1}});
@@ -261,34 +302,40 @@ Call<ops::Layer> BoundLayer::check(const moiety_layer_args& args, Phase phase) c
          "; expected an FP8 x, or a static x_scale among the layer's settings");
   }
   const InputScales x_scales =
-      is_fp8(x.type) ? read_fp8_scales(read, args.x_scale, x, source) : call_.operands.experts.x_scales;
+      is_fp8(x.type) ? read_fp8_scales(read, args.x_scale, x, source) : InputScales{};
   const Tensor& logits = read.optional_input("logits", args.logits, kFloats, {{tokens, all_experts()}, {&x}});
   const Tensor& ids = read.optional_input("ids", args.ids, kIndices, {{tokens, top_k}, {&x}});
   const Tensor& weights = read.optional_input("weights", args.weights, kFloats, {{tokens, top_k}, {&ids}});
   const Tensor& out = read.output("out", args.out, kFloats, dtype_.type, {{tokens, hidden}, {&x}}, &x);
 
   Call<ops::Layer> call{problem_of(source, x, weights.type, out), call_.operands};
-  set_batch(call.operands.experts, x, ids, weights, out);
-  if (is_fp8(x.type)) call.problem.experts.x_scales = x_scales.span();
-  call.operands.experts.x_scales = x_scales;
+  set_batch(call.operands.routed, x, ids, weights, out);
   call.operands.route.logits = logits.matrix();
   call.operands.route.logits_type = logits.type;
+  if (is_fp8(x.type)) {
+    call.operands.routed.experts.up.input_scales = x_scales;
+    for (ops::Projection* up : {&call.problem.routed.experts.up, &call.problem.shared.up}) {
+      up->input_scales = x_scales.span();
+      up->static_scale = false;
+    }
+  }
+  read_saved(read, args, x, call);
   return call;
 }
 
 std::vector<ops::Layer::Problem> BoundLayer::problems(i64 max_tokens, moiety_dtype out_dtype,
                                                       moiety_dtype weights_dtype) const {
-  const ops::FusedMoe::Problem& experts = call_.problem.experts;
+  const ops::MoeProblem& experts = call_.problem.routed;
   require_tokens("max_tokens", max_tokens, 1, experts.top_k);
   const DType output = read_dtype("out_dtype", out_dtype, experts.input);
   const DType weights = read_dtype("weights_dtype", weights_dtype, DType::fp32);
   std::vector<ops::Layer::Problem> problems;
   for (i32 tokens = 0; tokens <= max_tokens; tokens = planned_tokens(tokens, experts.top_k) + 1) {
-    const Tensor x = dense_tensor("x", experts.device, experts.input, {{tokens, experts.hidden}});
-    const Tensor out = dense_tensor("out", experts.device, output, {{tokens, experts.hidden}});
+    const Tensor x = dense_tensor("x", experts.device, experts.input, {{tokens, experts.hidden()}});
+    const Tensor out = dense_tensor("out", experts.device, output, {{tokens, experts.hidden()}});
     for (const RoutingSource source :
          {RoutingSource::router_weight, RoutingSource::logits, RoutingSource::ids}) {
-      if (has_router_ || source != RoutingSource::router_weight)
+      if (call_.problem.router.present() || source != RoutingSource::router_weight)
         problems.push_back(problem_of(source, x, weights, out));
     }
   }

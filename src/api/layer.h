@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "moiety/layer.h"
-#include "src/api/check.h"
+#include "src/api/check_moe.h"
 #include "src/api/quantized.h"
-#include "src/ops/moe/layer.h"
+#include "src/ops/layer/layer.h"
 
 namespace moiety::api {
 
@@ -26,8 +26,7 @@ class BoundLayer {
                                             moiety_dtype weights_dtype) const;
 
  private:
-  moiety_weights copy_of(moiety_weights given);
-  const moiety_quantized* copy_of(const moiety_quantized* given);
+  moiety_projection copy_of(moiety_projection given);
   void read_router(const moiety_layer_config& config);
   void read_shared_expert(const moiety_layer_config& config);
   ops::RoutingSource source_of(const moiety_layer_args& args) const;
@@ -42,7 +41,6 @@ class BoundLayer {
   Arguments held_{Phase::run()};
   Call<ops::Layer> call_{};  // but for what a call brings
   ops::Layer::Options options_;
-  bool has_router_ = false;
 };
 
 Call<ops::Layer> check(const moiety_layer_args& args, Phase phase);

@@ -9,6 +9,7 @@
 #include "src/api/check_backward.h"
 #include "src/api/check_formats.h"
 #include "src/api/check_gradients.h"
+#include "src/api/check_moe.h"
 #include "src/api/devices.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
@@ -68,7 +69,7 @@ template <class Operation, class Args>
 moiety_status make_plan(const Args* given, moiety_plan** plan) {
   return guard(Operation::kName, [&] {
     moiety_plan*& handle = cleared("plan", plan);
-    const Args& args = whole("args", given);
+    const Args args = whole("args", given);
     handle = new moiety_plan{.shared = cached_plan<Operation>(
                                  {check_as<Operation>(args, Phase::plan()).problem, options_of(args)})};
   });
@@ -275,7 +276,7 @@ moiety_status moiety_plan_output(const moiety_plan* plan, int32_t index, moiety_
     const auto& [type, shape] = outputs[index];
     api::required("output", output) = {api::public_dtype(type), static_cast<int32_t>(shape.size())};
     std::ranges::copy(shape, output->shape);
-    if (plan->tokens) output->shape[0] = *plan->tokens;
+    if (plan->tokens && index == 0) output->shape[0] = *plan->tokens;
   });
 }
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "src/api/check.h"
+#include "src/api/check_moe.h"
 #include "src/api/devices.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
@@ -55,9 +55,12 @@ void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& mo
   const ops::Layer::Options options{.max_sms = read_max_sms(model.max_sms)};
   for (ops::Layer::Problem& problem : problems) {
     const ops::Layer planned(backend, problem, options);
-    if (!problem.experts.w2_form.is_fp8()) continue;
-    problem.experts.static_hidden_scale = true;  // with which more up GEMMs can requantize
-    const ops::Layer with_static_scale(backend, problem, options);
+    ops::FeedForward& experts = problem.routed.experts;
+    if (!is_fp8(experts.up.codes)) continue;
+    experts.up.static_scale = experts.down.static_scale = true;
+    const ops::Layer with_static_scales(backend, problem, options);
+    experts.down.static_scale = false;
+    const ops::Layer with_x_scale(backend, problem, options);
   }
 }
 
@@ -88,7 +91,7 @@ moiety_status moiety_model_plan(const moiety_model* model, const char* device, i
   std::optional<api::ModelArguments> real;
   const moiety_status status = api::guard("model_plan", [&] {
     moiety_plan*& handle = api::cleared("plan", plan);
-    const moiety_model& checked = api::whole("model", model);
+    const moiety_model checked = api::whole("model", model);
     if (const auto present = api::parse_device(&api::required("device", device))) {
       real.emplace(checked, *present, api::backend_of(*present).formats().tensor_cores(), tokens, "tokens");
       return;
@@ -119,7 +122,7 @@ moiety_status moiety_doctor(const char** json) {
 moiety_status moiety_warm(const moiety_model* model, const char* device, int64_t max_tokens, const char* path,
                           moiety_progress progress) {
   return api::guard("warm", [&] {
-    const moiety_model& checked = api::whole("model", model);
+    const moiety_model checked = api::whole("model", model);
     const moiety::cuda::Warming warming{
         [&](const auto& backend) { api::plan_every_batch(backend, checked, max_tokens); },
         &api::required("path", path),

@@ -97,13 +97,12 @@ class Backend {
     return nullptr;
   }
 
-  // Likewise, only a back end with tensor cores is asked to recode. An empty `tactic` means any.
+  // An empty `tactic` means any.
   virtual bool has_tensor_cores_for(const GemmProblem& /*problem*/, std::string_view /*tactic*/) const {
     return false;
   }
-  virtual std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& /*problem*/) const {
-    return nullptr;
-  }
+  // One with no tensor cores is only asked to round.
+  virtual std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const = 0;
 
   virtual const FormatBackend& formats() const = 0;
 

@@ -96,8 +96,16 @@ class CpuBackend final : public Backend {
     return make_step<RouteParams>(route_tokens);
   }
 
-  std::unique_ptr<Step<SortParams>> sort(const SortProblem& /*problem*/) const override {
-    return make_step<SortParams>(sort_slots);
+  std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override {
+    return make_step<SortParams>([recoding = problem.recoding](const SortParams& params) {
+      if (recoding) round_rows(recoding->spec.input, params.recoding);
+      sort_slots(params);
+    });
+  }
+
+  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override {
+    return make_step<recode::Params>(
+        [type = problem.spec.input](const recode::Params& params) { round_rows(type, params); });
   }
 
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override {

@@ -93,6 +93,16 @@ void combine_rows(const CombineSpec& spec, const CombineParams& p) {
   });
 }
 
+void round_rows(DType type, const recode::Params& p) {
+  const float scale = p.x_scales.single_or(1);
+  for_each_row(p.used_rows != nullptr ? *p.used_rows : p.rows, p.columns, [&](i32 row) {
+    with_float_type(type, [&]<DType kType>() {
+      for (i32 column = 0; column < p.columns; ++column)
+        p.out.store(kType, row, column, recode::rounded(p.x.load(kType, row, column), scale));
+    });
+  });
+}
+
 void zero_rows(DType type, const Matrix& out, i32 first_row, i32 end_row, i32 columns) {
   const i32 run = out.column_stride == 1 ? columns : 1;
   for_each_row(end_row - first_row, columns, [&](i32 row) {

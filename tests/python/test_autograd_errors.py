@@ -74,11 +74,3 @@ def test_a_layer_object_checks_its_call_under_autograd():
         layer(x, torch.randn(3, 7))
     with torch.no_grad():
         assert not layer(x).requires_grad
-
-
-def test_a_recorded_layer_call_refuses_a_tensor_with_other_memory():
-    settings = random_moe("cpu")
-    layer = make(settings)
-    settings["w2"].requires_grad_().data = settings["w2"].data * 2
-    with raises(ValueError, "w2 has other memory|build it again"):
-        layer(tokens_for(settings, 9))

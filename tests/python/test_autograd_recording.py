@@ -43,7 +43,7 @@ def test_a_selection_bias_has_no_gradient():
 def test_only_the_gradients_that_are_needed_are_computed(name, monkeypatch):
     backward, asked = moiety.fused_moe_backward, []
     monkeypatch.setattr(
-        moiety, "fused_moe_backward", lambda *a, **k: asked.append(k["needs"]) or backward(*a, **k)
+        moiety._backward, "fused_moe_backward", lambda *a, **k: asked.append(k["needs"]) or backward(*a, **k)
     )
     assert_layer_matches(biased_layer("cpu"), names=[name])
     assert asked == [[name]]
@@ -71,7 +71,7 @@ def test_quantized_weights_live_as_long_as_a_graph_needs_them():
     call, leaves = leaves_of(random_gemm("cpu", COUNTS, 32, 32), ["x"])
     with torch.inference_mode():
         w = moiety.quantize(call.pop("w"), "int8")
-    out, held = moiety.grouped_gemm(**call, w=w), weakref.ref(moiety._torch.tickets.redeem(w._ticket[0]))
+    out, held = moiety.grouped_gemm(**call, w=w), weakref.ref(w._arrays[0])
     del w
     gc.collect()
     out.sum().backward()

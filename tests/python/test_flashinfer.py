@@ -52,9 +52,9 @@ def in_blocks(device="cpu"):
     return [x, ids, weights, *codes, BF16, scales], expected
 
 
-def assert_fp8_close(actual, expected, roundings):
+def assert_fp8_close(actual, expected, roundings, static=False):
     """A GPU rounds rows to e4m3, each time by about 2.7% in L2, and a GLU has two such factors."""
-    if not actual.is_cuda:
+    if not (actual.is_cuda or static):  # a static scale rounds on every device
         return assert_layer_close(actual, expected)
     errors = (actual.double() - expected).norm(dim=1) / expected.norm(dim=1)
     assert errors.mean() < 0.032 * roundings**0.5 and errors.max() < 2**-4 * roundings**0.5
@@ -129,11 +129,11 @@ def test_tensor_and_expert_parallel_ranks_sum_to_the_layer(backend):
 @every_device
 def test_fp8(backend):
     call, expected = per_tensor(backend.device)
-    assert_fp8_close(cutlass_fused_moe(*call)[0], expected, 1)
+    assert_fp8_close(cutlass_fused_moe(*call)[0], expected, 1, static=True)
 
 
 @every_device
-@pytest.mark.parametrize("factors", [[1, 4, 16, 0.3]])
+@pytest.mark.parametrize("factors", [[1], [1, 4, 16, 0.3]])
 def test_the_activations_are_rounded_by_their_static_scales(backend, factors):
     """One for all experts, or one for each. The larger factors clip."""
     (x, ids, weights, w1, w2, _, (dequantize1, quantize2, dequantize2, s_x)), _ = per_tensor(backend.device)

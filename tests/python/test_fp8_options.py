@@ -47,12 +47,14 @@ def quantized(tensors, format, names=("w1", "w2")):
 
 @pytest.mark.parametrize("where", ["number", "host", "device"])
 @pytest.mark.parametrize("name", ["x_scale", "hidden_scale"])
+@pytest.mark.parametrize("tokens", [1, TOKENS])
 @every_device
-def test_a_static_scale_clips_where_rows_are_quantized(backend, name, where):
+def test_a_static_scale_clips_on_every_device(backend, name, where, tokens):
     call = identity_layer(backend.device)
+    call |= {name: call[name][:tokens] for name in ("x", "ids", "weights")}
     value = 1 / 256  # which reaches 1.75
     scale = {"number": value, "host": torch.tensor(value), "device": torch.tensor([value]).to(backend.device)}
-    expected = call["x"].clamp(max=1.75) if has_fp8(backend) else call["x"]
+    expected = call["x"].clamp(max=1.75)
     assert_exact(backend.fused_moe(**call), call["x"])
     assert_exact(backend.fused_moe(**call, **{name: scale[where]}), expected)
     layer, batch = as_object(call, **{name: scale[where]})
@@ -67,7 +69,25 @@ def test_static_scales_that_fit_a_gated_layer(backend, format, fast):
     call, plain = quantized(random_layer(backend.device, hidden=256, width=144, dtype=BF16), format)
     out = backend.fused_moe(**call, x_scale=1 / 64, hidden_scale=1 / 16, fast_accumulation=fast)
     expected = oracle.fused_moe(**plain).to(out.device)
-    assert (out - expected).norm() / expected.norm() < (6e-2 if has_fp8(backend) else 5e-3)
+    assert (out - expected).norm() / expected.norm() < 6e-2
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32])
+@pytest.mark.parametrize("columns", [128, 72])
+@every_device
+def test_a_static_scale_rounds_rows_to_fp8(backend, dtype, columns):
+    x = (3 * torch.randn(TOKENS, columns)).to(backend.device, dtype)
+    w = moiety.QuantizedWeights.from_fp8(torch.eye(columns).to(E4M3)[None], torch.ones(1)).to(backend.device)
+    out = moiety.grouped_gemm(x, w, offsets_of([TOKENS], backend.device), x_scale=1 / 64)
+    assert_exact(out, (x.float() * 64).clamp(-448, 448).to(E4M3).to(dtype) / 64)
+
+
+@pytest.mark.parametrize("name", ["x_scale", "hidden_scale"])
+@every_device
+def test_a_shared_expert_has_static_scales_of_its_own(backend, name):
+    call = identity_layer(backend.device)
+    layer, batch = as_object(call, shared=moiety.SharedExpert(call["w1"], call["w1"], **{name: 1 / 256}))
+    assert_exact(layer(**batch), call["x"] + call["x"].clamp(max=1.75))
 
 
 @every_device

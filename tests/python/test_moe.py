@@ -1,7 +1,6 @@
 """The layer object. Most tests share the kernels of one BF16 layer with a gated shared expert."""
 
 import copy
-import gc
 import pickle
 import re
 import threading
@@ -15,7 +14,7 @@ from support import oracle, process
 from support.arrays import FP16, FP32, place
 from support.backends import every_device
 from support.calls import random_ids, random_layer, random_moe, separated
-from support.compare import assert_exact, assert_layer_close, raises
+from support.compare import assert_exact, assert_layer_close
 from support.layers import FEW, HIDDEN, MANY, all_shards, guarded, make, tokens_for
 
 import moiety
@@ -263,26 +262,6 @@ def test_threads_and_streams_share_one_layer(backend):
     with ThreadPoolExecutor(len(batches)) as pool:
         for outs, right in zip(pool.map(repeat, batches), expected, strict=True):
             assert_layer_close(outs, right.repeat(20, 1))
-
-
-def test_the_layer_sees_new_values_and_keeps_its_memory():
-    settings = random_moe("cpu", hidden=512, width=512)
-    layer, x = make(settings), tokens_for(settings, FEW)
-    settings["w2"].neg_()
-    expected = oracle.moe(x, **settings)
-    for name in ("w1", "w2", "router_weight"):
-        settings[name].data = torch.zeros_like(settings[name])
-    gc.collect()
-    assert_layer_close(layer(x), expected)
-
-
-@pytest.mark.parametrize("move", [torch.Tensor.share_memory_, lambda w: w.untyped_storage().resize_(0)])
-def test_a_weight_that_torch_has_moved_is_refused(move):
-    settings = random_moe("cpu")
-    layer, x = make(settings), tokens_for(settings, FEW)
-    move(settings["w2"])
-    with raises(ValueError, "MoE: w2 has been moved or freed"):
-        layer(x)
 
 
 def test_a_list_of_weights_is_taken_as_it_was():

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.arrays import BF16, FP16, FP32
+from support.arrays import BF16, FP16
 from support.compare import raises
 
 import moiety
@@ -31,7 +31,7 @@ IDS, WEIGHTS = zeros(4, 2, dtype=torch.int32), zeros(4, 2)
         ({"expert_activation": zeros(6, 2)}, ValueError, "expert_activation|[6, 2]|expected [6, 3]"),
         ({"expert_activation": zeros(6, 3), "activation": "reglu"}, ValueError, "reglu has no parameters"),
         ({"router_weight": zeros(6, 17)}, ValueError, "router_weight|[6, 17]|16]"),
-        ({"router_weight": zeros(6, 16, dtype=FP32)}, TypeError, "router_weight|float32|bfloat16"),
+        ({"router_weight": zeros(6, 16).half()}, TypeError, "router_weight|float16|bfloat16"),
         ({"router_weight": zeros(5, 16)}, ValueError, "6 experts|first_expert 0|5"),
         ({"router_bias": zeros(6)}, ValueError, "router_bias|router_weight"),
         ({"router_weight": zeros(8, 16), "selection_bias": zeros(6)}, ValueError, "selection_bias|[6]|[8]"),

@@ -84,9 +84,13 @@ class Library:
         """One of this library's arrays, for a layer that reads it in every later call."""
         return self.view(label, array, self.stream(array), False)
 
-    def address(self, array: Any) -> Callable[[], int] | None:
-        """What tells where a kept array's memory is now, if the library can move it."""
+    def probe(self, arrays: tuple[Any, ...]) -> Callable[[], object] | None:
+        """What changes its value when one of these kept arrays gets other memory, if that can happen."""
         return None
+
+    def for_another_process(self, array: Any) -> Any:
+        """What multiprocessing may send in place of a kept array."""
+        return array
 
     def lend(self, label: str, array: Any, written: bool) -> None:
         """Hear that one of this library's arrays is an argument of another library's call."""
@@ -105,36 +109,6 @@ class Library:
                 f"{label}, a {type_name(array)}, cannot be read through DLPack: {error}"
             ) from error
         return _native.View(label, capsule)
-
-
-class Keeper(Library):
-    """Reads a layer's arrays. Its views keep their memory alive, even if a tensor is given another."""
-
-    def __init__(self) -> None:
-        self._views: list[_native.View] = []
-        self.trained: list[Any] = []  # those that require grad, or could come to
-        self._tensors: list[tuple[str, Any, int]] = []
-        self._addresses: list[tuple[str, Callable[[], int], int]] = []
-
-    def require_unmoved(self) -> None:
-        for label, address, kept in self._addresses:
-            if address() != kept:
-                raise ValueError(f"{label} has been moved or freed since the layer was built: build it again")
-
-    def require_same_memory(self) -> None:
-        """A call that autograd records reads the tensors, and any other call the views."""
-        for label, tensor, kept in self._tensors:
-            if tensor.data_ptr() != kept:
-                raise ValueError(f"{label} has other memory than when the layer was built: build it again")
-
-    def view(self, label: str, array: Any, stream: int, written: bool) -> _native.View:
-        self._views.append(LIBRARIES[type(array)].keep(label, array))
-        if address := LIBRARIES[type(array)].address(array):
-            self._addresses.append((label, address, address()))
-        if hasattr(array, "requires_grad"):
-            self.trained.append(array)
-            self._tensors.append((label, array, array.data_ptr()))
-        return self._views[-1]
 
 
 def _adapter(module: str) -> Library:

@@ -1,11 +1,14 @@
 """torch tensors. The binding reads the usual ones by itself, through `torch_table`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from moiety import _native
+from moiety._arrays import hooks
 from moiety._arrays.library import Library, type_name
 from moiety._arrays.torch_autocast import autocast
 
@@ -17,6 +20,17 @@ def has_dispatch_mode() -> bool:
     )
 
 
+def refuse_tangents(name: str, values: Any) -> None:
+    """Forward-mode autograd would take a result with no tangent for a constant."""
+    if forward_ad._current_level < 0:
+        return
+    if isinstance(values, list | tuple):
+        for value in values:
+            refuse_tangents(name, value)
+    elif isinstance(values, torch.Tensor) and forward_ad.unpack_dual(values).tangent is not None:
+        raise NotImplementedError(f"moiety.{name} has no forward-mode derivative: use the backward pass")
+
+
 class Torch(Library):
     torch_table: _native.TorchTable = _native.TorchTable(torch)
     has_strides = True
@@ -24,12 +38,11 @@ class Torch(Library):
     def call(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise RuntimeError(f"{operation.name}: torch.jit.trace cannot record this call; use a CUDA graph")
+        refuse_tangents(operation.name, arguments)
         arguments = autocast(operation.name, arguments)
         grad, has_mode = self.torch_table.records_grad(arguments), has_dispatch_mode()
         if grad or has_mode:
-            from moiety._torch import recorded
-
-            return recorded.call(self, operation, arguments, out, grad=grad, has_mode=has_mode)
+            return hooks.recorded(self, operation, arguments, out, grad=grad, has_mode=has_mode)
         return self.run(operation, arguments, out)
 
     def run(self, operation: _native.Operation, arguments: tuple[Any, ...], out: Any) -> Any:
@@ -52,13 +65,20 @@ class Torch(Library):
     def current_gpu(self) -> int:
         return torch.cuda.current_device() if torch.cuda.is_available() else 0
 
-    def address(self, array: Any) -> Callable[[], int]:
-        storage: torch.UntypedStorage = (
-            array.untyped_storage()
-        )  # `share_memory_` and `resize_` change it in place
-        return storage.data_ptr
+    def keep(self, label: str, array: Any) -> _native.View:
+        view = super().keep(label, array)
+        if array.numel() > 0 and array.untyped_storage().nbytes() == 0:
+            raise ValueError(f"{label} must have memory, got a tensor whose storage has been freed")
+        return view
+
+    def probe(self, arrays: tuple[Any, ...]) -> Callable[[], object]:
+        return partial(self.torch_table.fingerprint, arrays)
+
+    def for_another_process(self, array: Any) -> Any:
+        return array if array.is_shared() else array.detach().clone().requires_grad_(array.requires_grad)
 
     def lend(self, label: str, array: Any, written: bool) -> None:
+        refuse_tangents(label.partition(":")[0], array)
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{label} requires grad, which only a torch result can record: detach it")
         if written:

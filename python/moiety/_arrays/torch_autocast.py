@@ -9,9 +9,11 @@ OPERANDS = {"grouped_gemm": 2, "fused_moe": 3}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def cast(value: Any, dtype: torch.dtype) -> Any:
     if isinstance(value, list | tuple):
-        return [_cast(matrix, dtype) for matrix in value]
+        if value and getattr(value[0], "dtype", None) not in FLOATS:  # the arrays of quantized weights
+            return value
+        return [cast(matrix, dtype) for matrix in value]
     if isinstance(value, torch.Tensor) and value.dtype != dtype and value.dtype in FLOATS:
         return value.to(dtype)
     return value
@@ -22,4 +24,4 @@ def autocast(name: str, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     if name not in OPERANDS or not torch.is_autocast_enabled(device):
         return arguments
     count, dtype = OPERANDS[name], torch.get_autocast_dtype(device)
-    return *(_cast(operand, dtype) for operand in arguments[:count]), *arguments[count:]
+    return *(cast(operand, dtype) for operand in arguments[:count]), *arguments[count:]

@@ -16,7 +16,7 @@ def activation_gradient(
     dy: Tensor,
     z: Tensor,
     offsets: Tensor,
-    activation: Activation,
+    activation: str | Activation,
     row_scale: Tensor | None,
     max_sms: int | None,
 ) -> tuple[Tensor, Tensor]:

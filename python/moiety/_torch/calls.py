@@ -1,14 +1,15 @@
 """Which calls of the public functions the operators take."""
 
-import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moiety import _operations
 from moiety._arrays.torch_autocast import FLOATS
+from moiety._dispatch import PARAMETERS
+from moiety._quantized import QuantizedWeights
 from moiety._torch import combine, fused_moe, grouped_gemm, layer, permute, route
+from moiety._torch.table import CONSTANTS
 
 CALLS = {
     "grouped_gemm": grouped_gemm.call,
@@ -18,15 +19,13 @@ CALLS = {
     "combine": combine.call,
     "MoE": layer.call,
 }
-_PARAMETERS = {
-    name: tuple(inspect.signature(getattr(_operations, name)).parameters) for name in CALLS if name != "MoE"
-} | {"MoE": ("x", "logits", "ids", "weights", "x_scale", "out", "workspace", "layer")}
 _PLAIN = (Tensor, int, float, str, type, torch.dtype)
-_CONSTANTS = ("x_scale", "hidden_scale", "expert_activation")
 
 
 def by_name(name: str, arguments: tuple[Any, ...]) -> dict[str, Any]:
-    return dict(zip(_PARAMETERS[name], arguments, strict=True))
+    given = dict(zip(PARAMETERS[name], arguments, strict=False))
+    held = given.pop("held", None)  # by a layer that is bound: its settings come first
+    return given if held is None else given | held[0] | {"bound": None}
 
 
 def items_of(value: Any) -> list[Any]:
@@ -41,20 +40,22 @@ def obstacle(name: str, given: dict[str, Any], grad: bool) -> str | None:
     for argument, item in items:
         if not isinstance(item, _PLAIN) and hasattr(item, "__dlpack__"):
             return f"{argument} is not a torch tensor"
+        if isinstance(item, QuantizedWeights) and not item._arrays:
+            return f"{argument} is in memory that no array holds"
     out = given.get("out")
     if given.get("accumulate") and (grad or out is None):
         return "accumulate is set"
-    if out is not None and (grad or name == "MoE"):
+    if out is not None and grad:
         return "out is given"
     if "x" in given and given["x"].dtype not in FLOATS and (grad or name == "MoE"):
         return "x is quantized"
-    if name == "MoE" and given["layer"].batch_invariant and not grad:
-        return "the layer is batch-invariant"
+    if given.get("own_x_scale") is not None:
+        return "x_scale is given"
     for argument, item in items if grad else ():
         if (
             isinstance(item, Tensor)
             and item.requires_grad
-            and (argument in _CONSTANTS or item.dtype not in FLOATS)
+            and (argument in CONSTANTS or item.dtype not in FLOATS)
         ):
             return f"{argument} requires grad"
     return None

@@ -5,31 +5,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moiety
-from moiety._torch import arguments, rules
-from moiety._torch.operator import operator
-
-_DIFFERENTIABLE = ("y", "weights")
+from moiety import _operations
+from moiety._torch.named import Given, deliver, empty_gradients, named, parameters_of
 
 
-@operator("(Tensor y, Tensor weights, Tensor rows, *, ScalarType? out_dtype, int? max_sms) -> Tensor")
-def combine(
-    y: Tensor, weights: Tensor, rows: Tensor, *, out_dtype: torch.dtype | None, max_sms: int | None
-) -> Tensor:
-    out = None if out_dtype is None else y.new_empty(len(rows), y.shape[1], dtype=out_dtype)
-    return moiety.combine(y, rows, weights, out=out, max_sms=max_sms)
+@named([*parameters_of("combine"), "out_dtype"], "Tensor")
+def combine(given: Given) -> Tensor:
+    y, out_dtype = given["y"], given.pop("out_dtype")
+    out = None if out_dtype is None else y.new_empty(len(given["rows"]), y.shape[1], dtype=out_dtype)
+    result: Tensor = _operations.combine(**given, out=out)
+    return result
 
 
-@combine.register_fake
-def _(y: Tensor, weights: Tensor, rows: Tensor, *, out_dtype: torch.dtype | None, **options: Any) -> Tensor:
-    return y.new_empty(rows.shape[0], y.shape[1], dtype=out_dtype)
+@combine.fake
+def _(given: Given) -> Tensor:
+    y: Tensor = given["y"]
+    return y.new_empty(given["rows"].shape[0], y.shape[1], dtype=given["out_dtype"])
 
 
-@operator("(Tensor dout, Tensor y, Tensor weights, Tensor rows, *, str[] needs) -> Tensor[]")
-def combine_backward(
-    dout: Tensor, y: Tensor, weights: Tensor, rows: Tensor, *, needs: list[str]
-) -> list[Tensor]:
-    """The gradients in `needs`."""
+@named(["dout", "y", "weights", "rows", "needs"])
+def combine_backward(given: Given) -> list[Tensor]:
+    dout, y, weights, rows, needs = (given[name] for name in ("dout", "y", "weights", "rows", "needs"))
     found = {"weights": weights.new_zeros(weights.shape)}
     if y.numel() == 0 or rows.numel() == 0:
         found["y"] = y.new_zeros(y.shape)
@@ -50,30 +46,11 @@ def combine_backward(
     return [found[name] for name in needs]
 
 
-@combine_backward.register_fake
-def _(dout: Tensor, *inputs: Tensor, needs: list[str]) -> list[Tensor]:
-    operands = [inputs[_DIFFERENTIABLE.index(name)] for name in needs]
-    return [operand.new_empty(operand.shape) for operand in operands]
+combine_backward.fake(empty_gradients)
+combine.differentiate(combine_backward, ("y", "weights"))
 
 
-def _setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Any) -> None:
-    ctx.options = {}
-    ctx.save_for_backward(*inputs)
-
-
-def _backward(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
-    found = rules.gradients(ctx, combine_backward, _DIFFERENTIABLE, dout, ctx.saved_tensors)
-    return *map(found.get, _DIFFERENTIABLE), None
-
-
-combine.register_autograd(_backward, setup_context=_setup)
-
-
-def call(given: dict[str, Any], grad: bool) -> Any:
+def call(given: Given, grad: bool) -> Any:
     """The public function, from its arguments by name."""
     out = given["out"]
-    out_dtype = None if out is None else out.dtype
-    result = combine(
-        given["y"], given["weights"], given["rows"], out_dtype=out_dtype, max_sms=given["max_sms"]
-    )
-    return arguments.deliver("combine", result, out)
+    return deliver("combine", combine(given | {"out_dtype": None if out is None else out.dtype}), out)

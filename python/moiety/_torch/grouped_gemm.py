@@ -5,198 +5,128 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moiety
+from moiety import _operations
 from moiety._activation import rows_per_column
-from moiety._torch import arguments, rules
+from moiety._backward import grouped_sum
+from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._torch.activation_gradient import activation_gradient
-from moiety._torch.operator import operator, without_autocast
+from moiety._torch.named import Given, deliver, named, parameters_of, result_dtype, unpacked
+from moiety._torch.table import activation_text
+from moiety._torch.weights import Packed
 
-_DIFFERENTIABLE = ("x", "w", "bias", "row_bias", "alpha", "row_scale")
 
-
-@operator(
-    "(Tensor x, Tensor[] w, Tensor? bias, Tensor? row_bias, Tensor? alpha, Tensor? row_scale, "
-    "Tensor offsets, Tensor? x_scale, *, bool save, str activation, float? alpha_number, "
-    "float? x_scale_number, ScalarType? out_dtype, bool fast_accumulation, str? tactic, int? max_sms) "
-    "-> (Tensor, Tensor)"
-)
-def grouped_gemm(
-    x: Tensor,
-    w: list[Tensor],
-    bias: Tensor | None,
-    row_bias: Tensor | None,
-    alpha: Tensor | None,
-    row_scale: Tensor | None,
-    offsets: Tensor,
-    x_scale: Tensor | None,
-    *,
-    save: bool,
-    activation: str,
-    alpha_number: float | None,
-    x_scale_number: float | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
-    """The result, and the pre-activation, which is empty without `save`."""
-    result: Any = moiety.grouped_gemm(
-        x,
-        arguments.unpack_weights(w),
-        offsets,
-        bias=bias,
-        row_bias=row_bias,
-        alpha=arguments.join_scale(alpha, alpha_number),
-        row_scale=row_scale,
-        activation=arguments.unpack_activation(activation),
-        x_scale=arguments.join_scale(x_scale, x_scale_number),
-        return_preactivation=save,
-        **options,
-    )
+@named([*parameters_of("grouped_gemm"), "save"], "(Tensor, Tensor)")
+def grouped_gemm(given: Given) -> tuple[Tensor, Tensor]:
+    """The result, and the preactivation, which is empty without `save`."""
+    save = given.pop("save")
+    result: Any = _operations.grouped_gemm(**unpacked(given), return_preactivation=save)
     return result if save else (result, result.new_empty(0))
 
 
-@grouped_gemm.register_fake
-def _(x: Tensor, w: list[Tensor], *_: Any, **options: Any) -> tuple[Tensor, Tensor]:
-    rows, n = x.shape[0], arguments.shape_of(w)[1]
-    columns = n // rows_per_column(arguments.unpack_activation(options["activation"]))
-    out = x.new_empty(rows, columns, dtype=arguments.result_dtype(x, options["out_dtype"]))
-    return out, out.new_empty((rows, n) if options["save"] else (0,))
+@grouped_gemm.fake
+def _(given: Given) -> tuple[Tensor, Tensor]:
+    x, n = given["x"], given["w"].shape[1]
+    columns = n // rows_per_column(given["activation"] or "identity")
+    out = x.new_empty(x.shape[0], columns, dtype=result_dtype(x, given["out_dtype"]))
+    return out, out.new_empty((x.shape[0], n) if given["save"] else (0,))
 
 
-def _is_linear(activation: str, row_scale: Tensor | None) -> bool:
-    """Then the result is the pre-activation, and so is its gradient."""
-    return row_scale is None and activation.partition(",")[0] == "identity"
+def _is_linear(given: Given) -> bool:
+    """Then the result is the preactivation, and so is its gradient."""
+    kind = (activation_text(given["activation"]) or "identity").partition(",")[0]
+    return given["row_scale"] is None and kind == "identity"
 
 
 def _weight_gradient(
-    dz: Tensor, x: Tensor, w: list[Tensor], offsets: Tensor, alpha: Tensor | float | None, max_sms: int | None
+    dz: Tensor, x: Tensor, w: Packed, offsets: Tensor, alpha: Tensor | float | None, max_sms: int | None
 ) -> Tensor:
-    dw = arguments.empty_gradient(w, None if alpha is None else torch.float32)
-    moiety.grouped_wgrad(dz, x, offsets, out=dw, max_sms=max_sms)
+    dw = w.empty_gradient(None if alpha is None else torch.float32)
+    grouped_wgrad(dz, x, offsets, out=dw, max_sms=max_sms)
     if alpha is None:
         return dw
     if isinstance(alpha, Tensor):  # torch reads one value from the host with no copy
         alpha = alpha.reshape(()) if alpha.numel() == 1 else alpha.to(dw.device).reshape(-1, 1, 1)
-    return torch.mul(dw, alpha, out=arguments.empty_gradient(w))
+    return torch.mul(dw, alpha, out=w.empty_gradient())
 
 
-@operator(
-    "(Tensor dy, Tensor x, Tensor[] w, Tensor? alpha, Tensor? row_scale, Tensor offsets, "
-    "Tensor preactivation, *, str[] needs, str activation, float? alpha_number, int? max_sms) -> Tensor[]"
-)
-def grouped_gemm_backward(
-    dy: Tensor,
-    x: Tensor,
-    w: list[Tensor],
-    alpha: Tensor | None,
-    row_scale: Tensor | None,
-    offsets: Tensor,
-    preactivation: Tensor,
-    *,
-    needs: list[str],
-    activation: str,
-    alpha_number: float | None,
-    max_sms: int | None,
-) -> list[Tensor]:
-    """The gradients in `needs`. Those of bias, row_scale and alpha are float32, and alpha's is [E]."""
-    weights, factor = arguments.unpack_weights(w), arguments.join_scale(alpha, alpha_number)
+@named(["dout", "x", "w", "alpha", "row_scale", "offsets", "preactivation", "activation", "max_sms", "needs"])
+def grouped_gemm_backward(given: Given) -> list[Tensor]:
+    """The gradients of bias and row_scale are float32."""
+    dy, x, w, alpha, offsets = (given[name] for name in ("dout", "x", "w", "alpha", "offsets"))
+    needs, max_sms = given["needs"], given["max_sms"]
     dz = dy.to(x.dtype).contiguous()
     summed = dy  # for the bias, which may be wider than x
     found: dict[str, Tensor] = {}
-    if not _is_linear(activation, row_scale):
+    if not _is_linear(given):
         dz, found["row_scale"] = activation_gradient(
-            dz, preactivation, offsets, arguments.unpack_activation(activation), row_scale, max_sms
+            dz,
+            given["preactivation"],
+            offsets,
+            given["activation"] or "identity",
+            given["row_scale"],
+            max_sms,
         )
         found["row_bias"] = summed = dz
     elif "row_bias" in needs:
         unused = torch.arange(len(dz), device=dz.device)[:, None] >= offsets[-1:].sum()
         found["row_bias"] = dz.masked_fill(unused, 0)
 
-    def through_weights(alpha: Tensor | float | None) -> moiety.DgluGradients:
-        """`alpha * dz @ w` for weights of any kind, and each row's dot product with x."""
-        return moiety.grouped_dglu(
-            dz, weights, offsets, x, activation="identity", alpha=alpha, max_sms=max_sms
-        )
+    def through_weights(factor: Tensor | float | None) -> DgluGradients:
+        """`factor * dz @ w` for weights of any kind, and each row's dot product with x."""
+        return grouped_dglu(dz, w.unpack(), offsets, x, activation="identity", alpha=factor, max_sms=max_sms)
 
-    if "x" in needs and w[0].dtype == x.dtype:
-        transposed = arguments.unpack_weights([tensor.mT for tensor in w])
-        with without_autocast():
-            found["x"] = moiety.grouped_gemm(dz, transposed, offsets, alpha=factor, max_sms=max_sms)
+    if "x" in needs and w.is_plain(x.dtype):
+        transposed = w._replace(tensors=[tensor.mT for tensor in w.tensors]).unpack()
+        found["x"] = _operations.grouped_gemm(dz, transposed, offsets, alpha=alpha, max_sms=max_sms)
     elif "x" in needs:
-        found["x"] = through_weights(factor).d_preactivation
+        found["x"] = through_weights(alpha).d_preactivation
     if "w" in needs:
-        found["w"] = _weight_gradient(dz, x, w, offsets, factor, max_sms)
+        found["w"] = _weight_gradient(dz, x, w, offsets, alpha, max_sms)
     if "bias" in needs:
-        found["bias"] = moiety.grouped_sum(summed, offsets, max_sms=max_sms)
+        found["bias"] = grouped_sum(summed, offsets, max_sms=max_sms)
     if "alpha" in needs:
-        by_row = through_weights(None).d_row_scale
-        found["alpha"] = moiety.grouped_sum(by_row[:, None], offsets, max_sms=max_sms).flatten()
+        by_expert = grouped_sum(
+            through_weights(None).d_row_scale[:, None], offsets, max_sms=max_sms
+        ).flatten()
+        found["alpha"] = by_expert.sum_to_size(alpha.numel()).reshape(alpha.shape).to(alpha)
     return [found[name] for name in needs]
 
 
-@grouped_gemm_backward.register_fake
-def _(dy: Tensor, x: Tensor, w: list[Tensor], *_: Any, needs: list[str], **options: Any) -> list[Tensor]:
-    rows, (experts, n, _k) = x.shape[0], arguments.shape_of(w)
-    shapes = {
-        "x": x.shape,
-        "row_bias": (rows, n),
-        "bias": (experts, n),
-        "alpha": (experts,),
-        "row_scale": (rows,),
+@grouped_gemm_backward.fake
+def _(given: Given) -> list[Tensor]:
+    x, w, alpha = given["x"], given["w"], given["alpha"]
+    rows, (experts, n, _k) = x.shape[0], w.shape
+    empty = {
+        "x": lambda: x.new_empty(x.shape),
+        "w": w.empty_gradient,
+        "row_bias": lambda: x.new_empty(rows, n),
+        "bias": lambda: x.new_empty(experts, n, dtype=torch.float32),
+        "alpha": lambda: alpha.new_empty(alpha.shape),
+        "row_scale": lambda: x.new_empty(rows, dtype=torch.float32),
     }
-    return [
-        arguments.empty_gradient(w)
-        if name == "w"
-        else x.new_empty(shapes[name], dtype=x.dtype if name in ("x", "row_bias") else torch.float32)
-        for name in needs
-    ]
+    return [empty[name]() for name in given["needs"]]
 
 
-def _setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Any) -> None:
-    x, w, _bias, _row_bias, alpha, row_scale, offsets, _x_scale = inputs
-    ctx.options = {name: keyword_only_inputs[name] for name in ("activation", "alpha_number", "max_sms")}
-    if not (keyword_only_inputs["save"] or _is_linear(ctx.options["activation"], row_scale)):
+def _unused(known: Given) -> tuple[()]:
+    if not (known["save"] or _is_linear(known)):
         raise ValueError("moiety::grouped_gemm needs save=True for this backward pass")
-    rules.keep_for_backward(ctx, x, w, alpha, row_scale, offsets, output[1])
-    ctx.mark_non_differentiable(output[1])
+    return ()
 
 
-def _backward(ctx: Any, dy: Tensor | None, _: None) -> tuple[Any, ...]:
-    _x, w, alpha, *_rest = saved = rules.kept(ctx)
-    found = rules.gradients(ctx, grouped_gemm_backward, _DIFFERENTIABLE, dy, saved)
-    found["w"] = arguments.unstack(found.get("w"), w, ctx.needs_input_grad[1])
-    if "alpha" in found:
-        found["alpha"] = found["alpha"].sum_to_size(alpha.numel()).reshape(alpha.shape).to(alpha)
-    return *map(found.get, _DIFFERENTIABLE), None, None
+grouped_gemm.differentiate(
+    grouped_gemm_backward,
+    ("x", "w", "bias", "row_bias", "alpha", "row_scale"),
+    ("out", "preactivation"),
+    _unused,
+)
 
 
-grouped_gemm.register_autograd(_backward, setup_context=_setup)
-
-
-def call(given: dict[str, Any], grad: bool) -> Any:
+def call(given: Given, grad: bool) -> Any:
     """The public function, from its arguments by name."""
-    alpha, alpha_number = arguments.split_scale(given["alpha"])
-    x_scale, x_scale_number = arguments.split_scale(given["x_scale"])
-    activation, out = arguments.pack_activation(given["activation"]), given["out"]
-    out_dtype = arguments.pack_dtype(given["out_dtype"])
+    out, both = given["out"], bool(given["return_preactivation"])
+    changes: Given = {"save": both or (grad and not _is_linear(given))}
     if out is not None:
-        out_dtype = torch.float32 if given["accumulate"] else out.dtype
-    both = bool(given["return_preactivation"])
-    result, preactivation = grouped_gemm(
-        given["x"],
-        arguments.pack_weights(given["w"]),
-        given["bias"],
-        given["row_bias"],
-        alpha,
-        given["row_scale"],
-        given["offsets"],
-        x_scale,
-        save=both or (grad and not _is_linear(activation, given["row_scale"])),
-        activation=activation,
-        alpha_number=alpha_number,
-        x_scale_number=x_scale_number,
-        out_dtype=out_dtype,
-        fast_accumulation=bool(given["fast_accumulation"]),
-        tactic=given["tactic"],
-        max_sms=given["max_sms"],
-    )
-    result = arguments.deliver("grouped_gemm", result, out, given["accumulate"])
+        changes["out_dtype"] = torch.float32 if given["accumulate"] else out.dtype
+    result, preactivation = grouped_gemm(given | changes)
+    result = deliver("grouped_gemm", result, out, given["accumulate"])
     return (result, preactivation.to(result.dtype)) if both else result

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from moiety._arrays.torch import has_dispatch_mode
+from moiety._arrays.torch import has_dispatch_mode, refuse_tangents
 from moiety._arrays.torch_autocast import OPERANDS, autocast
 
 _LIBRARY = torch.library.Library("moiety", "FRAGMENT")
@@ -72,6 +72,7 @@ class Operator:
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """The caller has applied autocast."""
+        refuse_tangents(self._name, inputs)
         if not _is_traced():
             flat, lengths = flatten(inputs)
             if all(map(_is_plain, flat)):

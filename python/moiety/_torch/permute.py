@@ -5,18 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moiety
-from moiety._torch.operator import operator
+from moiety import _operations
+from moiety._torch.named import Given, named, parameters_of
 
 
-@operator("(Tensor x, Tensor ids, *, int num_experts, int? max_sms) -> (Tensor, Tensor, Tensor)")
-def permute(x: Tensor, ids: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    return tuple(moiety.permute(x, ids, **options))
+@named(parameters_of("permute"), "(Tensor, Tensor, Tensor)")
+def permute(given: Given) -> tuple[Tensor, ...]:
+    return tuple(_operations.permute(**given))
 
 
-@permute.register_fake
-def _(x: Tensor, ids: Tensor, *, num_experts: int, max_sms: int | None) -> tuple[Tensor, ...]:
-    offsets, rows = (x.new_empty(shape, dtype=torch.int32) for shape in ((num_experts,), ids.shape))
+@permute.fake
+def _(given: Given) -> tuple[Tensor, ...]:
+    x, ids = given["x"], given["ids"]
+    offsets, rows = (x.new_empty(shape, dtype=torch.int32) for shape in ((given["num_experts"],), ids.shape))
     return x.new_empty(ids.numel(), x.shape[1]), offsets, rows
 
 
@@ -26,13 +27,15 @@ def _setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: A
 
 
 def _backward(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor, None]:
+    """It is a combine, and so has a derivative of its own."""
     [rows] = ctx.saved_tensors
-    return moiety.combine(dy, rows, torch.ones_like(rows, dtype=torch.float32), max_sms=ctx.max_sms), None
+    ones = torch.ones_like(rows, dtype=torch.float32)
+    return _operations.combine(dy, rows, ones, max_sms=ctx.max_sms), None
 
 
-permute.register_autograd(_backward, setup_context=_setup)
+permute.operator.register_autograd(_backward, setup_context=_setup)
 
 
-def call(given: dict[str, Any], grad: bool) -> Any:
+def call(given: Given, grad: bool) -> Any:
     """The public function, from its arguments by name."""
-    return permute(given["x"], given["ids"], num_experts=given["num_experts"], max_sms=given["max_sms"])
+    return permute(given)

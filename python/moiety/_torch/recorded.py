@@ -64,12 +64,9 @@ def call(
 ) -> Any:
     name, obstacle = operation.name, None
     if name in calls.CALLS:
-        is_layer = name == "MoE"
-        given = calls.by_name(name, (*arguments[:-2], arguments[-1][0]) if is_layer else arguments)
+        given = calls.by_name(name, arguments)
         obstacle = calls.obstacle(name, given, grad)
         if obstacle is None:
-            if is_layer and not has_mode:  # its parts do not check that a call suits the whole
-                operation.explain(library, arguments)
             try:
                 return calls.CALLS[name](given, grad)
             except (AttributeError, RuntimeError, TypeError, ValueError):

@@ -7,11 +7,16 @@
 namespace moiety::ops {
 
 // The tokens in a chunk: the fewest chunks that fit, made equal so that the last does not run on kernels
-// chosen for far more rows. `bytes_for(tokens)` is a chunk's workspace.
+// chosen for far more rows. `bytes_for(tokens)` is a chunk's workspace. A call that `saves` for a backward
+// pass has one chunk.
 template <class BytesFor>
-i32 fitting_tokens(i32 tokens, size_t max_workspace_bytes, const BytesFor& bytes_for) {
+i32 chunk_tokens(i32 tokens, bool saves, size_t max_workspace_bytes, const BytesFor& bytes_for) {
   const size_t cap = max_workspace_bytes == 0 ? kEndlessBytes : lesser(max_workspace_bytes, kEndlessBytes);
-  if (bytes_for(tokens) <= cap) return tokens;
+  if (bytes_for(tokens) <= cap || (saves && max_workspace_bytes == 0)) return tokens;
+  if (saves) {
+    fail(MOIETY_BAD_VALUE, "max_workspace_bytes is ", cap, "; expected at least ", bytes_for(tokens),
+         ", since a call that saves for a backward pass takes all its tokens at once");
+  }
   if (bytes_for(1) > cap) {
     fail(MOIETY_BAD_VALUE, "max_workspace_bytes is ", cap, "; expected at least ", bytes_for(1),
          ", which one token needs");
@@ -22,6 +27,10 @@ i32 fitting_tokens(i32 tokens, size_t max_workspace_bytes, const BytesFor& bytes
     (bytes_for(middle) <= cap ? fits : too_many) = middle;
   }
   return static_cast<i32>(ceil_div<i64>(tokens, ceil_div<i64>(tokens, fits)));
+}
+
+inline i32 count_chunks(i32 tokens, i32 tokens_in_each) {
+  return tokens == 0 ? 1 : static_cast<i32>(ceil_div<i64>(tokens, tokens_in_each));
 }
 
 // A Matrix or an IndexMatrix without its first rows. An empty one has nothing to point at.

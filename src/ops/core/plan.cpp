@@ -26,7 +26,7 @@ std::string tactic_json(const TacticReport& tactic) {
 }  // namespace
 
 void Plan::include(const char* prefix, const Plan& part) {
-  for (const auto& [name, step] : part.steps_) steps_.push_back({prefix + name, step});
+  for (const auto& [name, step] : part.listed_) listed_.push_back({prefix + name, step});
 }
 
 void Plan::load(std::vector<Output> outputs, size_t workspace_bytes, i32 chunks) {
@@ -42,7 +42,7 @@ const std::string& Plan::explanation() const {
 }
 
 std::string Plan::to_json() const {
-  const auto step_json = [](const NamedStep& named) {
+  const auto step_json = [](const Named& named) {
     const StepReport report = named.step->report();
     return json::object({{"step", json::string(named.name)},
                          {"family", json::string(report.family)},
@@ -56,7 +56,7 @@ std::string Plan::to_json() const {
                        {"device", json::string(backend_.name())},
                        {"workspace_bytes", std::to_string(workspace_bytes_)},
                        {"chunks", std::to_string(chunks_)},
-                       {"kernels", json::array(steps_, step_json)}});
+                       {"kernels", json::array(listed_, step_json)}});
 }
 
 }  // namespace moiety::ops

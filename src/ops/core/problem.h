@@ -3,6 +3,7 @@
 // each. Hashing, and deciding whether a plan serves a call, follow from that list.
 #pragma once
 
+#include <ostream>
 #include <string>
 
 #include "src/backend/device.h"
@@ -10,6 +11,15 @@
 #include "src/support/error.h"
 
 namespace moiety::ops {
+
+// A property's name in three parts, which are joined only for a message.
+struct Phrase {
+  const char *before, *name, *after;
+
+  friend std::ostream& operator<<(std::ostream& text, const Phrase& phrase) {
+    return text << phrase.before << phrase.name << phrase.after;
+  }
+};
 
 // A count that may be lower in a call than in its plan.
 enum class UpTo : i32 {};
@@ -25,7 +35,7 @@ inline bool serves(Storage planned, Storage given) { return planned == given || 
 
 template <class Problem>
 void require_served(const Problem& planned, const Problem& given) {
-  const auto compare = [](const char* name, auto planned_value, auto given_value) {
+  const auto compare = [](auto name, auto planned_value, auto given_value) {
     if (!serves(planned_value, given_value)) {
       fail(MOIETY_BAD_VALUE, name, " is ", describe(given_value), ", but was ", describe(planned_value),
            " when planning; expected the planned arguments, with other data or fewer rows");
@@ -46,7 +56,7 @@ template <class Problem>
 size_t hash_of(const Problem& problem) {
   constexpr u64 kGoldenRatio = 0x9e3779b97f4a7c15;
   u64 hash = 0;
-  const auto mix = [&](const char*, auto value) { hash = (hash + number_of(value)) * kGoldenRatio; };
+  const auto mix = [&](auto /*name*/, auto value) { hash = (hash + number_of(value)) * kGoldenRatio; };
   Problem::properties(mix, problem);
   return hash;
 }

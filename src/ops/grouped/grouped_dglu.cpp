@@ -5,16 +5,16 @@
 namespace moiety::ops {
 
 GroupedDglu::GroupedDglu(const Backend& backend, const Problem& problem, const Options& options)
-    : Plan(kName, backend), problem_(problem), dy_(problem.device, problem.dy, problem.gemm.k) {
-  const i32 rows = problem.gemm.rows, groups = problem.gemm.groups, columns = out_columns();
-  GemmProblem shape = problem.gemm;
+    : Plan(kName, backend), problem_(problem), dy_(problem.device, problem.dy, problem.w.n) {
+  const i32 rows = problem.rows, groups = problem.w.experts, columns = out_columns();
+  GemmProblem shape = problem.w.backward(problem.spec, rows);
   shape.spec.x_storage = dy_.storage();
   shape.max_sms = options.max_sms;
   w_ = DequantizedGemm(shape);
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
   size_t block_bytes = upload_bytes(problem.alpha_source, groups) + upload_bytes(problem.beta_source, groups);
-  if (problem.separate_weights) block_bytes += groups * sizeof(Matrix);
+  block_bytes += problem.w.table_bytes();
   if (gemm->wants_tile_counter()) block_bytes += w_.launches() * sizeof(u32);
   if (block_bytes > 0) upload_ = add("upload", backend.upload(block_bytes));
   if (dy_.needed()) dy_.take(add("rewrite_dy", dy_.make_step(backend, options.max_sms)));
@@ -40,38 +40,32 @@ GroupedDglu::GroupedDglu(const Backend& backend, const Problem& problem, const O
 }
 
 i32 GroupedDglu::out_columns() const {
-  return is_gated(problem_.gemm.spec.gradient.activation) ? 2 * problem_.gemm.n : problem_.gemm.n;
+  return is_gated(problem_.spec.gradient.activation) ? 2 * problem_.w.k : problem_.w.k;
 }
 
 void GroupedDglu::run(const Operands& operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   dy_.check("dy_scale", operands.dy,
-            check_offsets(backend(), problem_.device, operands.offsets, problem_.gemm.groups, operands.rows,
+            check_offsets(backend(), problem_.device, operands.offsets, problem_.w.experts, operands.rows,
                           launch.stream));
   if (operands.rows > 0 && out_columns() > 0) multiply(operands, workspace, launch.stream);
   sum(operands, workspace, launch.stream);
 }
 
 void GroupedDglu::multiply(const Operands& operands, std::byte* workspace, Stream stream) const {
-  const GemmProblem& shape = problem_.gemm;
-  GemmParams params{.w = w_.as_read(operands.w.experts),
-                    .offsets = operands.offsets,
-                    .out = operands.d_preactivation,
-                    .alpha = operands.alpha.on_device(),
-                    .host_alpha = operands.alpha.host_value(),
-                    .row_scale = operands.row_scale,
-                    .activation = operands.activation,
-                    .rows = operands.rows,
-                    .groups = shape.groups,
-                    .n = shape.n,
-                    .k = shape.k,
-                    .columns = shape.n,
-                    .zero_tail = true,
-                    .w_scales = operands.w.scales,
-                    .preactivation = operands.preactivation,
-                    .beta = operands.beta.on_device(),
-                    .host_beta = operands.beta.host_value(),
-                    .row_sums = row_sums_in(workspace)};
+  GemmParams params = problem_.w.backward(operands.w, {.offsets = operands.offsets,
+                                                       .out = operands.d_preactivation,
+                                                       .alpha = operands.alpha.on_device(),
+                                                       .host_alpha = operands.alpha.host_value(),
+                                                       .row_scale = operands.row_scale,
+                                                       .activation = operands.activation,
+                                                       .rows = operands.rows,
+                                                       .zero_tail = true,
+
+                                                       .preactivation = operands.preactivation,
+                                                       .beta = operands.beta.on_device(),
+                                                       .host_beta = operands.beta.host_value(),
+                                                       .row_sums = row_sums_in(workspace)});
   if (upload_ != nullptr) upload(operands, workspace, stream, params);
   params.x =
       dy_.of(operands.dy, {params.offsets, params.groups, params.rows}, dy_room_.in(workspace), stream);
@@ -82,7 +76,7 @@ void GroupedDglu::multiply(const Operands& operands, std::byte* workspace, Strea
 [[gnu::noinline]] void GroupedDglu::upload(const Operands& operands, std::byte* workspace, Stream stream,
                                            GemmParams& params) const {
   HostBlock block(workspace);
-  params.w.table = w_.append_table(block, operands.w.table);
+  params.w.table = w_.append_table(block, operands.w.weights.table);
   params.alpha = operands.alpha.append_to(block, params.groups);
   params.beta = operands.beta.append_to(block, params.groups);
   if (gemm_->wants_tile_counter()) params.tile_counter = w_.append_counters(block);
@@ -90,7 +84,7 @@ void GroupedDglu::multiply(const Operands& operands, std::byte* workspace, Strea
 }
 
 void GroupedDglu::sum(const Operands& operands, std::byte* workspace, Stream stream) const {
-  const i32 groups = problem_.gemm.groups;
+  const i32 groups = problem_.w.experts;
   if (row_sums_ != nullptr) {
     row_sums_->run({.parts = row_sums_in(workspace),
                     .part_count = row_sum_parts_,

@@ -7,6 +7,7 @@
 #include "src/ops/inputs/dequantized_gemm.h"
 #include "src/ops/inputs/expert_scalars.h"
 #include "src/ops/inputs/plain_operand.h"
+#include "src/ops/projection/projection.h"
 
 namespace moiety::ops {
 
@@ -16,37 +17,34 @@ class GroupedDglu final : public Plan {
 
   struct Problem {
     Device device;
-    GemmProblem gemm;  // of plain rows and transposed weights: n is I, and k is H
+    i32 rows;
+    Projection w;   // as in the forward pass: n is H, and k is I
+    GemmSpec spec;  // of plain rows, but for what `w` says
     RowsForm dy;
     ScalarSource alpha_source, beta_source;
-    bool separate_weights;
+
     bool sums_columns;
 
     bool operator==(const Problem&) const = default;
 
     static void properties(auto visit, const auto&... p) {
       visit("the device", p.device...);
-      visit("the number of rows", UpTo{p.gemm.rows}...);
-      visit("the number of experts", p.gemm.groups...);
-      visit("the number of w's columns", p.gemm.n...);
-      visit("the number of dy's columns", p.gemm.k...);
+      visit("the number of rows", UpTo{p.rows}...);
+      visit("the number of dy's columns", p.w.n...);
       visit("dy's dtype", p.dy.type...);
-      visit("the dtype of w's codes", p.gemm.spec.codes...);
-      visit("the form of w's codes", p.gemm.spec.form...);
-      visit("preactivation's dtype", p.gemm.spec.preactivation...);
+      Projection::properties(kOnlyProjection, visit, p.w...);
+      visit("preactivation's dtype", p.spec.preactivation...);
       visit("alpha", p.alpha_source...);
-      visit("alpha's dtype", p.gemm.spec.alpha...);
+      visit("alpha's dtype", p.spec.alpha...);
       visit("beta", p.beta_source...);
-      visit("beta's dtype", p.gemm.spec.gradient.beta...);
-      visit("row_scale's dtype", p.gemm.spec.row_scale...);
-      visit("the activation", p.gemm.spec.gradient.activation...);
-      visit("the gate layout", p.gemm.spec.gradient.layout...);
-      visit("whether w is separate", p.separate_weights...);
-      visit("whether d_row_scale is wanted", p.gemm.spec.gradient.sums_rows...);
+      visit("beta's dtype", p.spec.gradient.beta...);
+      visit("row_scale's dtype", p.spec.row_scale...);
+      visit("the activation", p.spec.gradient.activation...);
+      visit("the gate layout", p.spec.gradient.layout...);
+      visit("whether d_row_scale is wanted", p.spec.gradient.sums_rows...);
       visit("whether d_bias is wanted", p.sums_columns...);
       visit("dy", p.dy.storage...);
-      visit("w's transpose", p.gemm.spec.w_storage...);
-      visit("preactivation or d_preactivation", p.gemm.spec.out_storage...);
+      visit("preactivation or d_preactivation", p.spec.out_storage...);
     }
   };
 
@@ -55,7 +53,7 @@ class GroupedDglu final : public Plan {
   struct Operands {
     i32 rows;
     ScaledRows dy;
-    Weights w;  // as they are given
+    Projection::Operands w;
     IndexVector offsets;
     Matrix preactivation, d_preactivation, d_row_scale, d_bias;
     Vector row_scale;

@@ -8,14 +8,12 @@ namespace moiety::ops {
 
 GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const Options& options)
     : Plan(kName, backend), problem_(problem) {
-  GemmProblem shape = problem.gemm;
+  GemmProblem shape = problem.w.forward(problem.spec, problem.rows);
   shape.max_sms = options.max_sms;
-  x_ = RecodedInput(backend, shape, RecodedInput::usual_span(shape.spec.form));
+  x_ = RecodedInput(backend, problem.w, shape, RecodedInput::usual_span(problem.w));
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
-  size_t block_bytes = 0;
-  if (problem.separate_weights) block_bytes += shape.groups * sizeof(Matrix);
-  block_bytes += upload_bytes(problem.alpha_source, shape.groups);
+  size_t block_bytes = problem.w.table_bytes() + upload_bytes(problem.alpha_source, shape.groups);
   if (gemm->wants_tile_counter()) block_bytes += sizeof(u32);
   if (block_bytes > 0) upload_ = add("upload", backend.upload(block_bytes));
   if (x_.needed()) x_.take(add("recode", backend.recode(x_.problem(shape.rows, shape.max_sms))));
@@ -32,31 +30,24 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
 
 void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
-  const GemmProblem& shape = problem_.gemm;
+  const Projection& w = problem_.w;
   const std::vector<i64> ends =
-      check_offsets(backend(), problem_.device, operands.offsets, shape.groups, operands.rows, launch.stream);
-  if (operands.x_scales.swizzled_bytes > 0)
-    check_flat_scales("x_scale", operands.x_scales, false, shape.k, ends);
+      check_offsets(backend(), problem_.device, operands.offsets, w.experts, operands.rows, launch.stream);
+  if (const InputScales& x_scales = operands.w.input_scales; x_scales.swizzled_bytes > 0)
+    check_flat_scales("x_scale", x_scales, false, w.k, ends);
 
-  GemmParams params{.x = operands.x,
-                    .w = operands.w.experts,
-                    .offsets = operands.offsets,
-                    .out = operands.out,
-                    .alpha = operands.alpha.on_device(),
-                    .host_alpha = operands.alpha.host_value(),
-                    .bias = operands.bias,
-                    .row_bias = operands.row_bias,
-                    .row_scale = operands.row_scale,
-                    .activation = operands.activation,
-                    .rows = operands.rows,
-                    .groups = shape.groups,
-                    .n = shape.n,
-                    .k = shape.k,
-                    .columns = output_columns(shape.spec.activation, shape.n),
-                    .zero_tail = !shape.spec.accumulate,
-                    .w_scales = operands.w.scales,
-                    .x_scales = operands.x_scales,
-                    .preactivation = operands.preactivation};
+  GemmParams params = w.forward(operands.w, {.x = operands.x,
+                                             .offsets = operands.offsets,
+                                             .out = operands.out,
+                                             .alpha = operands.alpha.on_device(),
+                                             .host_alpha = operands.alpha.host_value(),
+                                             .row_bias = operands.row_bias,
+                                             .row_scale = operands.row_scale,
+                                             .activation = operands.activation,
+                                             .rows = operands.rows,
+                                             .columns = output_columns(problem_.spec.activation, w.n),
+                                             .zero_tail = !problem_.spec.accumulate,
+                                             .preactivation = operands.preactivation});
   if (params.rows == 0 || params.columns == 0) return;
 
   if (upload_ != nullptr) upload(operands, workspace, launch.stream, params);
@@ -68,7 +59,7 @@ void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) con
 [[gnu::noinline]] void GroupedGemm::upload(const Operands& operands, std::byte* workspace, Stream stream,
                                            GemmParams& params) const {
   HostBlock block(workspace);
-  params.w.table = block.append(operands.w.table);
+  params.w.table = block.append(operands.w.weights.table);
   params.alpha = operands.alpha.append_to(block, params.groups);
   if (gemm_->wants_tile_counter()) params.tile_counter = block.append_one(u32{0});
   block.send(*upload_, stream);

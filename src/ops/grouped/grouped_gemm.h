@@ -15,37 +15,30 @@ class GroupedGemm final : public Plan {
 
   struct Problem {
     Device device;
-    GemmProblem gemm;
+    i32 rows;
+    Projection w;
+    GemmSpec spec;  // but for what `w` says
     ScalarSource alpha_source;
-    bool separate_weights;
 
     bool operator==(const Problem&) const = default;
 
     static void properties(auto visit, const auto&... p) {
       visit("the device", p.device...);
-      visit("the number of rows", UpTo{p.gemm.rows}...);
-      visit("the number of experts", p.gemm.groups...);
-      visit("the number of w's rows", p.gemm.n...);
-      visit("the number of x's columns", p.gemm.k...);
-      visit("x's dtype", p.gemm.spec.input...);
-      visit("the dtype of w's codes", p.gemm.spec.codes...);
-      visit("the form of w's codes", p.gemm.spec.form...);
-      visit("the span of x_scale", p.gemm.spec.x_scales...);
-      visit("fast_accumulation", p.gemm.spec.fast_accumulation...);
-      visit("out's dtype", p.gemm.spec.output...);
-      visit("preactivation's dtype", p.gemm.spec.preactivation...);
+      visit("the number of rows", UpTo{p.rows}...);
+      visit("the number of x's columns", p.w.k...);
+      visit("x's dtype", p.spec.input...);
+      Projection::properties(kOnlyProjection, visit, p.w...);
+      visit("out's dtype", p.spec.output...);
+      visit("preactivation's dtype", p.spec.preactivation...);
       visit("alpha", p.alpha_source...);
-      visit("alpha's dtype", p.gemm.spec.alpha...);
-      visit("bias's dtype", p.gemm.spec.bias...);
-      visit("row_bias's dtype", p.gemm.spec.row_bias...);
-      visit("row_scale's dtype", p.gemm.spec.row_scale...);
-      visit("the activation", p.gemm.spec.activation...);
-      visit("the gate layout", p.gemm.spec.layout...);
-      visit("accumulate", p.gemm.spec.accumulate...);
-      visit("whether w is separate", p.separate_weights...);
-      visit("x", p.gemm.spec.x_storage...);
-      visit("w", p.gemm.spec.w_storage...);
-      visit("out", p.gemm.spec.out_storage...);
+      visit("alpha's dtype", p.spec.alpha...);
+      visit("row_bias's dtype", p.spec.row_bias...);
+      visit("row_scale's dtype", p.spec.row_scale...);
+      visit("the activation", p.spec.activation...);
+      visit("the gate layout", p.spec.layout...);
+      visit("accumulate", p.spec.accumulate...);
+      visit("x", p.spec.x_storage...);
+      visit("out", p.spec.out_storage...);
     }
   };
 
@@ -54,13 +47,12 @@ class GroupedGemm final : public Plan {
   struct Operands {
     i32 rows;
     Matrix x;
-    Weights w;
+    Projection::Operands w;
     IndexVector offsets;
-    Matrix out, preactivation, bias, row_bias;
+    Matrix out, preactivation, row_bias;
     ExpertScalars alpha;
     Vector row_scale;
     ActivationParams activation;
-    InputScales x_scales;
   };
 
   GroupedGemm(const Backend& backend, const Problem& problem, const Options& options);

@@ -25,9 +25,6 @@ class DequantizedGemm {
   // GemmParams::tile_counter is null, or points at this many zeroed words.
   i32 launches() const { return launches_; }
 
-  // From the weights as they are stored to those of GemmParams. Codes are dequantized as they lie.
-  Matrix as_read(const Matrix& stored) const { return needed() ? stored : transposed(stored); }
-  Experts as_read(const Experts& stored) const { return {as_read(stored.first), stored.expert_stride}; }
   // Both return where their values will be on the device. An empty table is nowhere.
   const Matrix* append_table(HostBlock& block, std::span<const Matrix> stored) const;
   u32* append_counters(HostBlock& block) const;
@@ -36,6 +33,8 @@ class DequantizedGemm {
   void run(const GemmStep& gemm, const GemmParams& params, std::byte* room, Stream stream) const;
 
  private:
+  // Codes are dequantized as they lie.
+  Matrix as_read(const Matrix& stored) const { return needed() ? stored : transposed(stored); }
   i64 stride() const;
   size_t expert_bytes() const { return static_cast<size_t>(rows_) * stride() * bytes_of(spec_.input); }
 

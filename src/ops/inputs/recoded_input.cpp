@@ -1,5 +1,6 @@
 #include "src/ops/inputs/recoded_input.h"
 
+#include <optional>
 #include <tuple>
 
 namespace moiety::ops {
@@ -19,21 +20,35 @@ std::pair<DType, ScaleSpan> wanted(const GemmSpec& spec, ScaleSpan span) {
   return {};
 }
 
-}  // namespace
+GemmProblem reading(GemmProblem gemm, std::pair<DType, ScaleSpan> rows) {
+  std::tie(gemm.spec.input, gemm.spec.x_scales) = rows;
+  gemm.spec.x_storage = Storage::row_major;
+  return gemm;
+}
 
-RecodedInput::RecodedInput(const Backend& backend, GemmProblem& gemm, ScaleSpan span) : columns_(gemm.k) {
-  const GemmSpec given = gemm.spec;
+// None if x is as good as it can be.
+std::optional<GemmProblem> for_tensor_cores(const Backend& backend, const GemmProblem& gemm, ScaleSpan span) {
+  const GemmSpec& given = gemm.spec;
   // A scale on the host is applied at another point than one in memory, which is what unaligned rows would
   // get.
   const bool insists = gemm.batch_invariant && given.form.is_fp8() && given.x_scales == ScaleSpan::none;
-  if (given.codes == DType::none || (!insists && backend.has_tensor_cores_for(gemm, {}))) return;
-  GemmProblem recoded = gemm;
-  std::tie(recoded.spec.input, recoded.spec.x_scales) = wanted(given, span);
-  recoded.spec.x_storage = Storage::row_major;
-  if (recoded.spec.input == DType::none || !backend.has_tensor_cores_for(recoded, {})) return;
-  spec_ = {given.input, recoded.spec.input, recoded.spec.x_scales,
-           given.x_storage == Storage::row_major && gemm.k % recode::kLength == 0};
-  gemm = recoded;
+  if (given.codes == DType::none || (!insists && backend.has_tensor_cores_for(gemm, {}))) return std::nullopt;
+
+  const GemmProblem recoded = reading(gemm, wanted(given, span));
+  if (recoded.spec.input == DType::none || !backend.has_tensor_cores_for(recoded, {})) return std::nullopt;
+  return recoded;
+}
+
+}  // namespace
+
+RecodedInput::RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span)
+    : columns_(gemm.k) {
+  std::optional<GemmProblem> recoded = for_tensor_cores(backend, gemm, span);
+  if (!recoded && w.static_scale) recoded = reading(gemm, {gemm.spec.input, ScaleSpan::none});
+  if (!recoded) return;
+  spec_ = {gemm.spec.input, recoded->spec.input, recoded->spec.x_scales,
+           gemm.spec.x_storage == Storage::row_major && gemm.k % recode::kLength == 0};
+  gemm = *recoded;
 }
 
 size_t RecodedInput::fp8_bytes(i64 rows, i32 columns) {

@@ -1,20 +1,24 @@
 // x as the tensor cores take it for given weights. FP8 weights want FP8 rows with float32 scales, and packed
 // ones 16-bit rows. Any other x is rewritten first, if that brings its GEMM onto the tensor cores.
+//
+// A static scale takes effect on every device. Where the products are not in FP8, x keeps its dtype and is
+// rounded to the values that FP8 would have held.
 #pragma once
 
-#include "src/backend/backend.h"
+#include "src/ops/projection/projection.h"
 
 namespace moiety::ops {
 
 class RecodedInput {
  public:
   RecodedInput() = default;
-  // Makes `gemm` read the result. `span` is that of the scales with which 16-bit rows would be quantized.
-  RecodedInput(const Backend& backend, GemmProblem& gemm, ScaleSpan span);
+  // Makes `gemm`, which is the product with `w`, read the result. `span` is that of the scales with which
+  // 16-bit rows would be quantized.
+  RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span);
 
   // FP8 rows are scaled as their weights are: in blocks, or else by row.
-  static ScaleSpan usual_span(WeightForm form) {
-    return form.arrangement == Arrangement::fp8_blocks ? ScaleSpan::block : ScaleSpan::row;
+  static ScaleSpan usual_span(const Projection& w) {
+    return w.form.arrangement == Arrangement::fp8_blocks ? ScaleSpan::block : ScaleSpan::row;
   }
 
   // Of `rows` rows of FP8 with their scales: never more than of 16-bit rows of whole cache lines.

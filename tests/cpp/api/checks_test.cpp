@@ -187,7 +187,8 @@ TEST_F(Checks, AcceptALaterStructOnlyIfItsNewFieldsAreZero) {
     return refusal([&] { check(status); });
   };
   EXPECT_EQ(planning(sizeof later), "accepted");
-  EXPECT_MENTIONS(planning(sizeof(Gemm) - 8), "expected the struct's sizeof");
+  EXPECT_MENTIONS(planning(0), "expected the struct's sizeof");
+  EXPECT_MENTIONS(planning(sizeof(Gemm) - 4), "expected the struct's sizeof");
   EXPECT_MENTIONS(planning(SIZE_MAX), "expected the struct's sizeof");
   later.new_field = 1;
   EXPECT_MENTIONS(planning(sizeof later), "expected the rest to be 0");

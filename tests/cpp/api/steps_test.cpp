@@ -104,20 +104,20 @@ class Steps : public ::testing::Test {
 
   static GroupedGemm::Problem gemm_problem(i32 rows = 6) {
     return {.device = Device::first_gpu,
-            .gemm = {{.input = DType::bf16, .output = DType::bf16}, rows, 2, 8, 8}};
+            .rows = rows,
+            .w = {2, 8, 8},
+            .spec = {.input = DType::bf16, .output = DType::bf16}};
   }
 
   static FusedMoe::Problem layer_problem(i32 tokens, i32 w1_rows = 512) {
-    return {.device = Device::first_gpu,
-            .tokens = tokens,
-            .top_k = 2,
-            .experts = 4,
-            .hidden = 256,
-            .w1_rows = w1_rows,
-            .input = DType::bf16,
-            .output = DType::bf16,
-            .weights = DType::fp32,
-            .activation = Activation::swiglu};
+    return {
+        .device = Device::first_gpu,
+        .tokens = tokens,
+        .top_k = 2,
+        .experts = {.up = {4, w1_rows, 256}, .down = {4, 256, w1_rows / 2}, .activation = Activation::swiglu},
+        .input = DType::bf16,
+        .output = DType::bf16,
+        .weights = DType::fp32};
   }
 
   // Returns the events of the run.
@@ -141,14 +141,15 @@ TEST_F(Steps, AreAllMadeBeforeAnyIsLoaded) {
 
 TEST_F(Steps, OneUploadCarriesTheTableTheAlphasAndTheCounter) {
   GroupedGemm::Problem problem = gemm_problem();
-  problem.separate_weights = true;
+  problem.w.separate = true;
   problem.alpha_source = ScalarSource::host_vector;
   const Matrix table[] = {{nullptr, 8, 1}, {nullptr, 16, 1}};
   const u16 alphas[] = {float_to_bf16(3), float_to_bf16(5)};
-  EXPECT_EQ(
-      run(GroupedGemm(backend, problem, {}),
-          {.rows = 6, .w = {.table = table}, .alpha = {ScalarSource::host_vector, {alphas, 1}, DType::bf16}}),
-      "upload gemm ");
+  EXPECT_EQ(run(GroupedGemm(backend, problem, {}),
+                {.rows = 6,
+                 .w = {{.table = table}},
+                 .alpha = {ScalarSource::host_vector, {alphas, 1}, DType::bf16}}),
+            "upload gemm ");
 
   const GemmParams& params = notes.gemms.at(0);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(params.w.table) % kWorkspaceAlignment, 0);

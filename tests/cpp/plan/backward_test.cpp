@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "src/backend/profile_backend.h"
-#include "src/ops/moe/fused_moe_backward.h"
+#include "src/ops/moe/backward.h"
 #include "src/plan/profiles.h"
 #include "src/plan/wgrad.h"
 #include "tests/cpp/plan/usual_layer.h"
@@ -63,7 +63,7 @@ TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
   EXPECT_LE(FusedMoeBackward(backend, problem, {}).workspace_bytes(), (384 + 512 + 128) * kMiB);
 
   problem.gradients.w1 = problem.gradients.w2 = none;
-  problem.layer.w1_codes = problem.layer.w2_codes = int4x2;
+  problem.layer.experts.up.codes = problem.layer.experts.down.codes = int4x2;
   const FusedMoeBackward frozen(backend, problem, {});
   EXPECT_LE(frozen.workspace_bytes(), (384 + 512 + 64 + 2) * kMiB);
   EXPECT_EQ(family_of(frozen, "dglu"), "wgmma");

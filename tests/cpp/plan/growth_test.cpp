@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "src/backend/profile_backend.h"
-#include "src/ops/moe/fused_moe_backward.h"
+#include "src/ops/moe/backward.h"
 #include "src/plan/profiles.h"
 #include "tests/cpp/plan/usual_layer.h"
 

@@ -1,7 +1,7 @@
-#include "src/ops/moe/fused_moe_backward.h"
+#include "src/ops/moe/backward.h"
 
 #include "src/ops/core/named_tactic.h"
-#include "src/ops/core/transposed.h"
+
 #include "src/ops/routing/combine.h"
 
 namespace moiety::ops {
@@ -25,13 +25,13 @@ struct FusedMoeBackward::Run {
 FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& problem, const Options& options)
     : Plan(kName, backend),
       problem_(problem),
-      dout_{problem.layer.input, problem.layer.hidden},
-      x_{problem.layer.input, problem.layer.hidden} {
+      dout_{problem.layer.input, problem.layer.hidden()},
+      x_{problem.layer.input, problem.layer.hidden()} {
   add_down_steps(options);
   add_up_steps(options);
 
-  const i32 experts = problem.layer.experts;
-  const size_t tables = dglu_.table_bytes(experts) + dx_.table_bytes(experts);
+  const i32 experts = problem.layer.experts.count();
+  const size_t tables = dglu_.table_bytes + dx_.table_bytes;
   const size_t uploaded = tables + (dglu_.uploaded_counters() + dx_.uploaded_counters()) * sizeof(u32);
   if (uploaded > 0) upload_ = add_first("upload", backend.upload(uploaded));
   if (problem.gradients != kNoGradients)
@@ -40,68 +40,70 @@ FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& proble
 }
 
 void FusedMoeBackward::add_down_steps(const Options& options) {
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   const ForGradients<DType>& d = problem_.gradients;
   const bool sums_rows = wanted(d.weights) && !p.weight_on_input;
   const bool multiplies = wanted(d.x) || wanted(d.w1) || wanted(d.weights) || wanted(d.bias1);
   if (!multiplies && !wanted(d.w2) && !wanted(d.bias2)) return;
 
   if (problem_.dout != p.input) {
-    const bool vectorized = combines_vectors(problem_.dout_storage, Storage::row_major, p.hidden);
+    const bool vectorized = combines_vectors(problem_.dout_storage, Storage::row_major, p.hidden());
     const CombineSpec spec{p.input, DType::fp32, p.input, vectorized, problem_.dout};
-    convert_dout_ = add("convert dout", backend().combine({spec, p.tokens, p.hidden, options.max_sms}));
+    convert_dout_ = add("convert dout", backend().combine({spec, p.tokens, p.hidden(), options.max_sms}));
   } else if (problem_.dout_storage != Storage::row_major) {
     dout_.copy = add("copy dout", backend().spread(dout_.problem(p.tokens, options.max_sms)));
   }
 
   if (multiplies || wanted(d.w2)) {
-    const GemmSpec spec{.input = p.input,
-                        .output = p.input,
-                        .row_scale = p.weight_on_input ? DType::none : DType::fp32,
-                        .activation = Activation::identity,
-                        .gather = true,
-                        .x_storage = Storage::row_major,
-                        .w_storage = transposed(p.w2_storage),
-                        .out_storage = p.preactivation_storage,
-                        .expert_activation = p.expert_activation,
-                        .codes = p.w2_codes,
-                        .form = p.w2_form,
-                        .preactivation = p.input,
-                        .gradient = {true, p.activation, p.layout, DType::none, wanted(d.w2), sums_rows}};
+    const GemmSpec spec{
+        .input = p.input,
+        .output = p.input,
+        .row_scale = p.weight_on_input ? DType::none : DType::fp32,
+        .activation = Activation::identity,
+        .gather = true,
+        .x_storage = Storage::row_major,
+        .out_storage = p.preactivation_storage,
+        .expert_activation = p.experts.expert_activation,
+        .preactivation = p.input,
+        .gradient = {true, p.experts.activation, p.experts.layout, DType::none, wanted(d.w2), sums_rows}};
     // w2's gradient alone needs only the epilogue.
-    dglu_depth_ = multiplies ? p.hidden : 0;
-    dglu_ = add_product(multiplies ? "dglu" : "activate",
-                        {spec, planned_rows(), p.experts, intermediate(), dglu_depth_, options.max_sms},
-                        p.separate_w2, "dglu_tactic", options.dglu_tactic);
+    dglu_depth_ = multiplies ? p.hidden() : 0;
+    GemmProblem gemm = p.experts.down.backward(spec, planned_rows());
+    gemm.k = dglu_depth_;
+    gemm.max_sms = options.max_sms;
+    dglu_ = add_product(multiplies ? "dglu" : "activate", p.experts.down, gemm, "dglu_tactic",
+                        options.dglu_tactic);
   }
   if (sums_rows) {
-    const bool vectorized = problem_.bias2_storage == Storage::row_major && p.hidden % kSumVector == 0;
-    const RowSumSpec spec = p.bias2 != DType::none ? RowSumSpec{p.input, p.bias2, vectorized} : RowSumSpec{};
+    const bool vectorized = problem_.bias2_storage == Storage::row_major && p.hidden() % kSumVector == 0;
+    const RowSumSpec spec = p.experts.down.bias != DType::none
+                                ? RowSumSpec{p.input, p.experts.down.bias, vectorized}
+                                : RowSumSpec{};
     d_weights_ = add("d_weights", backend().row_sums({spec, planned_rows(), options.max_sms}));
   }
-  if (wanted(d.bias2)) d_bias2_ = add_column_sums("d_bias2", p.hidden, options);
+  if (wanted(d.bias2)) d_bias2_ = add_column_sums("d_bias2", p.hidden(), options);
   if (wanted(d.w2)) {
     const WgradSpec spec{.output = d.w2, .gathered = Gathered::dy, .out_storage = problem_.d_w2_storage};
-    d_w2_ = add_wgrad("d_w2", spec, p.hidden, intermediate(), options);
+    d_w2_ = add_wgrad("d_w2", spec, p.hidden(), intermediate(), options);
   }
 }
 
 void FusedMoeBackward::add_up_steps(const Options& options) {
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   const ForGradients<DType>& d = problem_.gradients;
-  const bool x_by_vectors = combines_vectors(p.x_storage, Storage::row_major, p.hidden);
-  if (wanted(d.bias1)) d_bias1_ = add_column_sums("d_bias1", p.w1_rows, options);
+  const bool x_by_vectors = combines_vectors(p.x_storage, Storage::row_major, p.hidden());
+  if (wanted(d.bias1)) d_bias1_ = add_column_sums("d_bias1", p.experts.up.n, options);
   if (wanted(d.w1)) {
     if (p.weight_on_input) {
       const CombineSpec spec{p.input, DType::fp32, p.input, x_by_vectors};
-      scale_x_ = add("scale x", backend().combine({spec, planned_rows(), p.hidden, options.max_sms}));
+      scale_x_ = add("scale x", backend().combine({spec, planned_rows(), p.hidden(), options.max_sms}));
     } else if (p.x_storage != Storage::row_major) {
       x_.copy = add("copy x", backend().spread(x_.problem(p.tokens, options.max_sms)));
     }
     const WgradSpec spec{.output = d.w1,
                          .gathered = p.weight_on_input ? Gathered::neither : Gathered::x,
                          .out_storage = problem_.d_w1_storage};
-    d_w1_ = add_wgrad("d_w1", spec, p.w1_rows, p.hidden, options);
+    d_w1_ = add_wgrad("d_w1", spec, p.experts.up.n, p.hidden(), options);
   }
 
   const bool dots_rows = wanted(d.weights) && p.weight_on_input;
@@ -110,25 +112,24 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
                       .output = p.input,
                       .activation = Activation::identity,
                       .x_storage = Storage::row_major,
-                      .w_storage = transposed(p.w1_storage),
-                      .out_storage = Storage::row_major,
-                      .codes = p.w1_codes,
-                      .form = p.w1_form};
-  dx_ = add_product("dx", {spec, planned_rows(), p.experts, p.hidden, p.w1_rows, options.max_sms},
-                    p.separate_w1, "dx_tactic", options.dx_tactic);
+                      .out_storage = Storage::row_major};
+  GemmProblem gemm = p.experts.up.backward(spec, planned_rows());
+  gemm.max_sms = options.max_sms;
+  dx_ = add_product("dx", p.experts.up, gemm, "dx_tactic", options.dx_tactic);
   if (dots_rows)
     d_weights_ = add("d_weights",
                      backend().row_sums({{p.input, p.input, x_by_vectors}, planned_rows(), options.max_sms}));
   if (wanted(d.x)) {
     const CombineSpec combine{p.input, p.weights, d.x,
-                              combines_vectors(Storage::row_major, problem_.d_x_storage, p.hidden)};
-    d_x_ = add("combine", backend().combine({combine, p.tokens, p.hidden, options.max_sms}));
+                              combines_vectors(Storage::row_major, problem_.d_x_storage, p.hidden())};
+    d_x_ = add("combine", backend().combine({combine, p.tokens, p.hidden(), options.max_sms}));
   }
 }
 
-FusedMoeBackward::Product FusedMoeBackward::add_product(const char* name, GemmProblem gemm, bool separate,
-                                                        const char* argument, const std::string& tactic) {
-  Product product{.weights = DequantizedGemm(gemm), .separate = separate};
+FusedMoeBackward::Product FusedMoeBackward::add_product(const char* name, const Projection& w,
+                                                        GemmProblem gemm, const char* argument,
+                                                        const std::string& tactic) {
+  Product product{.weights = DequantizedGemm(gemm), .table_bytes = w.table_bytes()};
   if (product.weights.needed())
     product.weights.take(add("dequantize", backend().dequantize(product.weights.problem())));
   product.gemm = add(name, with_tactic(argument, tactic,
@@ -141,7 +142,7 @@ const WgradStep* FusedMoeBackward::add_wgrad(const char* name, WgradSpec spec, i
                                              const Options& options) {
   spec.input = problem_.layer.input;
   spec.dy_storage = spec.x_storage = Storage::row_major;
-  const WgradProblem wgrad{spec, planned_rows(), problem_.layer.experts, n, k, options.max_sms};
+  const WgradProblem wgrad{spec, planned_rows(), problem_.layer.experts.count(), n, k, options.max_sms};
   const WgradStep* const step =
       add(name, with_tactic("wgrad_tactic", options.wgrad_tactic,
                             [&](std::string_view named) { return backend().wgrad(wgrad, named); }));
@@ -151,11 +152,12 @@ const WgradStep* FusedMoeBackward::add_wgrad(const char* name, WgradSpec spec, i
 
 const Step<ColumnSumParams>* FusedMoeBackward::add_column_sums(const char* name, i32 columns,
                                                                const Options& options) {
-  const FusedMoe::Problem& p = problem_.layer;
-  scratch_bytes_ =
-      greater(scratch_bytes_, column_sum_scratch_floats(planned_rows(), p.experts, columns) * sizeof(float));
+  const MoeProblem& p = problem_.layer;
+  scratch_bytes_ = greater(
+      scratch_bytes_, column_sum_scratch_floats(planned_rows(), p.experts.count(), columns) * sizeof(float));
   const ColumnSumSpec spec = column_sum_spec(p.input, Storage::row_major, columns);
-  return add(name, backend().column_sums({spec, planned_rows(), p.experts, columns, options.max_sms}));
+  return add(name,
+             backend().column_sums({spec, planned_rows(), p.experts.count(), columns, options.max_sms}));
 }
 
 Matrix FusedMoeBackward::rows_at(std::byte* room, i32 columns) const {
@@ -168,14 +170,14 @@ size_t FusedMoeBackward::bytes_of_rows(i32 rows, i32 columns) const {
 
 size_t FusedMoeBackward::lay_out_workspace(size_t uploaded_bytes) {
   if (sort_ == nullptr) return 0;
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   const i32 rows = planned_rows();
   const bool has_dglu = dglu_.gemm != nullptr;
   WorkspaceLayout up;
-  sorted_ = SortScratch(up, p.experts, rows, true);
+  sorted_ = SortScratch(up, p.experts.count(), rows, true);
   uploaded_ = up.reserve<std::byte>(uploaded_bytes);
   scratch_ = up.reserve<std::byte>(scratch_bytes_);
-  dz_ = up.reserve<std::byte>(has_dglu ? bytes_of_rows(rows, p.w1_rows) : 0);
+  dz_ = up.reserve<std::byte>(has_dglu ? bytes_of_rows(rows, p.experts.up.n) : 0);
 
   WorkspaceLayout down = up;
   dout_copy_ =
@@ -185,19 +187,19 @@ size_t FusedMoeBackward::lay_out_workspace(size_t uploaded_bytes) {
 
   const bool by_row = scale_x_ != nullptr || dx_.gemm != nullptr;
   up_room_ = up.reserve<std::byte>(
-      greater(x_.copy != nullptr ? x_.bytes(p.tokens) : 0, by_row ? bytes_of_rows(rows, p.hidden) : 0));
+      greater(x_.copy != nullptr ? x_.bytes(p.tokens) : 0, by_row ? bytes_of_rows(rows, p.hidden()) : 0));
   return greater(down.bytes(), up.bytes());
 }
 
 std::vector<Output> FusedMoeBackward::gradient_outputs() const {
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   const ForGradients<DType>& d = problem_.gradients;
-  std::vector<Output> outputs{{d.x, {p.tokens, p.hidden}},
-                              {d.w1, {p.experts, p.w1_rows, p.hidden}},
-                              {d.w2, {p.experts, p.hidden, intermediate()}},
+  std::vector<Output> outputs{{d.x, {p.tokens, p.hidden()}},
+                              {d.w1, {p.experts.count(), p.experts.up.n, p.hidden()}},
+                              {d.w2, {p.experts.count(), p.hidden(), intermediate()}},
                               {d.weights, {p.tokens, p.top_k}},
-                              {d.bias1, {p.experts, p.w1_rows}},
-                              {d.bias2, {p.experts, p.hidden}}};
+                              {d.bias1, {p.experts.count(), p.experts.up.n}},
+                              {d.bias2, {p.experts.count(), p.hidden()}}};
   for (Output& output : outputs) {
     if (!wanted(output.type)) output.shape.clear();
   }
@@ -206,43 +208,33 @@ std::vector<Output> FusedMoeBackward::gradient_outputs() const {
 
 void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch) const {
   if (sort_ == nullptr) return;
-  const FusedMoe::Problem& p = problem_.layer;
-  const FusedMoe::Operands& layer = operands.layer;
+  const MoeProblem& p = problem_.layer;
+  const MoeOperands& layer = operands.layer;
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   const i32 rows = layer.tokens * p.top_k;
-  SortParams sort = sorted_.params(FusedMoe::slots_of(p, layer, 0, layer.tokens), workspace);
+  SortParams sort = sorted_.params(layer.slots(p), workspace);
   sort.zero_tail = true;  // a step may read the token and the weight of a row that no slot has
   const IndexVector offsets{sort.offsets, 1, DType::int32};
-  const Matrix dz = rows_at(dz_.in(workspace), p.w1_rows);
-  Run run{.operands = operands,
-          .workspace = workspace,
-          .stream = launch.stream,
-          .sort = sort,
-          .dglu = {.gather = sort.token_of_row,
-                   .w = dglu_.weights.as_read(layer.w2.experts),
-                   .offsets = offsets,
-                   .out = dz,
-                   .row_scale = {sort.weight_of_row, 1},
-                   .activation = layer.activation,
-                   .expert_activation = layer.expert_activation,
-                   .rows = rows,
-                   .groups = p.experts,
-                   .n = intermediate(),
-                   .k = dglu_depth_,
-                   .columns = intermediate(),
-                   .w_scales = layer.w2.scales,
-                   .preactivation = layer.preactivation,
-                   .kept_activation = rows_at(activation_.in(workspace), intermediate())},
-          .dx = {.x = dz,
-                 .w = dx_.weights.as_read(layer.w1.experts),
-                 .offsets = offsets,
-                 .out = rows_at(up_room_.in(workspace), p.hidden),
-                 .rows = rows,
-                 .groups = p.experts,
-                 .n = p.hidden,
-                 .k = p.w1_rows,
-                 .columns = p.hidden,
-                 .w_scales = layer.w1.scales}};
+  const Matrix dz = rows_at(dz_.in(workspace), p.experts.up.n);
+  Run run{
+      .operands = operands,
+      .workspace = workspace,
+      .stream = launch.stream,
+      .sort = sort,
+      .dglu = p.experts.down.backward(
+          layer.experts.down, {.gather = sort.token_of_row,
+                               .offsets = offsets,
+                               .out = dz,
+                               .row_scale = {sort.weight_of_row, 1},
+                               .activation = layer.experts.activation,
+                               .expert_activation = layer.experts.expert_activation,
+                               .rows = rows,
+                               .preactivation = layer.preactivation,
+                               .kept_activation = rows_at(activation_.in(workspace), intermediate())}),
+      .dx = p.experts.up.backward(
+          layer.experts.up,
+          {.x = dz, .offsets = offsets, .out = rows_at(up_room_.in(workspace), p.hidden()), .rows = rows})};
+  run.dglu.k = dglu_depth_;
   if (dglu_.wants_counter()) run.dglu.tile_counter = sort.counters;
   if (dx_.wants_counter()) run.dx.tile_counter = sort.counters + 1;
   sort_->run(sort, launch.stream);  // with no rows it still writes the offsets
@@ -254,15 +246,16 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
 // Out of line, so that only the calls that upload take a HostBlock's worth of stack.
 [[gnu::noinline]] void FusedMoeBackward::upload(Run& run) const {
   HostBlock block(uploaded_.in(run.workspace));
-  if (dglu_.separate) run.dglu.w.table = dglu_.weights.append_table(block, run.operands.layer.w2.table);
-  if (dx_.separate) run.dx.w.table = dx_.weights.append_table(block, run.operands.layer.w1.table);
+  const FeedForward::Operands& experts = run.operands.layer.experts;
+  if (dglu_.table_bytes > 0) run.dglu.w.table = dglu_.weights.append_table(block, experts.down.weights.table);
+  if (dx_.table_bytes > 0) run.dx.w.table = dx_.weights.append_table(block, experts.up.weights.table);
   if (dglu_.uploaded_counters() > 0) run.dglu.tile_counter = dglu_.weights.append_counters(block);
   if (dx_.uploaded_counters() > 0) run.dx.tile_counter = dx_.weights.append_counters(block);
   block.send(*upload_, run.stream);
 }
 
 void FusedMoeBackward::run_down(Run& run) const {
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   auto& [operands, workspace, stream, sort, dglu, dx] = run;
   const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
@@ -270,7 +263,7 @@ void FusedMoeBackward::run_down(Run& run) const {
   Matrix dout = dout_.of(operands.dout, slots.tokens, dout_copy_.in(workspace), stream);
   if (convert_dout_ != nullptr) {
     dout = {dout_copy_.in(workspace), dout_.stride(), 1};
-    convert_dout_->run({.out = dout, .tokens = slots.tokens, .columns = p.hidden, .addend = operands.dout},
+    convert_dout_->run({.out = dout, .tokens = slots.tokens, .columns = p.hidden(), .addend = operands.dout},
                        stream);
   }
   const i32 parts = dglu_.gemm != nullptr ? dglu_.gemm->row_sum_parts() : 0;
@@ -287,26 +280,26 @@ void FusedMoeBackward::run_down(Run& run) const {
                      .out = operands.d_weights,
                      .output = problem_.gradients.weights,
                      .left = dout,
-                     .right = operands.layer.bias2,
+                     .right = operands.layer.experts.down.bias,
                      .right_by_expert = true,
-                     .columns = p.hidden},
+                     .columns = p.hidden()},
                     stream);
   }
   if (d_bias2_ != nullptr) {
     d_bias2_->run({dout, sort.token_of_row, p.weight_on_input ? nullptr : sort.weight_of_row, dglu.offsets,
-                   operands.d_bias2, problem_.gradients.bias2, dglu.rows, p.experts, p.hidden,
+                   operands.d_bias2, problem_.gradients.bias2, dglu.rows, p.experts.count(), p.hidden(),
                    reinterpret_cast<float*>(scratch)},
                   stream);
   }
   if (d_w2_ != nullptr) {
     d_w2_->run({dout, dglu.kept_activation, sort.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
-                p.experts, p.hidden, intermediate(), scratch},
+                p.experts.count(), p.hidden(), intermediate(), scratch},
                stream);
   }
 }
 
 void FusedMoeBackward::run_up(Run& run) const {
-  const FusedMoe::Problem& p = problem_.layer;
+  const MoeProblem& p = problem_.layer;
   auto& [operands, workspace, stream, sort, dglu, dx] = run;
   const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
@@ -314,25 +307,26 @@ void FusedMoeBackward::run_up(Run& run) const {
 
   if (d_bias1_ != nullptr) {
     d_bias1_->run({dz, nullptr, nullptr, dx.offsets, operands.d_bias1, problem_.gradients.bias1, dx.rows,
-                   p.experts, p.w1_rows, reinterpret_cast<float*>(scratch)},
+                   p.experts.count(), p.experts.up.n, reinterpret_cast<float*>(scratch)},
                   stream);
   }
   if (d_w1_ != nullptr) {
     Matrix x = x_.of(operands.layer.x, slots.tokens, up_room_.in(workspace), stream);
     if (scale_x_ != nullptr) {
-      x = rows_at(up_room_.in(workspace), p.hidden);
+      x = rows_at(up_room_.in(workspace), p.hidden());
       scale_x_->run({.y = operands.layer.x,
                      .weights = {sort.weight_of_row, 1, 0},
                      .out = x,
                      .rows = {sort.token_of_row, 1, 0, DType::int32},
                      .tokens = dx.rows,
                      .top_k = 1,
-                     .columns = p.hidden,
+                     .columns = p.hidden(),
                      .y_rows = slots.tokens},
                     stream);
     }
     const i32* const gather = scale_x_ != nullptr ? nullptr : sort.token_of_row;
-    d_w1_->run({dz, x, gather, dx.offsets, operands.d_w1, dx.rows, p.experts, p.w1_rows, p.hidden, scratch},
+    d_w1_->run({dz, x, gather, dx.offsets, operands.d_w1, dx.rows, p.experts.count(), p.experts.up.n,
+                p.hidden(), scratch},
                stream);
   }
   if (dx_.gemm != nullptr) dx_.weights.run(*dx_.gemm, dx, scratch, stream);
@@ -343,7 +337,7 @@ void FusedMoeBackward::run_up(Run& run) const {
                      .output = problem_.gradients.weights,
                      .left = operands.layer.x,
                      .right = dx.out,
-                     .columns = p.hidden},
+                     .columns = p.hidden()},
                     stream);
   }
   if (d_x_ != nullptr) {
@@ -353,7 +347,7 @@ void FusedMoeBackward::run_up(Run& run) const {
                .rows = {sort.row_of_slot, p.top_k, 1, DType::int32},
                .tokens = slots.tokens,
                .top_k = p.top_k,
-               .columns = p.hidden,
+               .columns = p.hidden(),
                .y_rows = dx.rows,
                .consumes_y = true},
               stream);

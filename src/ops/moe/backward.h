@@ -14,8 +14,11 @@
 
 #include <string>
 
+#include "src/ops/core/plan.h"
+#include "src/ops/inputs/aligned_input.h"
 #include "src/ops/inputs/dequantized_gemm.h"
-#include "src/ops/moe/fused_moe.h"
+#include "src/ops/moe/problem.h"
+#include "src/ops/moe/sort_scratch.h"
 
 namespace moiety::ops {
 
@@ -33,7 +36,7 @@ class FusedMoeBackward final : public Plan {
 
   struct Problem {
     Device device;
-    FusedMoe::Problem layer;  // with no `out`
+    MoeProblem layer;  // with no `out`
     DType dout;
     Storage dout_storage, bias2_storage;
     ForGradients<DType> gradients;  // `none` for one that is not computed
@@ -42,7 +45,7 @@ class FusedMoeBackward final : public Plan {
     bool operator==(const Problem&) const = default;
 
     static void properties(auto visit, const auto&... p) {
-      FusedMoe::Problem::properties(visit, p.layer...);
+      MoeProblem::properties(visit, p.layer...);
       visit("dout's dtype", p.dout...);
       visit("d_x's dtype", p.gradients.x...);
       visit("d_w1's dtype", p.gradients.w1...);
@@ -66,7 +69,7 @@ class FusedMoeBackward final : public Plan {
   };
 
   struct Operands {
-    FusedMoe::Operands layer;
+    MoeOperands layer;
     Matrix dout, d_x;
     Experts d_w1, d_w2;
     Matrix d_weights, d_bias1, d_bias2;
@@ -82,9 +85,8 @@ class FusedMoeBackward final : public Plan {
   struct Product {
     DequantizedGemm weights;
     const GemmStep* gemm = nullptr;
-    bool separate = false;
+    size_t table_bytes = 0;
 
-    size_t table_bytes(i32 experts) const { return separate ? experts * sizeof(Matrix) : 0; }
     bool wants_counter() const { return gemm != nullptr && gemm->wants_tile_counter(); }
     // The sort zeroes one tile counter for each product. One that takes several launches needs more.
     i32 uploaded_counters() const {
@@ -98,7 +100,7 @@ class FusedMoeBackward final : public Plan {
   // The steps of w2's side, which read dout, and then those of w1's. The two share their memory.
   void add_down_steps(const Options& options);
   void add_up_steps(const Options& options);
-  Product add_product(const char* name, GemmProblem gemm, bool separate, const char* argument,
+  Product add_product(const char* name, const Projection& w, GemmProblem gemm, const char* argument,
                       const std::string& tactic);
   const WgradStep* add_wgrad(const char* name, WgradSpec spec, i32 n, i32 k, const Options& options);
   const Step<ColumnSumParams>* add_column_sums(const char* name, i32 columns, const Options& options);
@@ -110,7 +112,7 @@ class FusedMoeBackward final : public Plan {
   void run_up(Run& run) const;
 
   i32 planned_rows() const { return problem_.layer.tokens * problem_.layer.top_k; }
-  i32 intermediate() const { return output_columns(problem_.layer.activation, problem_.layer.w1_rows); }
+  i32 intermediate() const { return problem_.layer.experts.intermediate(); }
   // Rows in the workspace are whole cache lines.
   Matrix rows_at(std::byte* room, i32 columns) const;
   size_t bytes_of_rows(i32 rows, i32 columns) const;

@@ -1,0 +1,153 @@
+"""Operators that take the public functions' arguments by name. Their schemas and rules are derived."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moiety._arrays.torch_autocast import FLOATS
+from moiety._dispatch import PARAMETERS
+from moiety._torch.operator import Operator, flatten, nest, without_autocast
+from moiety._torch.table import KINDS, WEIGHTS
+from moiety._torch.weights import Packed, unstack
+
+Given = dict[str, Any]
+"""Arguments by name. In an operator's own functions, weights are `Packed`."""
+
+# An operator writes to none of its inputs, and allocates its own scratch memory.
+_NOT_FOR_OPERATORS = ("out", "accumulate", "workspace", "return_preactivation")
+
+
+def parameters_of(operation: str) -> list[str]:
+    """Those of a public function that its operator takes too."""
+    return [name for name in PARAMETERS[operation] if name not in _NOT_FOR_OPERATORS]
+
+
+def unpacked(given: Given) -> Given:
+    """As the public functions take them."""
+    return {name: value.unpack() if isinstance(value, Packed) else value for name, value in given.items()}
+
+
+def _keyword(name: str) -> str:
+    return name if KINDS[name].input is None else f"{name}_option"
+
+
+class NamedOperator:
+    """`moiety::<the function's name>`. `function` and the fake rule take one `Given`."""
+
+    def __init__(self, function: Callable[[Given], Any], names: Iterable[str], returns: str) -> None:
+        self.names = sorted(set(names), key=list(KINDS).index)
+        self.inputs = [name for name in self.names if KINDS[name].input]
+        self.keywords = {name: _keyword(name) for name in self.names if KINDS[name].option}
+        inputs = ", ".join(f"{KINDS[name].input} {name}" for name in self.inputs)
+        options = ", ".join(f"{KINDS[name].option} {keyword}" for name, keyword in self.keywords.items())
+
+        def run(*inputs: Any, **options: Any) -> Any:
+            with without_autocast():
+                return function(self.unpack(inputs, options))
+
+        run.__name__ = function.__name__
+        self.operator = Operator(f"({inputs}, *, {options}) -> {returns}", run)
+
+    def __call__(self, given: Given) -> Any:
+        """It ignores the names that it does not take, and takes a missing one for None."""
+        packed = {name: KINDS[name].pack(given.get(name)) for name in self.names}
+        options = {keyword: packed[name][1] for name, keyword in self.keywords.items()}
+        return self.operator(*[packed[name][0] for name in self.inputs], **options)
+
+    def unpack(self, inputs: Sequence[Any], options: dict[str, Any]) -> Given:
+        tensors = dict(zip(self.inputs, inputs, strict=True))
+        return {
+            name: KINDS[name].unpack(tensors.get(name), options.get(self.keywords.get(name, "")))
+            for name in self.names
+        }
+
+    def fake(self, rule: Callable[[Given], Any]) -> None:
+        self.operator.register_fake(lambda *inputs, **options: rule(self.unpack(inputs, options)))
+
+    def differentiate(
+        self,
+        backward: "NamedOperator",
+        inputs: Collection[str],
+        outputs: Sequence[str] = ("out",),
+        unused: Callable[[Given], Collection[str]] = lambda known: (),
+    ) -> None:
+        """Make `backward` the derivative in `inputs`.
+
+        It takes the first output's gradient as `dout`, another's as `d_<name>`, and by their names what it
+        needs of the arguments and the `outputs`. It returns the gradients that `needs` names. `unused` tells
+        from those arguments and outputs which of the inputs this call has not read.
+        """
+        gradients = ["dout", *(f"d_{name}" for name in outputs[1:])]
+        saved = [name for name in backward.inputs if name not in gradients]
+
+        def setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Any) -> None:
+            results = _several(output)
+            known = dict(zip([*self.inputs, *outputs], [*inputs, *results], strict=True))
+            ctx.unused = unused(known | keyword_only_inputs)
+            ctx.options = keyword_only_inputs
+            flat, ctx.saved_lengths = flatten(known[name] for name in saved)
+            ctx.save_for_backward(*flat)
+            ctx.set_materialize_grads(False)
+            ctx.mark_non_differentiable(
+                *(
+                    result
+                    for name, result in zip(gradients, results, strict=True)
+                    if name not in backward.inputs
+                )
+            )
+
+        def derive(ctx: Any, *douts: Tensor | None) -> tuple[Any, ...]:
+            wanted = dict(zip(self.inputs, ctx.needs_input_grad, strict=False))
+            needs = [name for name in inputs if _any(wanted[name]) and name not in ctx.unused]
+            found: dict[str, Tensor] = {}
+            if needs and any(dout is not None for dout in douts):
+                known = dict(zip(saved, nest(ctx.saved_tensors, ctx.saved_lengths), strict=True))
+                known |= dict(zip(gradients, douts, strict=True))
+                options = {key: ctx.options[key] for key in backward.keywords.values() if key != "needs"}
+                computed = backward.operator(
+                    *[known[name] for name in backward.inputs], needs=needs, **options
+                )
+                found = dict(zip(needs, _several(computed), strict=True))
+            return tuple(
+                unstack(found.get(name), ctx.options[_keyword(name)], wanted[name])
+                if KINDS[name] is WEIGHTS
+                else found.get(name)
+                for name in self.inputs
+            )
+
+        self.operator.register_autograd(derive, setup_context=setup)
+
+
+def _several(output: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (output,) if isinstance(output, Tensor) else output
+
+
+def _any(flags: bool | list[bool]) -> bool:
+    return any(flags) if isinstance(flags, list) else flags
+
+
+def named(
+    names: Iterable[str], returns: str = "Tensor[]"
+) -> Callable[[Callable[[Given], Any]], NamedOperator]:
+    return lambda function: NamedOperator(function, names, returns)
+
+
+def empty_gradients(given: Given) -> list[Tensor]:
+    """The fake rule of a backward operator whose gradients are like their operands."""
+    operands = [given[name] for name in given["needs"]]
+    return [a.empty_gradient() if isinstance(a, Packed) else a.new_empty(a.shape) for a in operands]
+
+
+def result_dtype(x: Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    return out_dtype or (x.dtype if x.dtype in FLOATS else torch.bfloat16)
+
+
+def deliver(name: str, result: Tensor, out: Tensor | None, accumulate: bool = False) -> Tensor:
+    """Operators write to none of their inputs, so `out` takes a copy."""
+    if out is None:
+        return result
+    if out.shape != result.shape:
+        raise ValueError(f"{name}: out has shape {list(out.shape)}; expected {list(result.shape)}")
+    return out.add_(result) if accumulate else out.copy_(result)

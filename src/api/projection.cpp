@@ -1,0 +1,61 @@
+#include "src/api/projection.h"
+
+#include "src/api/guard.h"
+
+namespace moiety::api {
+
+bool is_empty(const moiety_projection& parts) {
+  const auto& [stacked, separate, quantized] = parts.w;
+  return stacked == nullptr && separate == nullptr && quantized == nullptr && parts.bias == nullptr &&
+         parts.input_scale == nullptr && parts.fast_accumulation == 0;
+}
+
+moiety_projection either_form(const char* name, const moiety_projection* projection,
+                              const moiety_projection& parts) {
+  if (projection == nullptr) return parts;
+  if (!is_empty(parts)) {
+    fail(MOIETY_BAD_VALUE, name, " is given, and so is one of the fields that it stands for",
+         "; expected the projection or its parts");
+  }
+  return whole(name, projection);
+}
+
+CheckedProjection read_projection(Arguments& read, const ops::ProjectionNames& names,
+                                  const moiety_projection& given, const ExpectedProjection& expected) {
+  const bool single = expected.shape.extents.size() == 2;
+  const CheckedWeights w = single ? read.one_expert(names.w, given.w, *expected.model, expected.shape)
+                                  : read.weights(names.w, given.w, expected.model, expected.shape);
+  const Tensor& stack = w.stack;
+  const i32 experts = single ? 1 : stack.shape[0];
+  const i32 n = stack.shape[stack.rank - 2];
+  const i32 k = stack.shape[stack.rank - 1];
+
+  const Input* const input = expected.input;
+  const InputScales scales = input != nullptr
+                                 ? read_x_scale(read, given.input_scale, *input, w, expected.rows_are_grouped)
+                                 : read_static_scale(read, names.input_scale, given.input_scale, w);
+  const bool comes_quantized = input != nullptr && input->quantized();
+  require_pairs(stack, expected.activation);
+  const Tensor& bias = single
+                           ? read.optional_input(names.bias, given.bias, kFloats, {{n}, {&stack}})
+                           : read.optional_input(names.bias, given.bias, kFloats, {{experts, n}, {&stack}});
+
+  return {{.experts = experts,
+           .n = n,
+           .k = k,
+           .storage = w.storage,
+           .separate = w.separate(),
+           .codes = w.codes,
+           .form = w.form,
+           .bias = bias.type,
+           .input_scales = comes_quantized ? scales.span() : ScaleSpan::none,
+           .static_scale = !comes_quantized && scales.present(),
+           .fast_accumulation = given.fast_accumulation != 0 && w.form.is_fp8()},
+          {.weights = w.weights,
+           .bias = single ? Matrix{bias.data, 0, bias.strides[0]} : bias.matrix(),
+           .input_scales = scales},
+          stack,
+          bias};
+}
+
+}  // namespace moiety::api

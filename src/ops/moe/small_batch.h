@@ -1,0 +1,24 @@
+// The pipeline for a few tokens: one launch for each GEMM, with no sort and no combine.
+#pragma once
+
+#include "src/ops/core/plan.h"
+#include "src/ops/moe/chunk.h"
+
+namespace moiety::ops {
+
+class SmallBatchPipeline {
+ public:
+  // Whether the options name it, or else whether it can run and is the faster. It takes both GEMMs or
+  // neither.
+  static bool is_chosen(const Backend& backend, const MoeProblem& problem, const MoeOptions& options,
+                        const ChunkGemms& gemms, i32 tokens);
+
+  SmallBatchPipeline(Steps& steps, const MoeProblem& problem, const ChunkGemms& gemms, i32 tokens);
+
+  void run(const MoeProblem& problem, Chunk& chunk, Stream stream) const;
+
+ private:
+  const Step<SmallBatchParams>*up_, *down_;
+};
+
+}  // namespace moiety::ops

@@ -1,0 +1,101 @@
+// One matrix product for each expert, y = x @ w[e].T + bias[e], with all that belongs to its weights. Every
+// operation takes its weights as a Projection, and has it fill in the kernel's spec and parameters. So a new
+// property of a projection is added here, and no operation names it.
+#pragma once
+
+#include "src/ops/core/host_block.h"
+#include "src/ops/core/problem.h"
+#include "src/ops/core/transposed.h"
+
+namespace moiety::ops {
+
+// What messages call a projection's parts.
+struct ProjectionNames {
+  const char *w, *bias, *input_scale;
+};
+
+inline constexpr ProjectionNames kOnlyProjection{"w", "bias", "x_scale"};
+
+// What a plan knows of it.
+struct Projection {
+  i32 experts, n, k;  // the weights are [experts, n, k]
+  Storage storage;
+  bool separate;
+  DType codes;  // `none` unless the weights are quantized
+  WeightForm form;
+  DType bias;              // `none` if absent
+  ScaleSpan input_scales;  // of rows that come quantized
+  bool static_scale;       // rows that do not are rounded to FP8 by one given scale
+  bool fast_accumulation;
+
+  // What a call brings.
+  struct Operands {
+    Weights weights;
+    Matrix bias;
+    InputScales input_scales;
+
+    void append_table_to(HostBlock& block) { weights.experts.table = block.append(weights.table); }
+  };
+
+  bool quantized() const { return codes != DType::none; }
+  size_t table_bytes() const { return separate ? experts * sizeof(Matrix) : 0; }
+
+  // The GEMM x @ w.T + bias. `rest` describes the rows, the epilogue and the output.
+  GemmProblem forward(GemmSpec rest, i32 rows) const {
+    rest.w_storage = storage;
+    rest.codes = codes;
+    rest.form = form;
+    rest.bias = bias;
+    rest.x_scales = input_scales;
+    rest.fast_accumulation = fast_accumulation;
+    return {rest, rows, experts, n, k};
+  }
+
+  GemmParams forward(const Operands& operands, GemmParams rest) const {
+    rest.w = operands.weights.experts;
+    rest.w_scales = operands.weights.scales;
+    rest.bias = operands.bias;
+    rest.x_scales = operands.input_scales;
+    rest.groups = experts;
+    rest.n = n;
+    rest.k = k;
+    return rest;
+  }
+
+  // The GEMM dy @ w. It has no bias, and takes any rounding of x for the identity. Run it as a
+  // DequantizedGemm, since no kernel reads codes along their columns.
+  GemmProblem backward(GemmSpec rest, i32 rows) const {
+    rest.w_storage = transposed(storage);
+    rest.codes = codes;
+    rest.form = form;
+    return {rest, rows, experts, k, n};
+  }
+
+  GemmParams backward(const Operands& operands, GemmParams rest) const {
+    const Experts& stored = operands.weights.experts;
+    rest.w = {quantized() ? stored.first : transposed(stored.first), stored.expert_stride};
+    rest.w_scales = operands.weights.scales;
+    rest.groups = experts;
+    rest.n = rest.columns = k;
+    rest.k = n;
+    return rest;
+  }
+
+  bool operator==(const Projection&) const = default;
+
+  static void properties(const ProjectionNames& names, auto visit, const auto&... p) {
+    visit("the number of experts", p.experts...);
+    visit(Phrase{"the number of ", names.w, "'s rows"}, p.n...);
+    visit(Phrase{"the number of ", names.w, "'s columns"}, p.k...);
+    visit(Phrase{"the dtype of ", names.w, "'s codes"}, p.codes...);
+    visit(Phrase{"the form of ", names.w, "'s codes"}, p.form...);
+    visit(Phrase{"whether ", names.w, " is separate"}, p.separate...);
+    visit(names.w, p.storage...);
+    visit(Phrase{"", names.bias, "'s dtype"}, p.bias...);
+    visit(Phrase{"the span of ", names.input_scale, ""}, p.input_scales...);
+    visit(Phrase{"whether a static ", names.input_scale, " is given"}, p.static_scale...);
+    visit("fast_accumulation", p.fast_accumulation...);
+  }
+};
+
+}  // namespace moiety::ops
