@@ -13,8 +13,10 @@ while read -r file; do
   grep -q "^$file " "$folder/jobs" || { echo "$file is not in tools/covering_set.cpp"; status=1; }
 done < <(find kernels -name '*.cu')
 
-while read -r file target configuration; do
-  clang-tidy --quiet "$file" -- -x cuda --cuda-device-only --cuda-gpu-arch="$target" -nocudainc -nocudalib \
-    -std=c++20 -I"$PWD" -I"$configuration" -include tools/cuda_builtins.h || status=1
-done <"$folder/jobs"
+tidy() {
+  clang-tidy --quiet "$1" -- -x cuda --cuda-device-only --cuda-gpu-arch="$2" -nocudainc -nocudalib \
+    -std=c++20 -I"$PWD" -I"$3" -include tools/cuda_builtins.h
+}
+export -f tidy
+xargs -P "$(nproc)" -L 1 bash -c 'tidy "$@"' tidy <"$folder/jobs" || status=1
 exit $status
