@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,7 +10,9 @@ from torch import Tensor
 from moiety._quantized import QuantizedWeights
 
 
-class Stored(NamedTuple):
+# Dynamo in torch 2.10 cannot trace the properties of a NamedTuple.
+@dataclass(frozen=True)
+class Stored:
     """One projection, as the module holds it."""
 
     codes: Tensor
