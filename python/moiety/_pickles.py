@@ -12,7 +12,7 @@ _MARK = 0x4D6F69657479
 
 def is_torch_save(protocol: int) -> bool:
     """Other pickles hold NumPy arrays, which load with no torch and are never moved to shared memory."""
-    return protocol <= _TORCH_PROTOCOL and "torch" in sys.modules
+    return protocol <= _TORCH_PROTOCOL and sys.modules.get("torch") is not None
 
 
 def device_marker(device: str) -> Any:
@@ -39,7 +39,7 @@ def restored_device(saved: Any) -> str:
 
 def allow_in_torch_load(*functions: Callable[..., Any]) -> None:
     """Let `weights_only` call them, from now on or from when the program imports torch."""
-    if "torch" in sys.modules:
+    if sys.modules.get("torch") is not None:
         sys.modules["torch"].serialization.add_safe_globals(list(functions))
     else:
         sys.meta_path.insert(0, _AfterImport(functions))

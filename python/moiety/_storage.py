@@ -6,11 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
-
 from moiety import _native
 from moiety._arrays.library import LIBRARIES, Library, type_name
-from moiety._arrays.numpy import numpy_dtype
 
 
 class Storage:
@@ -18,6 +15,8 @@ class Storage:
 
     def allocate(self, device: str, size: int) -> tuple[Any, int]:
         """Bytes, and their address."""
+        import numpy as np
+
         array = np.empty(size, np.uint8)
         return array, array.ctypes.data
 
@@ -27,12 +26,14 @@ class Storage:
 
     def typed(self, array: Any, shape: tuple[int, ...], dtype: str) -> Any:
         """A view of a dense array's bytes."""
+        from moiety._arrays.numpy import numpy_dtype
+
         flat = array.reshape(-1)
         return (flat if math.prod(shape) else flat[:0]).view(numpy_dtype(dtype)).reshape(shape)
 
     def to_bytes(self, array: Any) -> Any:
         """An array on the CPU as NumPy's bytes, with no copy."""
-        return array.reshape(-1).view(np.uint8)
+        return array.reshape(-1).view("uint8")
 
     def from_bytes(self, array: Any) -> Any:
         return array
@@ -57,7 +58,7 @@ class _CuPy(Storage):
         import cupy
 
         with cupy.cuda.Device(int(device.removeprefix("cuda:"))):
-            array = cupy.empty(size, np.uint8)
+            array = cupy.empty(size, "uint8")
         return array, array.data.ptr
 
     def stream(self, device: str) -> int:
@@ -107,11 +108,13 @@ class _Torch(Storage):
             return array.as_strided([array.numel()], [1]).view(wanted).view(shape)
 
     def to_bytes(self, array: Any) -> Any:
+        import numpy as np
         import torch
 
         return np.from_dlpack(self.typed(array, (array.nbytes,), "uint8").to(torch.device("cpu")))
 
     def from_bytes(self, array: Any) -> Any:
+        import numpy as np
         import torch
 
         with torch.inference_mode(False):
