@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from moiety import _native, _nvrtc, _torch_hooks
 from moiety._activation import Activation
 from moiety._backward import MoeGradients, fused_moe_backward, grouped_sum, route_backward
+from moiety._checkpoint.composed import ComposedMoE
 from moiety._checkpoint.load import load_layer
 from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
@@ -22,6 +23,7 @@ from moiety._shard import WidthSlice, slice_experts, slice_width
 
 __all__ = [
     "Activation",
+    "ComposedMoE",
     "DgluGradients",
     "Explanation",
     "Kernel",

@@ -80,7 +80,7 @@ def test_the_layer_outlives_its_files(tmp_path):
 def test_settings_replace_the_checkpoints(tmp_path):
     write(tmp_path, plain(), hidden_act="mish", num_experts_per_tok=None)
     layer = moiety.load_layer(tmp_path, dtype=FP16, top_k=1, activation="geglu", renormalize=False, max_sms=8)
-    assert (layer.w1.dtype, layer.router_weight.dtype) == (FP16, FP16)
+    assert (layer.w1.dtype, layer.dtype) == (FP16, FP16)
     assert (layer.top_k, layer.activation, layer.renormalize, layer.max_sms) == (1, "geglu", False, 8)
 
 
@@ -247,6 +247,13 @@ def test_a_null_or_none_sets_nothing(tmp_path):
         ("layers.0", {"swiglu_limit": "7"}, 'swiglu_limit must be a number, got "7"'),
         ("layers.0", {"hidden_act": "swigluoai", "swiglu_alpha": [1]}, "swiglu_alpha must be a number"),
         ("layers.0", {"swiglu_limits": [0, "7"]}, "swiglu_limits must be a list of numbers"),
+        ("layers.0", {"swiglu_limits": [7]}, "swiglu_limits must be long enough for layer 1"),
+        ("layers.0", {"hidden_act": "gelu", "swiglu_limit": 7}, "swiglu_limit must be null|gelu"),
+        ("layers.0", {"swiglu_alpha": 1.702}, "swiglu_alpha must be null|silu"),
+        ("layers.0", {"route_norm": False}, "norm_topk_prob to true and route_norm to false|one setting"),
+        ("layers.0", {"topk_method": "sinkhorn"}, "topk_method must be greedy or"),
+        ("layers.0", {"num_experts": 10**12}, f"experts 3-{10**12 - 1} are missing"),
+        ("layers.0", {"model_type": "gpt_oss"}, "the bias of|experts.0.gate_proj is missing"),
     ],
 )
 def test_tensors_that_do_not_fit_the_config(tmp_path, dropped, config, words):
@@ -255,7 +262,7 @@ def test_tensors_that_do_not_fit_the_config(tmp_path, dropped, config, words):
 
 def test_other_wrong_tensors(tmp_path):
     write(tmp_path, plain() | {BLOCK + "experts.2.down_proj.weight": random(HIDDEN, 8)})
-    refused(tmp_path, ValueError, "experts.2.down_proj is unquantized [256, 8], but|[256, 128]")
+    refused(tmp_path, ValueError, "experts.2.down_proj is [256, 8], but|[256, 128]")
     write(tmp_path, plain() | {BLOCK + "experts.1.up_proj.bias": random(5)})
     refused(tmp_path, ValueError, f"experts.1.up_proj.bias has shape [5]; expected [{WIDTH}]")
     write(tmp_path, plain() | {BLOCK + "norm.weight": random(HIDDEN)})
@@ -279,6 +286,7 @@ def test_other_wrong_tensors(tmp_path):
         ({"expert_parallel": (0, 4)}, ValueError, "4 ranks for 3 experts"),
         ({"tensor_parallel": (0, 2)}, TypeError, "no tensor_parallel|MoE.shard"),
         ({"topk": 2}, TypeError, "takes no topk"),
+        ({"ignore_keys": "n_group"}, TypeError, "ignore_keys must be a list"),
     ],
 )
 def test_a_wrong_argument(tmp_path, settings, error, words):

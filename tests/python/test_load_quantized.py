@@ -199,7 +199,10 @@ def test_a_shared_expert_need_not_be_quantized_like_the_others(tmp_path, quantiz
         ({"quant_method": "awq", "version": "gemv"}, "awq with version gemv|gemm"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo W4A8_AWQ"),
         (compressed(num_bits=4) | {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (compressed(num_bits=2), "num_bits 2"),
+        (compressed() | {"config_groups": {"a": {"weights": {"num_bits": 2}}}}, "num_bits 2"),
+        (GPTQ | {"rotation": "hadamard"}, "it has a rotation"),
+        ({"quant_method": "quark", "algo_config": [{"name": "rotation"}]}, "algo_config|not rotated"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp6_e2m3"}}}, "fp6_e2m3"),
         (None, "experts.0.gate_proj has|qweight of int32|config.json"),
     ],
 )
@@ -217,8 +220,6 @@ def test_an_unsupported_quantization(tmp_path, settings, words):
         (FP8 | {"weight_block_size": [128, 0]}, "weight_block_size must be two positive integers"),
         ({"config_groups": ["a"]}, "config_groups must be a JSON object"),
         ({"config_groups": {"a": {"weights": "fp8"}}}, "weights in config_groups must be a JSON object"),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8}, "targets": 1}}}, "targets|must be a JSON list"),
-        ({"config_groups": {"a": {"weights": {"num_bits": 8}, "targets": ["re:("]}}}, "'re:('|no pattern"),
     ],
 )
 def test_a_malformed_setting_is_named(tmp_path, settings, words):
@@ -238,12 +239,10 @@ def test_a_malformed_setting_is_named(tmp_path, settings, words):
             {"pre_quant_scale": torch.ones(WIDTH)},
             "unsupported quantization|experts.1.down_proj has pre_quant_scale",
         ),
-        ({"input_scale": torch.zeros(())}, "experts.1.down_proj has an input scale of 0"),
-        ({"input_scale": torch.ones(())}, "experts.1.down_proj is fp8_block|with an input scale, but"),
-        (
-            {"weight_scale_inv": None, "weight": torch.ones(HIDDEN, WIDTH)},
-            "experts.1.down_proj is unquantized|experts.0.down_proj is fp8_block",
-        ),
+        ({"input_scale": torch.zeros(())}, "experts.1.down_proj.input_scale is 0|must be positive"),
+        ({"weight_scale_inv": torch.ones(0)}, "experts.1.down_proj.weight_scale is missing or empty"),
+        ({"weight": torch.ones(HIDDEN, WIDTH)}, "experts.1.down_proj has weight_scale_inv|float32 weights"),
+        ({"bias": torch.ones(HIDDEN)}, "experts.0.down_proj.bias is missing"),
     ],
 )
 def test_a_wrong_tensor_is_named(tmp_path, change, words):

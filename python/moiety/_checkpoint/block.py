@@ -2,14 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
-# A block's name, with its layer's number. Granite and Step keep their stacks with no `experts` above them.
+from moiety._checkpoint.families import Family
+
+# A block's name, with its layer's number. Granite, Step and Ergo have no `experts` above their stacks.
 _BLOCK = re.compile(
-    r"(?:\D*\.)?(\d+)\.(?:(?:\w+\.)*?(?=experts\.)|block_sparse_moe\.(?=output_linear)|moe\.(?=down_proj))"
+    r"(?P<layer>(?:\D*\.)?(?P<number>\d+)\.)(?:(?:\w+\.)*?(?=experts\.)"
+    r"|block_sparse_moe\.(?=output_linear)|moe\.(?=down_proj)|feed_forward\.(?=gate_kernel))"
 )
-_OTHER_STACKS = re.compile(r"(^|\.)(mtp|talker|visual|vision)")  # beside the language model's layers
+# Beside the language model's layers.
+_OTHER_STACKS = re.compile(r"(^|\.)(mtp|talker|visual|vision|audio)")
+# The modules of a decoder layer that belong to its block wherever they lie. The layer's norms do not.
+_BESIDE = re.compile(r"(?!\w*(norm|_ln))(\w*(moe|expert|router|shared?_mlp|residual_mlp)|gate\.)")
+_NUMBER_LAST = re.compile(r"^experts\.([a-z]\w*?)(?:(?<=proj)s)?\.(\d+)\.")
+_NUMBERED = re.compile(r"experts\.(\d+)\.")
+_SHARED = ("shared_experts.", "shared_expert.", "shared_mlp.", "share_expert.")
 
 # The projections that make w1, then the one that is w2.
 _PROJECTIONS = (
@@ -22,95 +32,145 @@ _PROJECTIONS = (
 )
 _UNGATED_PROJECTIONS = (("up_proj", "down_proj"),)
 
-Parts = dict[str, str]
-"""One projection's tensors: from `weight`, `bias`, `qzeros` and the like to their whole names."""
+
+class Module(NamedTuple):
+    name: str
+    parts: dict[str, str]
+    """From `weight`, `bias`, `qzeros` and the like to the tensors' whole names."""
 
 
 class Mlp(NamedTuple):
     """One expert, or a stack of all."""
 
-    up: list[Parts]
-    down: Parts
+    up: list[Module]
+    down: Module
+    interleaved: bool
 
 
-def blocks(names: Iterable[str]) -> dict[int, str]:
-    """What the names in each MoE layer's block begin with."""
-    found: dict[int, str] = {}
+class Place(NamedTuple):
+    """What the names in a decoder layer begin with, and those in its block."""
+
+    layer: str
+    block: str
+
+
+def blocks(names: Iterable[str]) -> dict[int, Place]:
+    """Of the layers that have experts."""
+    found: dict[int, Place] = {}
     for match in filter(None, map(_BLOCK.match, names)):
-        layer, prefix = int(match[1]), match[0]
-        if not _OTHER_STACKS.search(prefix) and found.setdefault(layer, prefix) != prefix:
-            raise ValueError(f"layer {layer} has two sets of experts, {found[layer]}* and {prefix}*")
+        number, place = int(match["number"]), Place(match["layer"], match[0])
+        if not _OTHER_STACKS.search(place.block) and found.setdefault(number, place) != place:
+            raise ValueError(
+                f"layer {number} has two sets of experts, {found[number].block}* and {place.block}*"
+            )
     return dict(sorted(found.items()))
 
 
-def runs(numbers: Sequence[int]) -> str:
+def runs(numbers: Iterable[int]) -> str:
     """Such as "1, 3-7"."""
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))
+    held = set(numbers)
+    starts, ends = (sorted(n for n in held if n + step not in held) for step in (-1, 1))
+    return _spans(zip(starts, ends, strict=True))
+
+
+def _spans(spans: Iterable[tuple[int, int]]) -> str:
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
 
 
 class Block:
-    """It hands out names, and keeps count of those that nobody took."""
+    """It hands out tensors' names, and keeps those that nobody took."""
 
-    def __init__(self, names: Iterable[str], prefix: str, gated: bool) -> None:
-        self.prefix = prefix
-        self._layer = prefix[:-1].rpartition(".")[0] + "."
-        self._projections = _PROJECTIONS if gated else _UNGATED_PROJECTIONS
-        inside = (prefix, self._layer + "shared_mlp.", self._layer + "share_expert.")
-        self.untaken = {name for name in names if name.startswith(inside)}
+    def __init__(self, names: Iterable[str], place: Place, family: Family) -> None:
+        self.prefix, self._family = place.block, family
+        self._projections: tuple[tuple[str, ...], ...] = (
+            _PROJECTIONS if family.gated else _UNGATED_PROJECTIONS
+        )
+        if family.interleaved == "w13":
+            self._projections += (("w13", "w2"),)
+        norms = tuple(f"{norm}." for norm in (family.input_norm, family.output_norm) if norm)
+        self.untaken: dict[str, str] = {}
+        """From the usual name within the block to the whole name."""
+        for name in names:
+            if place.block != place.layer and name.startswith(place.block):
+                self._add(name.removeprefix(place.block), name)
+            elif name.startswith(place.layer):
+                inner = name.removeprefix(place.layer)
+                if _BESIDE.match(inner) or inner.startswith(norms):
+                    self._add(inner, name)
+
+    def _add(self, inner: str, name: str) -> None:
+        inner = _NUMBER_LAST.sub(r"experts.\2.\1.", inner)
+        for pattern, usual in self._family.renames:
+            inner = re.sub(pattern, usual, inner)
+        if self.untaken.setdefault(inner, name) != name:
+            raise ValueError(f"{self.untaken[inner]} and {name} are two names for one tensor")
 
     def take(self, *names: str) -> str | None:
-        """The first that the block has."""
-        found = next((self.prefix + name for name in names if self.prefix + name in self.untaken), None)
-        self.untaken -= {found}
-        return found
+        """The first tensor that the block has."""
+        return next((self.untaken.pop(name) for name in names if name in self.untaken), None)
 
-    def separate_experts(self, count: int) -> list[Mlp] | None:
-        """None if they are stacked."""
-        numbered = re.compile(re.escape(self.prefix) + r"experts\.(\d+)\.")
+    def module(self, *stems: str) -> Module | None:
+        """The first that the block has, without any modules inside it."""
+        for stem in stems:
+            found = [inner for inner in self.untaken if inner.rpartition(".")[0] == stem]
+            if any(re.search(r"\.(q?weight|weight_packed|kernel)$", inner) for inner in found):
+                parts = {inner[len(stem) + 1 :]: self.untaken.pop(inner) for inner in found}
+                return Module(_module_name(parts), parts)
+        return None
+
+    def separate_experts(self, count: int, spare: int = 0) -> list[Mlp] | None:
+        """None if they are stacked. Up to `spare` more may have tensors, which the model never reads."""
         names: dict[int, list[str]] = defaultdict(list)
-        for match in filter(None, map(numbered.match, self.untaken)):
+        for match in filter(None, map(_NUMBERED.match, self.untaken)):
             names[int(match[1])].append(match.string)
         if not names:
             return None
-        if missing := [expert for expert in range(count) if expert not in names]:
-            which = f"expert {missing[0]} is" if len(missing) == 1 else f"experts {runs(missing)} are"
+        bounds = [-1, *sorted(number for number in names if number < count), count]
+        if gaps := [(before + 1, after - 1) for before, after in pairwise(bounds) if after > before + 1]:
+            one = gaps[0][0] == gaps[-1][1]
+            which = f"expert {_spans(gaps)} is" if one else f"experts {_spans(gaps)} are"
             raise ValueError(f"{which} missing from {self.prefix}experts; config.json gives {count}")
-        if len(names) > count:
+        if max(names) >= count + spare:
             raise ValueError(f"{self.prefix}experts has {len(names)} experts, and config.json gives {count}")
-        return [self._mlp(f"{self.prefix}experts.{expert}.", names[expert]) for expert in range(count)]
+        for inner in [inner for number, own in names.items() if number >= count for inner in own]:
+            del self.untaken[inner]
+        return [self._mlp(f"experts.{expert}.", names[expert]) for expert in range(count)]
 
     def stacked_experts(self) -> Mlp:
-        below = self.prefix + "experts."
-        return self._mlp(below if self._has(below) else self.prefix, self.untaken)
+        names = self._under("experts.")
+        return self._mlp("experts.", names) if names else self._mlp("", self._under(""))
 
     def shared_expert(self) -> Mlp | None:
-        places = [self.prefix + name for name in ("shared_experts.", "shared_expert.", "shared_mlp.")]
-        places += [self._layer + name for name in ("shared_mlp.", "share_expert.")]
-        return next((self._mlp(place, self.untaken) for place in places if self._has(place)), None)
+        return next((self._mlp(place, names) for place in _SHARED if (names := self._under(place))), None)
 
-    def _has(self, prefix: str) -> bool:
-        return any(name.startswith(prefix) for name in self.untaken)
+    def _under(self, prefix: str) -> list[str]:
+        return [inner for inner in self.untaken if inner.startswith(prefix)]
 
-    def _mlp(self, prefix: str, names: Iterable[str]) -> Mlp:
-        def parts(projection: str) -> Parts:
+    def _mlp(self, prefix: str, names: list[str]) -> Mlp:
+        def parts(projection: str) -> dict[str, str]:
             stem = prefix + projection
             return {
-                name[len(stem) + 1 :] or "weight": name
-                for name in names
-                if name == stem or name.startswith((stem + ".", stem + "_"))
+                inner[len(stem) + 1 :] or "weight": inner
+                for inner in names
+                if inner == stem or inner.startswith((stem + ".", stem + "_"))
             }
 
         candidates = [{name: parts(name) for name in projections} for projections in self._projections]
         best = max(candidates, key=lambda found: (all(found.values()), sum(map(bool, found.values()))))
         if not any(best.values()):
-            example = min(name for name in names if name.startswith(prefix))
             known = "; ".join(", ".join(projections) for projections in self._projections)
-            raise ValueError(f"{example} is not named as an expert's matrix; those are {known}")
+            raise ValueError(
+                f"{self.untaken[min(names)]} is not named as an expert's matrix; those are {known}"
+            )
+        modules = []
         for projection, found in best.items():
             if not found:
-                raise ValueError(f"{prefix}{projection} is missing")
-            self.untaken = self.untaken.difference(found.values())
-        *up, down = best.values()
-        return Mlp(up, down)
+                raise ValueError(f"{self.prefix}{prefix}{projection} is missing")
+            whole = {part: self.untaken.pop(inner) for part, inner in found.items()}
+            modules.append(Module(_module_name(whole), whole))
+        return Mlp(modules[:-1], modules[-1], self._family.interleaved in best)
+
+
+def _module_name(parts: dict[str, str]) -> str:
+    part, name = min(parts.items())
+    return name[: -len(part) - 1] if name.endswith(part) else name

@@ -1,18 +1,23 @@
 """Reading experts' matrices, biases and static scales into the shapes that `MoE` takes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from moiety._checkpoint.block import Mlp, Parts
+from moiety._checkpoint.block import Mlp, Module
+from moiety._checkpoint.config import Config
+from moiety._checkpoint.importers import import_matrix, is_plain, without_extra_axes
+from moiety._checkpoint.joining import join
 from moiety._checkpoint.quantization import Quantization
 from moiety._checkpoint.tensors import Tensors
 from moiety._quantized import QuantizedWeights
 
-_INPUT_SCALES = ("input_scale", "activation_scale")
-# For inputs in other formats than symmetric FP8. Moiety keeps those inputs in 16 bits.
-_UNUSED = ("input_global_scale", "input_zero_point", "input_scale_ub")
+_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
+# For inputs in other formats than FP8 with a static scale. Moiety keeps those inputs in 16 bits.
+_UNUSED = ("input_global_scale", "input_scale_2", "input_zero_point", "input_scale_ub")
 _STATIC_FORMATS = ("fp8", "fp8_channel", "fp8_block")
 
 
@@ -22,101 +27,181 @@ class Projection(NamedTuple):
     name: str
     weight: Any
     """[E,N,K]: a tensor or QuantizedWeights."""
-    bias: torch.Tensor | None
+    bias: Tensor | None
     """[E,N]."""
     input_scale: float | None
-    mapped: bool = True
+    obstacle: str | None
+    """Why the static scale that the checkpoint asks for cannot be applied."""
+    mapped: bool
     """Whether the weight may be a view of a file."""
 
-    def kind(self) -> str:
-        """What projections must share to be joined."""
-        weight = self.weight
-        held = weight.format if isinstance(weight, QuantizedWeights) else "unquantized"
-        extras = [" with a bias"] * (self.bias is not None) + [" with an input scale"] * bool(
-            self.input_scale
-        )
-        return f"{held} {list(weight.shape[1:])}{' and'.join(extras)}"
 
-
-def _name(parts: Parts) -> str:
-    part, name = min(parts.items())
-    return name[: -len(part) - 1] if name.endswith(part) else name
-
-
-def _joined(projections: Sequence[Projection], axis: int) -> Projection:
-    """Along the experts or the rows. The largest static scale clips no expert's input."""
-    first = projections[0]
-    if len(projections) == 1:
-        return first
-    for other in projections:
-        if other.kind() != first.kind():
-            raise ValueError(f"{other.name} is {other.kind()}, but {first.name} is {first.kind()}")
-    _, weights, biases, scales, _ = zip(*projections, strict=True)
-    join: Any = QuantizedWeights.concatenate if isinstance(first.weight, QuantizedWeights) else torch.cat
-    bias = None if first.bias is None else torch.cat(biases, axis)
-    return Projection(first.name, join(weights, axis), bias, first.input_scale and max(scales), mapped=False)
+class _Read(NamedTuple):
+    name: str
+    tensors: dict[str, Tensor]
 
 
 class Reader:
-    """Each method gives the projections that are w1 and w2."""
+    def __init__(
+        self, tensors: Tensors, config: Config, quantization: Quantization, dtype: torch.dtype
+    ) -> None:
+        self._tensors, self._config, self._quantization, self._dtype = tensors, config, quantization, dtype
 
-    def __init__(self, tensors: Tensors, quantization: Quantization) -> None:
-        self._tensors, self._quantization = tensors, quantization
+    def matrix(self, module: Module, dtype: torch.dtype) -> Projection:
+        return self._projection([[self._one(module)]], dtype)
 
     def separate(self, experts: Sequence[Mlp]) -> tuple[Projection, Projection]:
-        up = [_joined([self._projection(parts) for parts in expert.up], 1) for expert in experts]
-        return _joined(up, 0), _joined([self._projection(expert.down) for expert in experts], 0)
-
-    def stacked(self, experts: Mlp, count: int, own: slice, gated: bool) -> tuple[Projection, Projection]:
-        transposed = gated and self._is_transposed(experts)
-        *up, down = (
-            self._projection(parts, (count, own), transposed) for parts in (*experts.up, experts.down)
+        """The projections that are w1 and w2."""
+        up = self._projection(
+            [[self._one(module) for module in expert.up] for expert in experts], self._dtype
         )
-        return _joined(up, 1), down
+        return up, self._projection([[self._one(expert.down)] for expert in experts], self._dtype)
 
-    def _is_transposed(self, experts: Mlp) -> bool:
-        """[E,H,2I] and [E,I,H]. Only the shapes tell: Qwen3-VL has been saved in both orders."""
-        if len(experts.up) > 1 or "weight" not in experts.up[0] or "weight" not in experts.down:
+    def stacked(self, experts: Mlp, count: int, own: slice, spare: int = 0) -> tuple[Projection, Projection]:
+        """Likewise. A stack may have `spare` more matrices than there are experts."""
+        stacks = [self._stack(module, count, own, spare) for module in (*experts.up, experts.down)]
+        if "weight" in experts.down.parts and self._is_transposed(stacks):
+            for _, tensors in stacks:
+                tensors.update({part: tensor.mT for part, tensor in tensors.items() if tensor.ndim == 3})
+        size = own.stop - own.start
+        return self._from_stacks(stacks[:-1], size), self._from_stacks(stacks[-1:], size)
+
+    def _present(self, module: Module) -> dict[str, str]:
+        """Exporters write an empty tensor for a part that a scheme does not have."""
+        return {
+            part: name
+            for part, name in module.parts.items()
+            if part not in _UNUSED and 0 not in self._tensors.shape(name)
+        }
+
+    def _one(self, module: Module) -> _Read:
+        tensors = {part: self._tensors.read(name) for part, name in self._present(module).items()}
+        if "kernel" in tensors:
+            tensors["weight"] = tensors.pop("kernel").t()
+        if "weight" in tensors and is_plain(tensors["weight"]):
+            weight = without_extra_axes(tensors["weight"])
+            if weight.ndim != 2:
+                raise ValueError(f"{module.name} must be [N,K], got {list(weight.shape)}")
+            tensors["weight"] = weight[None]
+        return _Read(module.name, tensors)
+
+    def _stack(self, module: Module, count: int, own: slice, spare: int) -> _Read:
+        """Each tensor has the experts as its first axis."""
+        tensors = {}
+        for part, name in self._present(module).items():
+            shape = self._tensors.shape(name)
+            if part.startswith("flat"):  # DBRX puts all its experts' rows in one matrix
+                if len(shape) != 2 or shape[0] % count:
+                    raise ValueError(f"{name} is {list(shape)}, and config.json gives {count} experts")
+                tensor = self._tensors.read(name).unflatten(0, (count, -1))[own]
+            elif shape[:1] in ((count,), (count + spare,)) and not (
+                part == "weight_shape" and len(shape) == 1
+            ):
+                tensor = self._tensors.read(name, own)
+            elif "scale" in part and shape[:1] in ((), (1,)):  # one for all the experts
+                tensor = self._tensors.read(name).expand(own.stop - own.start, *shape[1:])
+            elif part == "weight_shape":
+                tensor = self._tensors.read(name).flatten()[-2:].expand(own.stop - own.start, -1)
+            else:
+                raise ValueError(f"{name} has {(*shape, 1)[0]} experts, and config.json gives {count}")
+            if part in ("weight", "kernel", "flat", "flat_kernel"):
+                if tensor.ndim != 3:
+                    raise ValueError(f"{name} must be [E,N,K], got {list(shape)}")
+                tensors["weight"] = tensor.mT if part.endswith("kernel") else tensor
+            else:
+                tensors[part] = tensor
+        return _Read(module.name, tensors)
+
+    def _is_transposed(self, stacks: list[_Read]) -> bool:
+        """[E,H,2I] and [E,I,H], where 4-bit codes halve H and then I. Families are saved in both orders."""
+        if not all("weight" in stack.tensors for stack in stacks):
             return False
-        up, down = (self._tensors.shape(parts["weight"]) for parts in (experts.up[0], experts.down))
-        return len(up) == len(down) == 3 and up[1:] == (down[2], 2 * down[1])
+        up, down = (stack.tensors["weight"].shape[1:] for stack in (stacks[0], stacks[-1]))
+        halves = 2 if self._config.family.gated and len(stacks) == 2 else 1
+        if halves == 1 and up == down[::-1]:  # which fits both orders
+            hidden = self._config.hidden()
+            return hidden == up[0] if up.count(hidden) == 1 else self._config.family.column_major
+        return any((up[0] * packing, up[1]) == (down[1], halves * packing * down[0]) for packing in (1, 2))
 
-    def _projection(
-        self, parts: Parts, stack: tuple[int, slice] | None = None, transposed: bool = False
-    ) -> Projection:
-        name = _name(parts)
-        tensors = {part: self._read(whole, stack) for part, whole in parts.items() if part not in _UNUSED}
-        if transposed:
-            tensors = {part: tensor.mT if tensor.ndim == 3 else tensor for part, tensor in tensors.items()}
-        bias = tensors.pop("bias", None)
-        scales = [tensors.pop(part) for part in _INPUT_SCALES if part in tensors]
-        if not tensors:
-            raise ValueError(f"{name}.weight is missing")
+    def _from_stacks(self, stacks: list[_Read], experts: int) -> Projection:
+        """Unquantized stacks stay whole, and so keep their order in memory."""
+        if all("weight" in tensors and is_plain(tensors["weight"]) for _, tensors in stacks):
+            return self._projection([stacks], self._dtype)
 
-        weight = self._quantization.matrix(name, tensors)
-        scale = None
-        if isinstance(weight, QuantizedWeights):
-            if scales and weight.format in _STATIC_FORMATS:
-                scale = float(scales[0].float().max())
-                if not 0 < scale < float("inf"):
-                    raise ValueError(f"{name} has an input scale of {scale}; it must be positive and finite")
-        elif weight.ndim != (3 if stack else 2):
-            raise ValueError(f"{name} must be {'[E,N,K]' if stack else '[N,K]'}, got {list(weight.shape)}")
-        elif not stack:
-            weight = weight[None]
+        def one(stack: _Read, expert: int) -> _Read:
+            tensors = {part: tensor[expert] for part, tensor in stack.tensors.items()}
+            if "weight" in tensors and is_plain(tensors["weight"]):
+                tensors["weight"] = tensors["weight"][None]
+            return _Read(stack.name, tensors)
+
+        return self._projection([[one(stack, e) for stack in stacks] for e in range(experts)], self._dtype)
+
+    def _projection(self, experts: list[list[_Read]], dtype: torch.dtype) -> Projection:
+        reads = [read for expert in experts for read in expert]
+        biases = [read.tensors.pop("bias", None) for read in reads]
+        scales = [
+            (f"{name}.{part}", tensors.pop(part).float())
+            for name, tensors in reads
+            for part in _INPUT_SCALES
+            if part in tensors
+        ]
+        _share_dtypes(reads)
+        matrices = [[import_matrix(*read, self._quantization) for read in expert] for expert in experts]
+        weight = join(matrices, dtype)
+        formats = {m.weight.format for row in matrices for m in row if isinstance(m.weight, QuantizedWeights)}
+        scale, obstacle = self._static_scale(reads[0].name, scales, formats, weight)
+        bias = _joined_biases(reads, biases, matrices[0][0].weight.shape[:2], len(experts[0]))
+        return Projection(reads[0].name, weight, bias, scale, obstacle, mapped=len(reads) == 1)
+
+    def _static_scale(
+        self, name: str, scales: list[tuple[str, Tensor]], formats: set[str], weight: Any
+    ) -> tuple[float | None, str | None]:
+        """The largest, which clips no expert's input. An expert that calibration never reached has none."""
+        in_fp8 = any("fp8" in each for each in formats)
+        if not (in_fp8 or (formats and self._quantization.has_fp8_inputs_for_other_weights)):
+            return None, None
+        held = weight.format if isinstance(weight, QuantizedWeights) else "of mixed formats"
+        if not scales:
+            asked = (
+                self._quantization.settings.get("activation_scheme") == "static" and held in _STATIC_FORMATS
+            )
+            return (
+                None,
+                f"{name}.input_scale is missing, and the activation_scheme is static" if asked else None,
+            )
+        largest, source = max((float(scale.nan_to_num(0, math.inf).max()), name) for name, scale in scales)
+        if held not in _STATIC_FORMATS:
+            return None, f"{source} is a static FP8 scale, which needs FP8 weights, and these are {held}"
+        if not 0 < largest < math.inf:
+            return None, f"{source} is {largest:g}, and an input scale must be positive and finite"
+        return largest, None
+
+
+def _share_dtypes(reads: list[_Read]) -> None:
+    """Scales that some experts have in 16 bits and others in 32 become float32."""
+    for part in {part for read in reads for part in read.tensors if "scale" in part}:
+        holders = [read.tensors for read in reads if part in read.tensors and is_plain(read.tensors[part])]
+        if len({tensors[part].dtype for tensors in holders}) > 1:
+            for tensors in holders:
+                tensors[part] = tensors[part].float()
+
+
+def _joined_biases(
+    reads: list[_Read], biases: list[Tensor | None], shape: Sequence[int], per_expert: int
+) -> Tensor | None:
+    """`shape` is each one's, [E,N]. Some exporters write zeros for a matrix that has no bias."""
+    present = []
+    for read, bias in zip(reads, biases, strict=True):
         if bias is not None:
-            expected = list(weight.shape[0 if stack else 1 : 2])
-            if list(bias.shape) != expected:
-                raise ValueError(f"{parts['bias']} has shape {list(bias.shape)}; expected {expected}")
-        return Projection(name, weight, bias if stack or bias is None else bias[None], scale)
-
-    def _read(self, name: str, stack: tuple[int, slice] | None) -> Any:
-        if stack is None:
-            return self._tensors.read(name)
-        count, own = stack
-        shape = self._tensors.shape(name)
-        if shape in ((), (1,)):  # one scale for all the experts
-            return self._tensors.read(name)
-        if shape[0] != count:
-            raise ValueError(f"{name} has {shape[0]} experts, and config.json gives {count}")
-        return self._tensors.read(name, own)
+            if [size for size in bias.shape if size != 1] != [size for size in shape if size != 1]:
+                expected = list(shape[shape[0] == 1 :])
+                raise ValueError(f"{read.name}.bias has shape {list(bias.shape)}; expected {expected}")
+            present.append(bias.reshape(tuple(shape)))
+    if len(present) < len(reads):
+        if any(bias.any() for bias in present):
+            lacking = next(read for read, bias in zip(reads, biases, strict=True) if bias is None)
+            raise ValueError(f"{lacking.name}.bias is missing, and the other experts' matrices have one")
+        return None
+    return torch.cat(
+        [torch.cat(present[at : at + per_expert], 1) for at in range(0, len(present), per_expert)]
+    )

@@ -1,173 +1,154 @@
-"""From a checkpoint's quantization_config and one projection's tensors to an importer."""
+"""What a checkpoint's quantization_config says that its tensors cannot.
 
-import re
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NoReturn, TypeVar
+A config names many schemes, with patterns for the modules that take each. Exporters match those patterns to
+names that are not the file's, so the patterns are not read: a matrix's own dtypes and shapes say which scheme
+it has, and the labels settle what those leave open.
+"""
 
-import torch
+from collections import defaultdict, deque
+from typing import Any, NoReturn
 
 from moiety._checkpoint.files import Files, read_json
-from moiety._quantized import QuantizedWeights
 
-Tensors = dict[str, torch.Tensor]
-_Container = TypeVar("_Container", dict[str, Any], list[Any])
-
-_FP8_METHODS = ("fp8", "fbgemm_fp8", "mxfp8")
-_METHODS = ("awq", "compressed-tensors", *_FP8_METHODS, "gptq", "modelopt", "mxfp4")
-_MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", "NVFP4", "MIXED_PRECISION")
-_SCALES = ("weight_scale", "weight_scale_inv", "scale_inv", "scale")  # all of them multiply
-_COMPRESSED = ("weight_shape", "weight_zero_point", "weight_g_idx", "weight_global_scale")
-
-
-def _typed(name: str, value: object, kind: type[_Container]) -> _Container:
-    """None counts as empty."""
-    if value is None:
-        return kind()
-    if not isinstance(value, kind):
-        raise ValueError(f"{name} must be a JSON {'object' if kind is dict else 'list'}, got {value!r}")
-    return value
-
-
-def _names(target: object, projection: str) -> bool:
-    """Whether a target of compressed-tensors is that projection, or a pattern for it."""
-    if not str(target).startswith("re:"):
-        return target == projection
-    try:
-        return bool(re.match(str(target).removeprefix("re:"), projection))
-    except re.error as error:
-        raise ValueError(f"the target {target!r} in config_groups is no pattern: {error}") from None
+_METHODS = (
+    "auto-round",
+    "awq",
+    "compressed-tensors",
+    "fbgemm-fp8",
+    "fp8",
+    "gptq",
+    "modelopt",
+    "mxfp4",
+    "mxfp8",
+    "quark",
+)
+_MODELOPT_ALGORITHMS = (
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "FP8_PB_REAL", "MXFP8", "W8A16"),
+    *("NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4", "W4A8_MXFP4_FP8", "MIXED_PRECISION"),
+)
+_QUARK_DTYPES = ("fp8_e4m3", "fp8_e5m2", "fp4", "int8", "int4", "uint4")
+_TRANSFORMS = ("transform_config", "rotation", "rotation_config", "hadamard_config", "spinquant_config")
+_NOT_OF_WEIGHTS = ("input_", "output_", "kv_cache", "bias", "softmax", "meta", "algo_config")
+# The files that exporters once wrote their settings to, with the method that each implies.
+_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "quantization_config.json": None}
 
 
-def _older_settings(files: Files) -> dict[str, Any]:
-    """ModelOpt and AutoGPTQ once wrote them only to files of their own."""
-    if path := files.find("hf_quant_config.json"):
-        settings = _typed(f"quantization in {path.name}", read_json(path).get("quantization"), dict)
-        return {"quant_method": "modelopt"} | settings
-    if path := files.find("quantize_config.json"):
-        return {"quant_method": "gptq"} | read_json(path)
-    return {}
-
-
-def _refuse(what: str, expected: object) -> NoReturn:
+def refuse(what: str, expected: object) -> NoReturn:
     raise ValueError(f"unsupported quantization: {what}; Moiety reads {expected}")
 
 
+def _object(name: str, value: object) -> dict[str, Any]:
+    """None counts as empty."""
+    if value is not None and not isinstance(value, dict):
+        raise ValueError(f"{name} must be a JSON object, got {value!r}")
+    return value or {}
+
+
+def _own_file(files: Files) -> dict[str, Any]:
+    if path := files.find("hf_quant_config.json"):
+        settings = _object(f"quantization in {path.name}", read_json(path).get("quantization"))
+        return {"quant_method": "modelopt"} | settings
+    for name, method in _OWN_FILES.items():
+        if path := files.find(name):
+            return {"quant_method": method} | read_json(path)
+    return {}
+
+
+def _method(settings: dict[str, Any]) -> str:
+    given = settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)
+    name = str(given).lower().replace("_", "-").removeprefix("intel/")
+    name = "modelopt" if name.startswith("modelopt") else name
+    if name not in _METHODS:
+        refuse(f"quant_method is {given}", ", ".join(_METHODS))
+    return name
+
+
+def _is_fp8(spec: object) -> bool:
+    """Of a tensor's scheme in compressed-tensors or Quark."""
+    return isinstance(spec, dict) and (
+        (spec.get("type"), spec.get("num_bits")) == ("float", 8) or str(spec.get("dtype")).startswith("fp8")
+    )
+
+
 class Quantization:
-    """The method says how to read a matrix that is quantized. Any matrix may have been left as it was."""
+    """Any matrix may have been left unquantized, or have another scheme than its neighbours."""
 
     def __init__(self, settings: object, files: Files) -> None:
-        self._settings = _typed("quantization_config", settings, dict) or _older_settings(files)
-        method = self._settings.get("quant_method", "modelopt" if "quant_algo" in self._settings else None)
-        self._method = str(method).lower().replace("_tensors", "-tensors") if self._settings else None
-        if self._method is not None and self._method not in _METHODS:
-            _refuse(f"quant_method is {method}", ", ".join(_METHODS))
-        if self._method == "gptq":
-            self._check("bits", (4, 8))
-            self._check("checkpoint_format", ("gptq", "gptq_v2"))
-            self._check("format", ("gptq", "gptq_v2"))
-            self._check("is_marlin_format", (False,))
-        elif self._method == "awq":
-            self._check("bits", (4,))
-            self._check("version", ("gemm",))
-            self._check("format", ("gemm",))
-        elif self._method == "modelopt":
-            self._check("quant_algo", _MODELOPT_ALGORITHMS)
-        elif self._settings.get("transform_config"):
-            _refuse("it has a transform_config", "weights that are not rotated")
-        block = self._settings.get("weight_block_size")
-        if block is not None and not (
-            isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block)
-        ):
+        self.settings = _object("quantization_config", settings) or _own_file(files)
+        self.method = _method(self.settings) if self.settings else None
+        self._labels: dict[str, list[Any]] = defaultdict(list)
+        self.has_fp8_inputs_for_other_weights = False
+        self._gather()
+        self._check()
+
+    def labels(self, *keys: str) -> list[Any]:
+        """The different values of these keys in all the schemes for weights, the outermost first."""
+        return [value for key in keys for value in self._labels.get(key, ())]
+
+    def _gather(self) -> None:
+        pending: deque[dict[str, Any]] = deque([self.settings])
+        while pending:
+            scheme = pending.popleft()
+            inputs = scheme.get("input_activations") or scheme.get("input_tensors")
+            if str(scheme.get("quant_algo")).upper().startswith("W4A8") or (
+                _is_fp8(inputs) and not _is_fp8(scheme.get("weights") or scheme.get("weight"))
+            ):
+                self.has_fp8_inputs_for_other_weights = True
+            for key, value in scheme.items():
+                if key.startswith(_NOT_OF_WEIGHTS) or value is None:
+                    continue
+                nested = [
+                    each for each in (value if isinstance(value, list) else [value]) if type(each) is dict
+                ]
+                pending += nested
+                if not nested and value not in self._labels[key]:
+                    self._labels[key].append(value)
+
+    def _check(self) -> None:
+        """What no matrix could be read with is refused before any is fetched."""
+        settings = self.settings
+        for group in _object("config_groups", settings.get("config_groups")).values():
+            _object("weights in config_groups", group.get("weights") if isinstance(group, dict) else None)
+        block = settings.get("weight_block_size")
+        if block is not None and not is_block(block):
             raise ValueError(f"weight_block_size must be two positive integers, got {block!r}")
 
-    def _check(self, key: str, known: tuple[object, ...]) -> None:
-        value = self._settings.get(key)
+        rotates = any(word in str(settings.get("algo_config")).lower() for word in ("rotation", "quarot"))
+        if key := next((key for key in _TRANSFORMS if settings.get(key)), "algo_config" * rotates):
+            refuse(f"it has a {key}", "weights that are not rotated")
+        if settings.get("adapter"):
+            refuse("it has an adapter", "weights that need none")
+        if "e5m3" in str(self.labels("scale_format", "packing_format", "format", "data_type", "dtype")):
+            refuse("its scales are e5m3", "scales of e4m3, e8m0 or a wider float")
+
+        if self.method == "gptq":
+            self._require_any("bits", (4, 8))
+            self._require("checkpoint_format", ("gptq", "gptq_v2"))
+            self._require("format", ("gptq", "gptq_v2"))
+            self._require("is_marlin_format", (False,))
+        elif self.method == "awq":
+            self._require("bits", (4,))
+            self._require("version", ("gemm",))
+            self._require("format", ("gemm",))
+        elif self.method == "auto-round":
+            self._require_any("bits", (4, 8))
+        elif self.method == "compressed-tensors":
+            self._require_any("num_bits", (4, 8))
+        elif self.method == "modelopt":
+            self._require("quant_algo", _MODELOPT_ALGORITHMS)
+        elif self.method == "quark":
+            self._require_any("dtype", _QUARK_DTYPES)
+
+    def _require(self, key: str, known: tuple[object, ...]) -> None:
+        value = self.settings.get(key)
         if value is not None and str(value).lower() not in [str(each).lower() for each in known]:
-            _refuse(f"{self._method} with {key} {value}", " or ".join(map(str, known)))
+            refuse(f"{self.method} with {key} {value}", " or ".join(map(str, known)))
 
-    def matrix(self, name: str, tensors: Tensors) -> torch.Tensor | QuantizedWeights:
-        """`name` is the projection's. `tensors` has neither its bias nor its input's scales."""
-        weight = tensors.get("weight")
-        if len(tensors) == 1 and weight is not None and weight.is_floating_point() and weight.itemsize > 1:
-            return weight
-        if self._method is None:
-            _refuse(f"{name} has {_listed(tensors)}", "quantized weights that config.json describes")
-        left = dict(tensors)
-        importer = self._importer(name, left)
-        if left:
-            _refuse(f"{name} has {_listed(left)}", f"{self._method} weights without that")
-        try:
-            return importer()
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{name}: {error}") from None
-
-    def _importer(self, name: str, tensors: Tensors) -> Callable[[], QuantizedWeights]:
-        """It takes what it uses out of `tensors`."""
-        get = self._settings.get
-
-        def take(*parts: str) -> torch.Tensor:
-            part = next((part for part in parts if part in tensors), None)
-            if part is None:
-                raise ValueError(f"{name}.{parts[0]} is missing, which {self._method} weights need")
-            return tensors.pop(part)
-
-        if self._method in ("gptq", "awq"):
-            packed = take("qweight"), take("qzeros"), take("scales")
-            if self._method == "awq":
-                return partial(QuantizedWeights.from_awq, *packed, group_size=get("group_size"))
-            version = 2 if "gptq_v2" in str([get("checkpoint_format"), get("format")]).lower() else 1
-            settings: dict[str, Any] = {
-                "version": version,
-                "bits": get("bits"),
-                "group_size": get("group_size"),
-            }
-            return partial(QuantizedWeights.from_gptq, *packed, tensors.pop("g_idx", None), **settings)
-        if self._method == "mxfp4":
-            return partial(QuantizedWeights.from_mxfp4, take("blocks"), take("scales"))
-        if self._method == "compressed-tensors":
-            scheme = self._scheme(name)
-            return partial(
-                QuantizedWeights.from_compressed_tensors,
-                take("weight_packed", "weight"),
-                take("weight_scale"),
-                *(tensors.pop(part, None) for part in _COMPRESSED),
-                bits=scheme.get("num_bits"),
-                group_size=scheme.get("group_size"),
-                block=scheme.get("block_structure"),
-            )
-        weight, scale = take("weight"), take(*_SCALES)
-        if self._method == "modelopt" and weight.dtype == torch.uint8:
-            return partial(QuantizedWeights.from_nvfp4, weight, scale, take("weight_scale_2"))
-        if not weight.is_floating_point() and scale.itemsize == 1:  # DeepSeek-V4's experts
-            return partial(QuantizedWeights.from_mxfp4, weight.view(torch.uint8), scale)
-        block = get("weight_block_size")
-        return partial(QuantizedWeights.from_fp8, weight, _as_grid(scale, weight, block), block=block)
-
-    def _scheme(self, name: str) -> dict[str, Any]:
-        """A group that names the projection comes before one for every Linear."""
-
-        def rank(group: dict[str, Any]) -> int:
-            targets = _typed("targets in config_groups", group.get("targets"), list)
-            return 2 if any(_names(target, name) for target in targets) else "Linear" in targets
-
-        groups = _typed("config_groups", self._settings.get("config_groups"), dict).values()
-        schemes = [group for group in groups if isinstance(group, dict) and group.get("weights")]
-        scheme = _typed("weights in config_groups", max(schemes, key=rank, default={}).get("weights"), dict)
-        if scheme.get("num_bits", 8) not in (4, 8):
-            _refuse(f"compressed-tensors with num_bits {scheme['num_bits']}", "4 or 8")
-        return scheme
+    def _require_any(self, key: str, known: tuple[object, ...]) -> None:
+        values = self.labels(key)
+        if values and not any(value in known for value in values):
+            refuse(f"{self.method} with {key} {values[0]}", " or ".join(map(str, known)))
 
 
-def _as_grid(scale: torch.Tensor, weight: torch.Tensor, block: Sequence[int] | None) -> torch.Tensor:
-    """save_pretrained of transformers 5.17 drops an axis that has one block."""
-    if block is None or weight.ndim != 2 or scale.ndim > 1:
-        return scale
-    grid = [-(-size // step) for size, step in zip(weight.shape, block, strict=True)]
-    return scale.reshape(grid) if 1 in grid and scale.numel() == max(grid) else scale
-
-
-def _listed(tensors: Tensors) -> str:
-    return ", ".join(
-        f"{part} of {str(t.dtype).removeprefix('torch.')}" for part, t in sorted(tensors.items())
-    )
+def is_block(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(type(n) is int and n > 0 for n in value)

@@ -39,6 +39,11 @@ class Tensors:
         with self._holding(name) as opened:
             return tuple(opened.get_slice(name).get_shape())
 
+    def dtype(self, name: str) -> str:
+        """As safetensors names it, such as "BF16"."""
+        with self._holding(name) as opened:
+            return str(opened.get_slice(name).get_dtype())
+
     @contextmanager
     def _holding(self, name: str) -> Iterator[Any]:
         file = self._places[name]
@@ -56,10 +61,12 @@ class Tensors:
             raise FileNotFoundError(
                 f"{self._files.name} has neither {_SINGLE} nor {_INDEX}{doubt}; only safetensors are read"
             )
+        present = len(found)
         for match in filter(None, [_SHARD.fullmatch(file) for file in found]):
             start, number, end, count = match.groups()
             if f"{start}{0:0{len(number)}}{end}" not in found:  # or they count from 0, to either end
-                found |= {f"{start}{each:0{len(number)}}{end}" for each in range(1, int(count) + 1)}
+                last = min(int(count), present + 1)  # enough to name one that is missing
+                found |= {f"{start}{each:0{len(number)}}{end}" for each in range(1, last + 1)}
         return sorted(found)
 
     def _listed(self, files: list[str]) -> dict[str, str]:

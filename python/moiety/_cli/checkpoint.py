@@ -1,10 +1,11 @@
 """A layer that the command line names by its checkpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Annotated, Any
 
 from moiety._activation import Activation
+from moiety._checkpoint.composed import ComposedMoE
 from moiety._checkpoint.load import load_layer
 from moiety._cli.model import Model, model_option, read_model
 from moiety._explain import Explanation, explain
@@ -28,6 +29,8 @@ class Checkpoint:
     def load(self, device: str) -> tuple[Model, MoE]:
         """The routed experts, and their description."""
         layer = load_layer(self.name, self.layer, device=device, experts_only=True, **self.overrides)
+        if isinstance(layer, ComposedMoE):  # only the experts' GEMMs are timed and tuned
+            layer = replace(layer.experts, top_k=layer.top_k)
         w1: Any = layer.w1
         w2: Any = layer.w2
         quantized = isinstance(w1, QuantizedWeights)

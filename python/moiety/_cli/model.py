@@ -7,6 +7,7 @@ import typer
 
 from moiety import _native
 from moiety._activation import Activation, rows_per_column
+from moiety._checkpoint.activations import read_activation
 from moiety._checkpoint.config import Config
 from moiety._explain import Explanation, parse_explanation
 
@@ -104,7 +105,9 @@ def read_model(
             "--column-major does not apply to --format, whose weights have an order of their own"
         )
     file = Config.load(config) if config is not None else Config({}, None)
-    chosen = file.activation() if activation is None else Activation(activation)
+    chosen = read_activation(file) if activation is None else Activation(activation)
+    if activation is None and file.family.interleaved == "gate_up_proj":
+        layout = layout or "interleaved"
     return Model(
         experts=experts or file.size("experts"),
         top_k=top_k or file.size("top-k"),
