@@ -181,7 +181,8 @@ class _Importer:
         imported = self._call(
             "from_gptq",
             *(weight, zeros, scales, order),
-            version=self._gptq_version(zeros, bits),
+            version=self._gptq_version(),
+            symmetric=self._is_symmetric(zeros, bits),
             bits=bits,
             group_size=self._group_size(len(weight) * _WORD_BITS // bits, groups),
         )
@@ -201,12 +202,13 @@ class _Importer:
             refuse(f"{self._name}.qzeros has {words * _WORD_BITS / rows:g} bits for each row", "4 or 8")
         return zeros, fitting[0]
 
-    def _gptq_version(self, zeros: Tensor, bits: int) -> int:
-        """Symmetric weights have their zero point in the middle, so their zeros show the version."""
-        if self._labels("sym") != [False]:
-            for version, stored in ((1, (1 << (bits - 1)) - 1), (2, 1 << (bits - 1))):
-                if bool((zeros == _repeated(stored, bits)).all()):
-                    return version
+    def _is_symmetric(self, zeros: Tensor, bits: int) -> bool:
+        """Whether every zero point is the middle code in either version. Exporters mislabel the version."""
+        middle = 1 << (bits - 1)
+        is_uniform = any(bool((zeros == _repeated(stored, bits)).all()) for stored in (middle - 1, middle))
+        return is_uniform and self._labels("sym") != [False]
+
+    def _gptq_version(self) -> int:
         get = self._quantization.settings.get
         if self._quantization.method == "auto-round":
             packing = str(get("packing_format") or get("backend"))
@@ -238,6 +240,8 @@ class _Importer:
                 zeros = zeros.reshape(-1, 1).expand(rows, 1)
         if order is None and self._labels("actorder") in (["group"], [True]) and scale.shape[-1] > 1:
             self._missing("weight_g_idx", "act-order needs")
+        if zeros is not None and zeros.dtype == torch.int8 and not zeros.any():
+            zeros = None  # which takes a faster kernel
         size = self._group_size(columns, scale.shape[-1])
         imported = self._call(
             "from_compressed_tensors", weight, scale, shape, zeros, order, bits=bits, group_size=size

@@ -76,7 +76,7 @@ class _IntegerForm:
         return QuantizedWeights.from_compressed_tensors(
             (steps + zeros[:, groups]).to(torch.int8),
             scales,
-            weight_zero_point=zeros.to(torch.int8),
+            weight_zero_point=zeros.to(torch.int8) if zeros.any() else None,
             weight_g_idx=groups.int() if own_size == 0 else None,
             bits=self._bits,
             group_size=None if own_size == 0 else self._size,
