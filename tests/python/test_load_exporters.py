@@ -293,6 +293,7 @@ def test_static_scales_reach_the_shared_expert(backend, tmp_path):
     [
         (modelopt("W4A8_MXFP4_FP8"), [MXFP4], True, "input_scale is a static FP8 scale|these are mxfp4"),
         (quark("fp4", {"dtype": "fp8_e4m3"}), [MXFP4], True, "input_scale is a static FP8 scale"),
+        (FP8, [unquantized], True, "these are unquantized"),
         (FP8, [FP8_TENSORS, unquantized], True, "these are of mixed formats"),
         (FP8 | {"activation_scheme": "static"}, [FP8_TENSORS], False, "gate_proj.input_scale is missing"),
     ],

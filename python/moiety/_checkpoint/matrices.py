@@ -157,10 +157,11 @@ class Reader:
         self, name: str, scales: list[tuple[str, Tensor]], formats: set[str], weight: Any
     ) -> tuple[float | None, str | None]:
         """The largest, which clips no expert's input. An expert that calibration never reached has none."""
-        in_fp8 = any("fp8" in each for each in formats)
-        if not (in_fp8 or (formats and self._quantization.has_fp8_inputs_for_other_weights)):
-            return None, None
-        held = weight.format if isinstance(weight, QuantizedWeights) else "of mixed formats"
+        in_other_formats = bool(formats) and not any("fp8" in each for each in formats)
+        if in_other_formats and not self._quantization.has_fp8_inputs_for_other_weights:
+            return None, None  # any scales are for inputs in FP4 or INT8
+        held = "of mixed formats" if formats else "unquantized"
+        held = weight.format if isinstance(weight, QuantizedWeights) else held
         if not scales:
             asked = (
                 self._quantization.settings.get("activation_scheme") == "static" and held in _STATIC_FORMATS
