@@ -63,6 +63,18 @@ add_openmp() {
   tool wheel pack --dest-dir "$source/wheel" "$folder" >/dev/null
 }
 
+# auditwheel finds the oldest systems that have all that the wheel needs.
+tag_wheel() {
+  local wheel
+  tool auditwheel repair --plat auto --wheel-dir "$source/wheel/tagged" "$source"/wheel/*.whl
+  wheel=$(echo "$source"/wheel/tagged/*.whl)
+  if ! [[ $wheel =~ manylinux_2_([0-9]+) ]] || ((BASH_REMATCH[1] > ${glibc#2.})); then
+    echo "$wheel needs a glibc newer than $glibc." >&2
+    exit 1
+  fi
+  mv "$wheel" "$dist"
+}
+
 build_wheels() {
   local arch=$1 python
   local platform=linux-${arch/x86_64/64} prefix=$work/gcc-$arch
@@ -72,9 +84,7 @@ build_wheels() {
     rm -rf "$source/wheel"
     compile_wheel "$arch" $python "$compiler"
     add_openmp "$compiler"
-    # It fails if the wheel needs anything that such a system lacks.
-    tool auditwheel repair --plat "manylinux_${glibc/./_}_$arch" --only-plat --wheel-dir "$dist" \
-      "$source"/wheel/*.whl
+    tag_wheel
   done
 }
 
