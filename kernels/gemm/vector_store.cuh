@@ -129,7 +129,7 @@ class VectorStore {
   }
 
   MOIETY_DEVICE void store_outputs(i32 row, const float* sums) const {
-    Output old;
+    [[maybe_unused]] Output old;
     if constexpr (kSpec.accumulate) old.load(p_.out, row, column_);
     GateAndUp z[kVectorLength];
     float values[kVectorLength];
