@@ -79,7 +79,11 @@ def assert_equals_the_block(folder, saved, **settings):
 def assert_equals_the_experts(folder, saved):
     layer = moiety.load_layer(folder, saved.number, experts_only=True)
     x, (weights, ids) = torch.randn(9, layer.w1.shape[2]), torch.rand(9, EXPERTS).topk(layer.top_k)
-    if saved.experts.forward.__code__.co_argcount == 2:  # Llama 4's take every token for each expert
+    arguments = saved.experts.forward.__code__.co_argcount
+    if arguments == 3 and hasattr(saved.experts, "fc1"):  # Aria's once took the logits
+        expected = saved.experts(x, torch.zeros(9, EXPERTS).scatter(1, ids, weights))
+        weights = weights.softmax(1)
+    elif arguments == 2:  # Llama 4's take every token for each expert
         dense = torch.zeros(9, EXPERTS).scatter(1, ids, weights)
         expected = saved.experts((dense.T[..., None] * x).flatten(0, 1)).view(EXPERTS, 9, -1).sum(0)
     else:
