@@ -45,7 +45,7 @@ class Bound:
         probes: list[Callable[[], object]] = self._keeper.probes()
         probes += [w._quantized.require_unmoved for w in settings.values() if isinstance(w, QuantizedWeights)]
         for scale in map(settings.get, SCALES):  # the C layer copies the value of one on the host
-            if _is_host_array(scale):
+            if scale is not None and _is_host_array(scale):
                 probes.append(scale.item)
         self._probed = [(probe, probe()) for probe in probes]
 

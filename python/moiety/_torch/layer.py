@@ -112,11 +112,12 @@ class _Backward:
         through_gate = _is_present(gate) and bool(needs & {"x", "gate"})
         needs.discard("gate")
         ids = self.x.new_zeros(len(self.x), 1, dtype=torch.int32)
-        parts = {name: given[f"shared_{name}"] for name in ("w1", "w2", "bias1", "bias2")}
+        parts: dict[str, Any] = {name: given[f"shared_{name}"] for name in ("w1", "w2", "bias1", "bias2")}
+        parts = {name: part[None] if isinstance(part, Tensor) else part for name, part in parts.items()}
         gradients = fused_moe_backward(
             self.dout,
             self.x,
-            **{name: part[None] if isinstance(part, Tensor) else part for name, part in parts.items()},
+            **parts,
             ids=ids,
             weights=gate if _is_present(gate) else torch.ones_like(ids, dtype=torch.float32),
             preactivation=given["shared_preactivation"],

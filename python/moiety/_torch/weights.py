@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from moiety._arrays import LIBRARIES
 from moiety._layout import layout_named
@@ -18,7 +19,7 @@ def _as_tensor(array: Any) -> Tensor:
     """Quantized weights are frozen, even over parameters."""
     if isinstance(array, Tensor):
         return array.detach() if array.requires_grad else array
-    return torch.from_dlpack(storage_of("the weights", array).to_bytes(array))
+    return from_dlpack(storage_of("the weights", array).to_bytes(array))
 
 
 class Packed(NamedTuple):

@@ -59,7 +59,7 @@ TEST_F(Files, StayWholeAndGainNoDraftIfTheirWriterIsKilled) {
     setrlimit(RLIMIT_CORE, &nothing);
     setrlimit(RLIMIT_FSIZE, &little);
     static_cast<void>(signal(SIGXFSZ, SIG_DFL));
-    replace_file(folder / "file", std::string(1 << 20, 'x'));
+    overwrite(folder / "file", std::string(1 << 20, 'x'));
   };
   EXPECT_EXIT(die_writing(), ::testing::KilledBySignal(SIGXFSZ), "");
   EXPECT_EQ(contents(folder / "file"), "old");
