@@ -19,7 +19,7 @@ ARCHITECTURES ?= x86_64 aarch64
 # The releases of torch and transformers in VENV: usual, oldest or newest, which are groups of pyproject.toml.
 LIBRARIES ?= usual
 NEWEST_VENV ?= build/newest
-INSTALL ?= python -m pip install --quiet --no-compile
+INSTALLER ?= python -m pip install --quiet --no-compile
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" PYTHONPATH="$(abspath $(BUILD))/python"
@@ -104,7 +104,7 @@ newest-packages:
 
 # A stamp for each dependency group of pyproject.toml.
 $(VENV)/has-%: pyproject.toml $(VENV)/ready
-	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(abspath $(VENV))" $(INSTALL) --group $*
+	PATH="$(BIN):$$PATH" VIRTUAL_ENV="$(abspath $(VENV))" $(INSTALLER) --group $*
 	@touch $@
 
 # pip knows dependency groups from 25.1 on.
