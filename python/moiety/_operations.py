@@ -65,7 +65,7 @@ def grouped_gemm(
         activation: None is the identity.
         x_scale: Multiplies a quantized x: a number; floats [M] or [M,ceil(K/128)]; or e8m0 for blocks of 32
             or e4m3 for blocks of 16, as [M,blocks] or flat and swizzled group by group. With FP8 weights and
-            an x that is not quantized, one static value: a card with FP8 quantizes x by it.
+            an x that is not quantized, one static value: x is rounded to e4m3 by it.
         fast_accumulation: FP8 sums may stay in the tensor cores, which keep fewer bits than float32.
         out: Where to write the result.
         accumulate: Add to `out`.

@@ -35,7 +35,7 @@ InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const
 // Of a quantized x whose blocks run down its columns: flat, and group by group.
 InputScales read_columnwise_scales(Arguments& read, const moiety_tensor& given, const Input& input);
 
-// The one value by which a card with FP8 quantizes the rows that meet `w`.
+// The one value by which the rows that meet `w` are rounded to FP8.
 InputScales read_static_scale(Arguments& read, const char* name, const moiety_tensor* given,
                               const CheckedWeights& w);
 
