@@ -119,6 +119,8 @@ const moiety_tensor* Call::pairs(const char* argument, nb::handle values) {
 }
 
 moiety_weights Call::weights(const char* argument, nb::handle arrays) {
+  if (moiety_tensor tensor{}; torch_ != nullptr && torch_->describe(arrays, tensor))
+    return {.stacked = keep(tensor)};
   if (!is_list_or_tuple(arrays)) {
     if (nb::hasattr(arrays, "__dlpack__"_arg.key)) return {.stacked = input(argument, arrays)};
     if (const moiety_quantized* quantized = quantized_in(arrays)) return {.quantized = quantized};

@@ -12,7 +12,7 @@ const TorchTable* torch_table_of(nb::handle library) {
 Operation Operation::taking(const std::vector<std::string>& parameters) const {
   Operation named(name_, function_);
   named.first_parameter_ = parameters.at(0);
-  for (const std::string& name : parameters) named.parameters_.push_back(interned(name.c_str()));
+  for (const std::string& name : parameters) named.parameters_.append(name.c_str());
   return named;
 }
 

@@ -32,7 +32,7 @@ class Operation {
   const char* name_;
   Function function_;
   std::string first_parameter_;
-  std::vector<nb::object> parameters_;
+  Parameters parameters_;
 };
 
 void define(nb::module_& module, const char* name, Operation::Function function);

@@ -50,7 +50,7 @@ bool TorchTable::is_tensor(nb::handle value) const {
 bool TorchTable::records_grad(const nb::tuple& arguments) const {
   if (is_grad_enabled_().is(Py_False)) return false;
   const auto requires_grad = [this](nb::handle value) {
-    return is_tensor(value) && value.attr(requires_grad_name_).is(Py_True);
+    return is_tensor(value) && nb::getattr(value, requires_grad_name_).is(Py_True);
   };
   for (const nb::handle argument : arguments) {
     if (argument.is_none()) continue;

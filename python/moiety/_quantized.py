@@ -431,6 +431,8 @@ def _chosen(key: Any, extent: int) -> Sequence[int]:
         return every[key]
     key = key.tolist() if hasattr(key, "tolist") else key
     indices = key if isinstance(key, Sequence) else [key]
+    if set(map(type, indices)) == {int} and min(indices) >= 0 and max(indices) < extent:  # thousands of rows
+        return indices
     if any(isinstance(index, bool) or not -extent <= operator.index(index) < extent for index in indices):
         raise IndexError(f"QuantizedWeights: expected indices into an axis of {extent}, got {key!r}")
     return [every[index] for index in indices]

@@ -153,13 +153,23 @@ void require_alike(const Quantized& first, const Quantized& other, size_t number
 Quantized select(const Quantized& whole, const Selection& selection, const Context& context) {
   Mover mover(whole.place(), context);
   const Quantized result(selected_layout(whole.layout(), selection), whole.place(), context);
+  if (selection.experts.empty()) return result;
+  // Each table that is sent to a GPU costs a wait, and most cuts need neither.
+  const auto is_run = [](std::span<const i64> indices) {
+    return std::ranges::adjacent_find(indices, [](i64 a, i64 b) { return b != a + 1; }) == indices.end();
+  };
+  const Layout& layout = result.layout();
+  transfer::Window window{layout.experts, layout.n, 0, true, nullptr, selection.first_column};
+  if (!is_run(selection.rows) || (layout.n > 0 && selection.rows[0] != 0))
+    window.source_rows = mover.upload<i32>(std::vector<i32>(selection.rows.begin(), selection.rows.end()));
+  if (is_run(selection.experts)) {
+    mover.fill(result, stored_arrays(whole.view(static_cast<i32>(selection.experts[0]), layout.experts)),
+               window);
+    return result;
+  }
   std::vector<Origin> origins;
   for (const i64 expert : selection.experts) origins.push_back({&whole, static_cast<i32>(expert)});
-  if (origins.empty()) return result;
-  const std::vector<i32> rows(selection.rows.begin(), selection.rows.end());
-  const Layout& layout = result.layout();
-  mover.fill(result, gathered(mover, origins),
-             {layout.experts, layout.n, 0, true, mover.upload<i32>(rows), selection.first_column});
+  mover.fill(result, gathered(mover, origins), window);
   return result;
 }
 

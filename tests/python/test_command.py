@@ -241,7 +241,12 @@ def test_bench_reports_each_token_count(command, device):
 def test_bench_counts_the_bytes_of_quantized_weights(command, monkeypatch, device):
     monkeypatch.setattr(Roofline, "measure", lambda machine, dtype: Roofline(1e10, 1e11, dtype))
     [row] = command("bench", *SMALL, "--format", "mxfp4", "--tokens", 1, "--device", device, "--json")["rows"]
-    assert row["gb_per_second"] * row["us"] * 1e3 == pytest.approx(2 * 3 * 256 * 128 * 17 / 32 + 2 * 512)
+    bounds = (
+        0 if device == "cpu" else 2 * (8 + 256 / 8)
+    )  # packed matrices have two words, and a bit for each row
+    assert row["gb_per_second"] * row["us"] * 1e3 == pytest.approx(
+        2 * (3 * 256 * 128 * 17 / 32 + bounds) + 2 * 512
+    )
 
 
 def test_bench_draws_a_plot(command, monkeypatch, tmp_path):

@@ -65,8 +65,10 @@ def guarded_out(operands, *shape):
 
 
 def fp8_options(recipe, *scales):
-    """Static scales of 1 leave small integers as they are."""
-    options = dict.fromkeys(scales, 1) if recipe.fp8 and recipe.exact else {}
+    """Static scales of 1 leave small integers as they are. The small-batch kernel takes none."""
+    options = (
+        dict.fromkeys(scales, 1) if recipe.fp8 and recipe.exact and recipe.family != "small_batch" else {}
+    )
     return options | {"fast_accumulation": "fast_accumulation" in recipe.options}
 
 

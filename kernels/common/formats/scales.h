@@ -66,12 +66,26 @@ struct Bounds {
 
   MOIETY_INLINE u32* of(i32 expert) const { return words + i64{expert} * stride; }
 
+  // An expert's first two words, where the form has them. Loading them is apart from using them, so that a
+  // kernel can ask early.
+  struct Header {
+    u32 unit, any_nan;
+  };
+
+  MOIETY_INLINE Header header(DType type, packed::Unit unit, i32 expert) const {
+    return {unit_varies(type, unit) ? of(expert)[kUnit] : 0, marks_rows(unit) ? of(expert)[kAnyNan] : 0};
+  }
+
   // What packed scales are divided by while their weights are decoded to `type`. In float16 it puts the
   // weights near the top of the range.
-  MOIETY_INLINE float unit_for(DType type, packed::Unit unit, i32 expert) const {
+  static MOIETY_INLINE float unit_for(DType type, packed::Unit unit, Header header) {
     if (!unit_varies(type, unit)) return unit.form.scales == DType::e4m3 ? 512 : 1;
-    const float own = greater(float_of(of(expert)[kUnit]), type == DType::bf16 ? 1 : float{kLeastUnit});
+    const float own = greater(float_of(header.unit), type == DType::bf16 ? 1 : float{kLeastUnit});
     return has_floats(unit) ? own : own / 64;
+  }
+
+  MOIETY_INLINE float unit_for(DType type, packed::Unit unit, i32 expert) const {
+    return unit_for(type, unit, header(type, unit, expert));
   }
 
   MOIETY_INLINE bool has_nan(i32 expert) const { return of(expert)[kAnyNan] != 0; }

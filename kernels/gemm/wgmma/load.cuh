@@ -81,6 +81,9 @@ MOIETY_DEVICE void schedule_and_load_weights(const Arguments& args) {
     if (leads) queue.push(schedule.tile(number));
     const Tile tile = queue.pop();
     if (tile.group < 0) return;
+    // The consumers read these at the tile's start, and would otherwise wait for memory with a full ring.
+    if constexpr (Bounds::unit_varies(kSpec.input, kSpec.unit()) || Bounds::marks_rows(kSpec.unit()))
+      ptx::prefetch_line(args.params.w_scales.bounds.of(tile.group));
     load_weight_tile(args, tile, stage);
     if (leads) number = draw_tile_number(args.params, number);
   }

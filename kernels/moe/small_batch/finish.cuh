@@ -8,25 +8,37 @@ namespace moiety::small_batch {
 // What one group's products still need, for a lane's two rows. It is read before they are waited for.
 struct RowTerms {
   static constexpr bool kHasBiases = !kUp && kSpec.bias != DType::none;
-  static constexpr bool kVary =
-      kSpec.form.row_factors || kHasBiases || Bounds::unit_varies(kSpec.input, kSpec.unit());
+  static constexpr bool kVary = kSpec.form.row_factors || kHasBiases;
 
   float factors[2] = {1, 1};
   float biases[2] = {-0.0F, -0.0F};  // the down GEMM's count once for each slot, and are weighted with it
 
-  // Of every piece, unless they vary.
-  explicit MOIETY_DEVICE RowTerms(const GemmParams& p) {
-    if (!kVary) factors[0] = factors[1] = sum_factor(kSpec, p, 0, 0);
-  }
+  RowTerms() = default;
 
   MOIETY_DEVICE RowTerms(const GemmParams& p, Piece piece) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const i32 row = lesser(weight_row(p, piece, Sums::row(2 * half)), p.n - 1);
-      factors[half] = sum_factor(kSpec, p, piece.expert(), row);
+      const i32 row = own_row(p, piece, half);
+      if (kSpec.form.row_factors) factors[half] = RowScales(p.w_scales, piece.expert(), row).factor();
       if (kHasBiases && piece.ends != Ends::nothing)
         biases[half] = p.bias.load(kSpec.bias, piece.expert(), row);
     }
+  }
+
+  // The rest of sum_factor. The warp has its expert's Bounds::Header already, so only a NaN costs a load.
+  MOIETY_DEVICE void apply_bounds(const GemmParams& p, Piece piece, float unit, bool any_nan) {
+    factors[0] *= unit, factors[1] *= unit;
+    if (!any_nan) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (p.w_scales.bounds.has_nan(piece.expert(), own_row(p, piece, half)))
+        factors[half] = float_of(kFloatNan);
+    }
+  }
+
+ private:
+  static MOIETY_DEVICE i32 own_row(const GemmParams& p, Piece piece, int half) {
+    return lesser(weight_row(p, piece, Sums::row(2 * half)), p.n - 1);
   }
 };
 

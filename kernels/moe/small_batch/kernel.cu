@@ -69,21 +69,26 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
     const Load load = computed_here(lane < rest.length ? Load::of(p, rest.piece) : Load{});
     const u32 weighted =
         __ballot_sync(kAllLanes, load.piece.ends != Ends::nothing || lane + 1 == rest.length);
+    // Asked for with the first copies, and used only after they have been started.
+    const Bounds::Header bounds =
+        lane < rest.length ? p.w_scales.bounds.header(kSpec.input, kSpec.unit(), load.piece.expert())
+                           : Bounds::Header{};
     if (done == 0) {
       fill_ring(ring, load, rest.length, x_pending);
       if (rest.length == 0) return totals;
       totals.inherits = !first_lane(load.piece.starts_unit());
     }
-    // Asked for behind the first copies, whose wait hides it.
-    const float divisor = p.w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), load.piece.expert());
+    const float own_unit = Bounds::unit_for(kSpec.input, kSpec.unit(), bounds);
+    const u32 with_nans =
+        Bounds::marks_rows(kSpec.unit()) ? __ballot_sync(kAllLanes, bounds.any_nan != 0) : 0;
 #pragma unroll 1
     for (u32 turn = 0; turn < kTurns; ++turn) {
       const u32 left = rest.length - turn;
       if (kUp && left == kLead) ptx::allow_next_kernel();
       const bool weighs = (weighted >> turn & 1) != 0;
-      const RowTerms terms = RowTerms::kVary && weighs ? RowTerms(p, of_lane(load.piece, turn)) : RowTerms(p);
-      ring.multiply(products,
-                    Bounds::unit_varies(kSpec.input, kSpec.unit()) ? of_lane(divisor, turn) : divisor);
+      RowTerms terms = RowTerms::kVary && weighs ? RowTerms(p, of_lane(load.piece, turn)) : RowTerms();
+      const float unit = Bounds::unit_varies(kSpec.input, kSpec.unit()) ? of_lane(own_unit, turn) : own_unit;
+      ring.multiply(products, unit);
       if (left > kStages) {
         const Load ahead = of_lane(load, turn + kStages);
         ring.load_weights(ahead);
@@ -94,6 +99,7 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       if (!weighs) continue;
 
       const Piece piece = of_lane(load.piece, turn);
+      terms.apply_bounds(p, piece, unit, (with_nans >> turn & 1) != 0);
       totals.add(params, products, terms, piece);
       products = {};
       if (left > 1) continue;

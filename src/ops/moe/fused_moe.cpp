@@ -34,14 +34,19 @@ void FusedMoe::run(Operands operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   if (operands.tokens == 0 || problem_.writes_nothing()) return;
   if (upload_ != nullptr) upload_tables(operands.experts, workspace, launch.stream);
+  if (operands.tokens <= scratch_.tokens) return run_chunk(operands, workspace, launch.stream);
   for (i32 first = 0; first < operands.tokens;) {
     const i32 tokens = lesser(scratch_.tokens, operands.tokens - first);
-    Chunk chunk(problem_, operands.part(problem_, first, tokens), scratch_, workspace);
-    chunk.up.x = x_.of(chunk.up.x, tokens, scratch_.x.in(workspace), launch.stream);
-    if (small_batch_) small_batch_->run(problem_, chunk, launch.stream);
-    if (sorted_) sorted_->run(problem_, chunk, scratch_, workspace, launch.stream);
+    run_chunk(operands.part(problem_, first, tokens), workspace, launch.stream);
     first += tokens;
   }
+}
+
+void FusedMoe::run_chunk(const Operands& operands, std::byte* workspace, Stream stream) const {
+  Chunk chunk(problem_, operands, scratch_, workspace);
+  chunk.up.x = x_.of(chunk.up.x, operands.tokens, scratch_.x.in(workspace), stream);
+  if (small_batch_) small_batch_->run(problem_, chunk, stream);
+  if (sorted_) sorted_->run(problem_, chunk, scratch_, workspace, stream);
 }
 
 // Out of line, so that only the calls that upload take a HostBlock's worth of stack.

@@ -23,6 +23,7 @@ class FusedMoe final : public Plan {
   void run(Operands operands, const moiety_launch& launch) const;
 
  private:
+  void run_chunk(const Operands& operands, std::byte* workspace, Stream stream) const;
   void upload_tables(FeedForward::Operands& experts, std::byte* workspace, Stream stream) const;
 
   Problem problem_;
