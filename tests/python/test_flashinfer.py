@@ -8,6 +8,7 @@ from support import oracle
 from support.arrays import BF16, FP16, FP32
 from support.backends import every_device
 from support.compare import assert_layer_close, raises
+from torch.autograd import forward_ad
 
 from moiety.compat import ActivationType, _flashinfer, cutlass_fused_moe, forget_weights
 
@@ -213,6 +214,14 @@ def test_a_backward_pass_is_refused(place):
     assert torch.equal(out, expected)
     with raises(NotImplementedError, "cutlass_fused_moe has no backward pass"):
         (call[0] + out).sum().backward()
+
+
+def test_a_tangent_of_a_scale_is_refused():
+    call, _ = per_tensor()
+    with forward_ad.dual_level():
+        call[6][0] = forward_ad.make_dual(call[6][0], torch.ones(EXPERTS))
+        with raises(NotImplementedError, "forward-mode tangent"):
+            cutlass_fused_moe(*call)
 
 
 def test_other_modes_and_bad_arguments():

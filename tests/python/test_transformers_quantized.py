@@ -95,6 +95,16 @@ def test_a_lora_adapter_trains_through_quantized_experts_and_is_saved(tmp_path, 
     assert torch.equal(restored(ids).logits, model(ids).logits)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_of_another_kind_that_names_packed_experts_is_refused(family):
+    peft = pytest.importorskip("peft")
+    model = quantized(family)
+    config = peft.IA3Config(target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"])
+    with raises(NotImplementedError, "target_modules includes|cannot adapt or train quantized experts"):
+        peft.get_peft_model(model, config)
+    assert not any("ia3" in name for name in model.state_dict())
+
+
 EXPERT_ADAPTERS = {
     "parameters": {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]},
     "one_layer": {"target_modules": [], "target_parameters": ["model.layers.1.mlp.experts.gate_up_proj"]},

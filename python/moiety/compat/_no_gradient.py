@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 @torch.library.custom_op("moiety::no_gradient", mutates_args=())
@@ -43,5 +44,8 @@ _zero.register_autograd(_backward, setup_context=_setup)
 
 def refusing_gradients(result: Tensor, inputs: Iterable[object], refusal: str) -> Tensor:
     """`result` itself. Asking for an input's gradient through it raises NotImplementedError(refusal)."""
-    trained = [value for value in inputs if isinstance(value, Tensor) and value.requires_grad]
+    tensors = [value for value in inputs if isinstance(value, Tensor)]
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(t).tangent is not None for t in tensors):
+        raise NotImplementedError(f"an input has a forward-mode tangent, but {refusal}")
+    trained = [tensor for tensor in tensors if tensor.requires_grad]
     return result.sub_(_zero(trained, refusal)) if trained and torch.is_grad_enabled() else result

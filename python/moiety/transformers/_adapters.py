@@ -21,10 +21,10 @@ def _quantized(model: torch.nn.Module) -> dict[str, Any]:
     }
 
 
-def _refuse_any(model: torch.nn.Module, setting: str, targets: Iterable[str] | None, parents: bool) -> None:
+def _refuse_any(experts: dict[str, Any], setting: str, targets: Iterable[str] | None, parents: bool) -> None:
     """As in PEFT, a target matches a whole name, or its end from a dot on."""
     endings = tuple(f".{target}" for target in targets or ())
-    for name, module in _quantized(model).items():
+    for name, module in experts.items():
         for projection in _modules.projection_names(module):
             parts = f".{name}.{projection}".split(".")
             keys = [".".join(parts[:end]) for end in range(2, len(parts) + 1)]
@@ -35,17 +35,26 @@ def _refuse_any(model: torch.nn.Module, setting: str, targets: Iterable[str] | N
                 )
 
 
+def _plain_targets(config: Any) -> Iterable[str] | None:
+    """The names of target modules, if no pattern or exception is left for PEFT to resolve."""
+    targets = getattr(config, "target_modules", None)
+    exceptions = (getattr(config, name, None) for name in ("exclude_modules", "layers_to_transform"))
+    return None if isinstance(targets, str) or any(each is not None for each in exceptions) else targets
+
+
 def _inject_adapter(
     original: Callable[..., Any], tuner: Any, /, model: Any, adapter_name: str, *more: Any, **keywords: Any
 ) -> Any:
     """While PEFT resolves "all-linear" or a pattern into names, packed experts show it their parameters'."""
     config = tuner.peft_config[adapter_name]
-    packed = filter(_modules.is_packed, _modules.experts_in(model).values())
-    places = [(module._parameters, name) for module in packed for name in _modules.projection_names(module)]
+    packed = {name: module for name, module in _quantized(model).items() if _modules.is_packed(module)}
+    places = [(m._parameters, name) for m in packed.values() for name in _modules.projection_names(m)]
     for parameters, name in places:
         parameters[name] = torch.nn.Parameter(torch.empty(0), requires_grad=False)
     try:
-        _refuse_any(model, "modules_to_save", getattr(config, "modules_to_save", None), parents=True)
+        saved = getattr(config, "modules_to_save", None)
+        _refuse_any(_quantized(model), "modules_to_save", saved, parents=True)
+        _refuse_any(packed, "target_modules", _plain_targets(config), parents=False)
         return original(tuner, model, adapter_name, *more, **keywords)
     except NotImplementedError:
         if not hasattr(model, "peft_config"):  # transformers' add_adapter has marked it as adapted already
@@ -59,7 +68,7 @@ def _inject_adapter(
 def _inject_parameters(
     original: Callable[..., Any], tuner: Any, /, peft_config: Any, model: Any, *more: Any, **keywords: Any
 ) -> Any:
-    _refuse_any(model, "this adapter", peft_config.target_parameters, parents=False)
+    _refuse_any(_quantized(model), "this adapter", peft_config.target_parameters, parents=False)
     return original(tuner, peft_config, model, *more, **keywords)
 
 
