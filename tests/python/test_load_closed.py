@@ -18,6 +18,7 @@ from moiety.measure import Roofline
 
 BIAS = {BLOCK + "gate.e_score_correction_bias": torch.tensor([0.0, 0.5, -0.5])}
 DEEPSEEK = {"model_type": "deepseek_v3", "n_group": 1}
+NEW = {"model_type": "new", "hidden_act": "silu"}
 
 
 def shared_expert(name="shared_experts"):
@@ -35,6 +36,11 @@ def shared_expert(name="shared_experts"):
         ("moe_apply_router_weight_on_input", True, True),
         ("zero_expert_type", "constant", True),
         ("limit_after_act", False, True),
+        ("clamp_value", 7, True),
+        ("mlp_multipliers", [0.5, 2], True),
+        ("ffn_output_scale", 0.5, True),
+        ("gate_up_interleaved", True, True),
+        ("gating_temperature", 2.0, False),
         ("router_temperature", 2.0, False),
         ("moe_router_pre_softmax", True, False),
         ("shared_expert_scale", 0.5, False),
@@ -54,6 +60,16 @@ def test_a_key_that_may_change_the_block(tmp_path, key, value, of_the_experts):
         )
         == E
     )
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("gate_type", "sigmoid"), ("normalize_gate_weights", False), ("capacity_factor", 1.25)]
+)
+def test_a_key_that_may_be_a_new_familys_routers(tmp_path, key, value):
+    write(tmp_path, plain(), **NEW, scoring_func="softmax", **{key: value})
+    with raises(ValueError, f"ignore_keys=['{key}']"):
+        moiety.load_layer(tmp_path)
+    assert len(moiety.load_layer(tmp_path, experts_only=True).w1) == E
 
 
 def test_keys_that_do_not(tmp_path):
@@ -85,6 +101,7 @@ def test_keys_that_do_not(tmp_path):
         (BLOCK + "experts.post_expert_norm.weight", True),
         (BLOCK + "experts.1.norm.weight", True),
         (BLOCK + "experts.scale", True),
+        (BLOCK + "act_fn.weight", True),
         (BLOCK + "expert_output_norm.weight", True),
         (BLOCK + "gate.temperature", False),
         (BLOCK + "shared_experts.norm.weight", False),
@@ -125,7 +142,7 @@ def test_a_familys_defaults_need_no_transformers(tmp_path, monkeypatch, installe
         monkeypatch.setitem(sys.modules, "transformers", None)
     families.defaults.cache_clear()
     assert moiety.load_layer(write(tmp_path, plain() | BIAS, **DEEPSEEK)).scale == 2.5
-    assert moiety.load_layer(write(tmp_path, plain(), model_type="new", scoring_func="softmax")).scale == 1
+    assert moiety.load_layer(write(tmp_path, plain(), **NEW, scoring_func="softmax")).scale == 1
 
 
 def test_a_new_family_takes_its_defaults_from_transformers(tmp_path):
@@ -135,25 +152,54 @@ def test_a_new_family_takes_its_defaults_from_transformers(tmp_path):
         model_type = "newer"
 
         def __init__(self, **settings):
-            super().__init__(**{"scoring_func": "sigmoid", "route_scale": 4.0} | settings)
+            super().__init__(
+                **{"scoring_func": "sigmoid", "route_scale": 4.0, "hidden_act": "relu"} | settings
+            )
 
     transformers.AutoConfig.register("newer", NewerConfig, exist_ok=True)
     layer = moiety.load_layer(write(tmp_path, plain(), model_type="newer"))
-    assert (layer.score, layer.scale) == ("sigmoid", 4)
+    assert (layer.score, layer.scale, layer.activation.kind) == ("sigmoid", 4, "reglu")
+
+
+@pytest.mark.parametrize("experts_only", [False, True])
+def test_a_new_familys_activation_is_not_guessed(tmp_path, experts_only):
+    write(tmp_path, plain(), model_type="new", scoring_func="softmax")
+    with raises(ValueError, "cannot tell the activation of the model_type new|pass activation="):
+        moiety.load_layer(tmp_path, experts_only=experts_only)
+    assert moiety.load_layer(tmp_path, experts_only=experts_only, activation="geglu").activation == "geglu"
+
+
+def test_an_activation_given_by_name_keeps_the_checkpoints_order_of_rows(tmp_path):
+    stacks = {"gate_up_proj": (2 * WIDTH, HIDDEN), "down_proj": (HIDDEN, WIDTH)}
+    tensors = others() | {BLOCK + "gate.bias": random(E)}
+    for projection, shape in stacks.items():
+        tensors |= per_expert(projection, {"weight": random(E, *shape), "bias": random(E, shape[0])})
+    write(tmp_path, tensors, model_type="gpt_oss")
+    named, whole = (moiety.load_layer(tmp_path, activation=a) for a in ("geglu", moiety.Activation("geglu")))
+    assert named.activation == moiety.Activation("geglu", layout="interleaved")
+    assert whole.activation == moiety.Activation("geglu")
+
+
+def test_a_composed_block_follows_the_router_that_it_was_given(tmp_path):
+    write(tmp_path, plain() | BIAS, model_type="kolibri1")
+    router, x = random(E, HIDDEN), torch.randn(9, HIDDEN).to(BF16)
+    layer = moiety.load_layer(tmp_path, router_weight=router)
+    router.data.neg_()
+    assert torch.equal(layer(x), layer(x, x.float() @ router.float().T))
 
 
 def test_where_a_bias_belongs_is_not_guessed(tmp_path):
-    write(tmp_path, plain() | BIAS, model_type="new")
+    write(tmp_path, plain() | BIAS, **NEW)
     with raises(ValueError, "cannot tell how the model_type new uses|e_score_correction_bias"):
         moiety.load_layer(tmp_path, score="sigmoid")
     with raises(ValueError, "cannot tell how the model_type qwen3_moe uses"):
         moiety.load_layer(write(tmp_path, plain() | BIAS))
-    layer = moiety.load_layer(write(tmp_path, plain() | BIAS, model_type="new", scoring_func="sigmoid"))
+    layer = moiety.load_layer(write(tmp_path, plain() | BIAS, **NEW, scoring_func="sigmoid"))
     assert layer.selection_bias.tolist() == [0, 0.5, -0.5]
 
     tensors, config = (
         plain() | {BLOCK + "gate.bias": random(E)},
-        {"model_type": "new", "scoring_func": "sigmoid"},
+        NEW | {"scoring_func": "sigmoid"},
     )
     with raises(ValueError, "gate.bias is a selection bias or the logits'"):
         moiety.load_layer(write(tmp_path, tensors, **config))

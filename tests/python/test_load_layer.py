@@ -122,7 +122,7 @@ def test_draft_layers_are_not_the_language_models(tmp_path):
 def test_a_nested_config_with_other_keys_saved_on_windows(tmp_path, encoding):
     write(tmp_path, plain(), sharded=True)
     text = {"model_type": "new", "n_routed_experts": E, "moe_top_k": 2, "score_function": "sigmoid"}
-    text |= {"route_norm": False, "route_scale": 2, "dtype": "float16"}
+    text |= {"route_norm": False, "route_scale": 2, "dtype": "float16", "hidden_act": "silu"}
     files = {"config.json": {"model_type": "new_vl", "text_config": text}}
     files[INDEX] = json.loads((tmp_path / INDEX).read_text())
     for name, values in files.items():
@@ -138,7 +138,7 @@ def test_a_nested_config_with_other_keys_saved_on_windows(tmp_path, encoding):
 
 
 def test_the_router_of_an_unknown_family_is_not_guessed(tmp_path):
-    write(tmp_path, plain(), model_type="new", norm_topk_prob=None)
+    write(tmp_path, plain(), model_type="new", hidden_act="silu", norm_topk_prob=None)
     refused(tmp_path, ValueError, "model_type new|scoring_func is not set|pass score=")
     refused(tmp_path, ValueError, "norm_topk_prob is not set|pass renormalize=", score="softmax")
     assert not moiety.load_layer(tmp_path, score="softmax", renormalize=False).renormalize

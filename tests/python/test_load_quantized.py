@@ -9,7 +9,7 @@ from support.arrays import BF16
 from support.backends import every_device
 from support.checkpoints import MAKERS, E, fp8, integers
 from support.compare import assert_layer_close, raises
-from support.folders import BLOCK, HIDDEN, SHAPES, WIDTH, others, per_expert, plain, random, write
+from support.folders import BLOCK, HIDDEN, SHAPES, WIDTH, others, per_expert, plain, random, shard, write
 from support.formats import E8M0, pack_words, same_bits, spread
 
 import moiety
@@ -128,6 +128,38 @@ def test_a_static_scale_is_the_largest_of_the_experts(tmp_path, part):
         tensors |= per_expert(projection, {part: torch.tensor(scales)})
     layer = moiety.load_layer(write(tmp_path, tensors, quantization_config={"quant_method": "fp8"}))
     assert (layer.x_scale, layer.hidden_scale) == (3, 0.5)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_every_rank_takes_the_static_scales_of_the_whole_layer(tmp_path, stacked):
+    """Calibration never reached expert 2."""
+    tensors, settings = others(), {"quant_method": "fp8", "activation_scheme": "static"}
+    for projection, shape in SHAPES.items():
+        _, arguments, _ = fp8(*shape, (0, 0))
+        stacks = {"weight": arguments["weight"], "weight_scale": arguments["scale"]}
+        stacks["input_scale"] = torch.tensor([0.01, 0.07, 0])
+        tensors |= (
+            {f"{BLOCK}experts.{projection}.{part}": stack for part, stack in stacks.items()}
+            if stacked
+            else per_expert(projection, stacks)
+        )
+        tensors.pop(f"{BLOCK}experts.2.{projection}.input_scale", None)
+    write(tmp_path, tensors, quantization_config=settings, torch_dtype="float32")
+    whole, x = moiety.load_layer(tmp_path), torch.randn(20, HIDDEN)
+    ranks = [moiety.load_layer(tmp_path, expert_parallel=(rank, E)) for rank in range(E)]
+    assert {(rank.x_scale, rank.hidden_scale) for rank in ranks} == {(whole.x_scale, whole.hidden_scale)}
+    assert (sum(rank(x) for rank in ranks) - whole(x)).norm() < 1e-5 * whole(x).norm()
+
+
+def test_other_ranks_files_are_needed_only_for_their_static_scales(tmp_path):
+    tensors, *_ = quantized(SCHEMES["fp8 tensors"][1])
+    for projection in SHAPES:
+        tensors |= per_expert(projection, {"input_scale": torch.ones(E)})
+    write(tmp_path, tensors, sharded=True, quantization_config={"quant_method": "fp8"})
+    (tmp_path / shard(5)).unlink()
+    with raises(FileNotFoundError, f"lacks the shard {shard(5)}"):
+        moiety.load_layer(tmp_path, expert_parallel=(0, E))
+    assert moiety.load_layer(tmp_path, expert_parallel=(0, E), x_scale=2.0, hidden_scale=None).x_scale == 2
 
 
 def test_the_input_scales_of_nvfp4_are_not_fp8_scales(tmp_path):

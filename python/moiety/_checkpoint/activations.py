@@ -1,6 +1,7 @@
 """The experts' activation, from a config."""
 
 import math
+from typing import Any
 
 from moiety._activation import Activation
 from moiety._checkpoint import keys
@@ -18,11 +19,17 @@ _GATED = {"silu": "swiglu", "relu": "reglu", "gelu": "geglu", "gelu_tanh": "gegl
 
 
 def read_activation(config: Config, layer: int | None = None, *, shared: bool = False) -> Activation:
-    """That of the routed experts, or of the shared one. With no `layer`, limits by layer are left out.
+    """That of the routed experts, or of the shared one.
 
+    With no `layer`, as when a shape is timed, limits by layer are left out and SwiGLU is the default.
     Its layout is gate_up: which rows are gates depends on how the checkpoint names its matrices.
     """
     family = config.family
+    if layer is not None and not (family.known or _said(config)):
+        raise ValueError(
+            f"cannot tell the activation of the model_type {config.family_name}, since config.json has no "
+            'hidden_act; pass activation=, such as "swiglu"'
+        )
     key, name = _named(config)
     limits = [_limit_of_layer(config, each, layer) for each in (keys.LIMITS, keys.SHARED_LIMITS)]
     unused = [keys.ALPHA, keys.LIMIT, keys.GATE_CAP, keys.UP_CAP]
@@ -55,10 +62,13 @@ def read_activation(config: Config, layer: int | None = None, *, shared: bool = 
     return result
 
 
+def _said(config: Config) -> dict[str, Any]:
+    return config.written(keys.ACTIVATION) or config.defaults(keys.ACTIVATION)
+
+
 def _named(config: Config) -> tuple[str, str]:
     """The key, and the function that it stands for in this family."""
-    found = config.written(keys.ACTIVATION) or config.defaults(keys.ACTIVATION)
-    key, value = next(iter(found.items()), ("hidden_act", "silu"))
+    key, value = next(iter(_said(config).items()), ("hidden_act", "silu"))
     name = str(value.get("name", "silu") if isinstance(value, dict) else value)
     return key, config.family.activation if name in ("silu", "swish") else name
 

@@ -1,7 +1,7 @@
 """A block's contents as a `MoE`, or as a `ComposedMoE` if it has steps that a `MoE` lacks."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -31,7 +31,7 @@ class Builder:
         """`routing` is None for the experts alone."""
         given, settings = self._given, self._settings
         settings["top_k"] = given.get("top_k") or self._config.size("top-k", self._layer)
-        settings["activation"] = given.get("activation") or self._activation(contents.experts[0])
+        settings["activation"] = activation = self._activation(contents.experts[0])
         self._read_experts(contents)
         if routing is not None:
             settings |= routing
@@ -39,18 +39,27 @@ class Builder:
             self._read_router(contents)
             self._read_shared_expert(contents)
         settings |= given
+        if isinstance(given.get("activation"), str) and contents.experts[0].interleaved:
+            settings["activation"] = activation
         if self._steps or self._router:
             return compose(settings, self._steps, None if routing is None else self._router)
         return MoE(**settings)
 
     def _activation(self, mlp: Mlp, *, shared: bool = False) -> Activation:
-        activation = read_activation(self._config, self._layer, shared=shared)
+        """A bare name from the caller replaces the function, and not the order of the checkpoint's rows."""
+        given = self._given.get("activation")
+        if given is None:
+            activation = read_activation(self._config, self._layer, shared=shared)
+        elif isinstance(given, str):
+            activation = Activation(given)
+        else:
+            return cast(Activation, given)
         return replace(activation, layout="interleaved") if mlp.interleaved else activation
 
     def _read_experts(self, contents: Contents) -> None:
         reader, settings = self._weights.reader, self._settings
         if not contents.is_stacked:
-            up, down = reader.separate(contents.experts)
+            up, down = reader.separate(contents.experts, contents.own)
         else:
             up, down = reader.stacked(contents.experts[0], contents.count, contents.own, contents.identities)
         for projection, setting in ((up, "bias1"), (down, "bias2")):
@@ -172,7 +181,7 @@ class Builder:
         is_empty = mlp.down.parts.keys() == {"weight"} and 0 in weights.shape(mlp.down.parts["weight"])
         if is_empty and not self._config.has_shared_expert():  # transformers saves one of width 0
             return
-        activation = self._given.get("activation") or self._activation(mlp, shared=True)
+        activation = self._activation(mlp, shared=True)
         if count := self._router.get("shared"):
             arrays = weights.experts(*weights.reader.stacked(mlp, count, slice(0, count)), routed=False)
             self._steps["shared"] = arrays | {"top_k": count, "activation": activation}

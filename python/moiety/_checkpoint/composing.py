@@ -21,7 +21,7 @@ def compose(settings: dict[str, Any], steps: dict[str, Any], routing: dict[str, 
         routing, linear = dict(routing), None
         input_scale = routing.pop("input_scale", None)
         if weight is not None:
-            linear = Linear(weight.float(), None if bias is None else bias.float(), input_scale)
+            linear = Linear(weight, bias, input_scale)
         steps["router"] = router = Router(linear, top_k, **common, **routing)
         other_rule = (router.score, router.groups, router.selection_bias is None) != ("softmax", 1, True)
         if router.rule == "sparse_mixer" and other_rule:

@@ -116,7 +116,7 @@ class Config:
         return str(value)
 
     def require_understood(self, experts_only: bool) -> None:
-        if unknown := list(keys.not_understood(self._values, experts_only)):
+        if unknown := list(keys.not_understood(self._values, experts_only, self.family.known)):
             raise ValueError(
                 f"{self._source} sets {' and '.join(map(self.quote, unknown))}, which Moiety does not know "
                 f"and which may change the block; if it does not, pass ignore_keys={unknown}"

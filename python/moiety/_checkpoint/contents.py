@@ -19,7 +19,9 @@ SELECTION_BIASES = (
     "router_bias",  # Step's and Ergo's
 )
 # Tensors that the routed experts' result may depend on, wherever their ids and weights come from.
-_OF_THE_EXPERTS = re.compile(r"experts\.|(?!share)\w*(post_experts?|experts?_(out|post))\w*norm")
+_OF_THE_EXPERTS = re.compile(
+    r"experts\.|act(_fn|ivation)?\.|(?!share)\w*(post_experts?|experts?_(out|post))\w*norm"
+)
 
 
 def refuse_the_whole(reason: str) -> NoReturn:
@@ -45,7 +47,7 @@ class Contents:
             raise ValueError(f"expert_parallel has {rank[1]} ranks for {self.count} experts")
         self.own = slice_experts(self.count, rank)
         self.is_stacked = separate is None
-        self.experts = [block.stacked_experts()] if separate is None else separate[self.own]
+        self.experts = [block.stacked_experts()] if separate is None else separate
 
         self.shared: Mlp | None = None
         if whole:

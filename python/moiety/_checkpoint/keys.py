@@ -100,10 +100,15 @@ def _words(words: str) -> str:
 
 
 _OF_THE_EXPERTS = re.compile(
-    r"moe|expert|glu|latent|(mlp|ffn|gate|up)_(\w+_)?(limit|clamp|clip|softcap)|"
+    r"moe|expert|glu|latent|(mlp|ffn|gate|up)_(\w+_)?(limit|clamp|clip|softcap)|gate_up|^(clamp|clip)(_val|_limit|$)|"
+    + r"(mlp|ffn)_(\w+_)?(multipl|scal)|"
     + _words("act activation situ")
 )
-_OF_THE_REST = re.compile(r"rout(e|ing)|topk|top_k_|_top_k|scor(e|ing)|(^|_)renorm|shared?_(expert|moe)")
+_OF_THE_REST = re.compile(
+    r"rout(e|ing)|topk|top_k_|_top_k|scor(e|ing)|(^|_)renorm|shared?_(expert|moe)|^gat(e|ing)_(temp|scal|func)"
+)
+# Known families use these words for their attention too. In another, they may as well be the router's.
+_PERHAPS_OF_THE_ROUTER = re.compile(_words("gate gating sigmoid softmax capacity"))
 _ON_INPUT = re.compile(r"input|before")  # where a routing weight is applied is the experts' business
 _CHANGES_VALUES = r"limit|clamp|clip|softcap|scal|norm|act|top|bias"
 _HARMLESS = re.compile(
@@ -127,7 +132,7 @@ _HARMLESS = re.compile(
     )
 )
 _FACTOR = re.compile(r"scal|factor|temperature|multiplier")
-_ON_BY_DEFAULT = re.compile(r"(^|_)renorm|norm\w*_(topk|prob|weight)")
+_ON_BY_DEFAULT = re.compile(r"(^|_)renorm|norm\w*_(topk|prob|weight|gate)")
 
 
 def flatten(values: dict[str, Any]) -> dict[str, Any]:
@@ -148,7 +153,7 @@ def _is_off(key: str, value: object) -> bool:
     return not value or (value == 1 and value is not True and bool(_FACTOR.search(key)))
 
 
-def not_understood(values: dict[str, Any], experts_only: bool) -> Iterator[str]:
+def not_understood(values: dict[str, Any], experts_only: bool, known_family: bool) -> Iterator[str]:
     """The keys that are set, are not read, and by their names may change the block."""
     for key, value in values.items():
         if key in READ or value is None:
@@ -160,5 +165,7 @@ def not_understood(values: dict[str, Any], experts_only: bool) -> Iterator[str]:
             if _OF_THE_REST.search(key):
                 if not experts_only or _ON_INPUT.search(key):
                     yield key
-            elif _OF_THE_EXPERTS.search(key):
+            elif _OF_THE_EXPERTS.search(key) or (
+                _PERHAPS_OF_THE_ROUTER.search(key) and not (known_family or experts_only)
+            ):
                 yield key

@@ -62,7 +62,8 @@ def load(
     block = Block(tensors.names, names, family)
     contents = Contents(block, config, number, given, whole=not experts_only)
     if "dtype" not in given:
-        given["dtype"] = own_dtype(tensors, [*contents.experts, *filter(None, [contents.shared])])
+        experts = contents.experts if contents.is_stacked else contents.experts[contents.own]
+        given["dtype"] = own_dtype(tensors, [*experts, *filter(None, [contents.shared])])
     weights = Weights(tensors, config, quantization, place, given)
     return Builder(config, weights, number, given).build(contents, routing)
 

@@ -1,6 +1,5 @@
-"""Reading experts' matrices, biases and static scales into the shapes that `MoE` takes."""
+"""Reading experts' matrices and biases into the shapes that `MoE` takes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,15 +9,14 @@ from torch import Tensor
 from moiety._checkpoint.block import Mlp, Module
 from moiety._checkpoint.config import Config
 from moiety._checkpoint.importers import import_matrix, is_plain, without_extra_axes
+from moiety._checkpoint.input_scales import INPUT_SCALES, InputScales
 from moiety._checkpoint.joining import join
 from moiety._checkpoint.quantization import Quantization
 from moiety._checkpoint.tensors import Tensors
 from moiety._quantized import QuantizedWeights
 
-_INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 # For inputs in other formats than FP8 with a static scale. Moiety keeps those inputs in 16 bits.
 _UNUSED = ("input_global_scale", "input_scale_2", "input_zero_point", "input_scale_ub")
-_STATIC_FORMATS = ("fp8", "fp8_channel", "fp8_block")
 
 
 class Projection(NamedTuple):
@@ -29,9 +27,7 @@ class Projection(NamedTuple):
     """[E,N,K]: a tensor or QuantizedWeights."""
     bias: Tensor | None
     """[E,N]."""
-    input_scale: float | None
-    obstacle: str | None
-    """Why the static scale that the checkpoint asks for cannot be applied."""
+    input_scales: InputScales
     mapped: bool
     """Whether the weight may be a view of a file."""
 
@@ -48,14 +44,18 @@ class Reader:
         self._tensors, self._config, self._quantization, self._dtype = tensors, config, quantization, dtype
 
     def matrix(self, module: Module, dtype: torch.dtype) -> Projection:
-        return self._projection([[self._one(module)]], dtype)
+        return self._projection([[self._one(module)]], dtype, [module])
 
-    def separate(self, experts: Sequence[Mlp]) -> tuple[Projection, Projection]:
-        """The projections that are w1 and w2."""
-        up = self._projection(
-            [[self._one(module) for module in expert.up] for expert in experts], self._dtype
+    def separate(self, experts: Sequence[Mlp], own: slice = slice(None)) -> tuple[Projection, Projection]:
+        """The projections that are w1 and w2, of the `own` ones among all the experts."""
+
+        def projection(modules: list[list[Module]]) -> Projection:
+            reads = [[self._one(module) for module in expert] for expert in modules[own]]
+            return self._projection(reads, self._dtype, [module for expert in modules for module in expert])
+
+        return projection([expert.up for expert in experts]), projection(
+            [[expert.down] for expert in experts]
         )
-        return up, self._projection([[self._one(expert.down)] for expert in experts], self._dtype)
 
     def stacked(self, experts: Mlp, count: int, own: slice, spare: int = 0) -> tuple[Projection, Projection]:
         """Likewise. A stack may have `spare` more matrices than there are experts."""
@@ -64,14 +64,15 @@ class Reader:
             for _, tensors in stacks:
                 tensors.update({part: tensor.mT for part, tensor in tensors.items() if tensor.ndim == 3})
         size = own.stop - own.start
-        return self._from_stacks(stacks[:-1], size), self._from_stacks(stacks[-1:], size)
+        up = self._from_stacks(stacks[:-1], size, experts.up)
+        return up, self._from_stacks(stacks[-1:], size, [experts.down])
 
     def _present(self, module: Module) -> dict[str, str]:
-        """Exporters write an empty tensor for a part that a scheme does not have."""
+        """The parts of its weights. Exporters write an empty tensor for one that a scheme does not have."""
         return {
             part: name
             for part, name in module.parts.items()
-            if part not in _UNUSED and 0 not in self._tensors.shape(name)
+            if part not in _UNUSED + INPUT_SCALES and 0 not in self._tensors.shape(name)
         }
 
     def _one(self, module: Module) -> _Read:
@@ -123,10 +124,10 @@ class Reader:
             return hidden == up[0] if up.count(hidden) == 1 else self._config.family.column_major
         return any((up[0] * packing, up[1]) == (down[1], halves * packing * down[0]) for packing in (1, 2))
 
-    def _from_stacks(self, stacks: list[_Read], experts: int) -> Projection:
+    def _from_stacks(self, stacks: list[_Read], experts: int, modules: list[Module]) -> Projection:
         """Unquantized stacks stay whole, and so keep their order in memory."""
         if all("weight" in tensors and is_plain(tensors["weight"]) for _, tensors in stacks):
-            return self._projection([stacks], self._dtype)
+            return self._projection([stacks], self._dtype, modules)
 
         def one(stack: _Read, expert: int) -> _Read:
             tensors = {part: tensor[expert] for part, tensor in stack.tensors.items()}
@@ -134,48 +135,25 @@ class Reader:
                 tensors["weight"] = tensors["weight"][None]
             return _Read(stack.name, tensors)
 
-        return self._projection([[one(stack, e) for stack in stacks] for e in range(experts)], self._dtype)
+        reads = [[one(stack, expert) for stack in stacks] for expert in range(experts)]
+        return self._projection(reads, self._dtype, modules)
 
-    def _projection(self, experts: list[list[_Read]], dtype: torch.dtype) -> Projection:
+    def _projection(
+        self, experts: list[list[_Read]], dtype: torch.dtype, modules: list[Module]
+    ) -> Projection:
+        """`modules` are those of all the block's experts, also those that other ranks read."""
         reads = [read for expert in experts for read in expert]
         biases = [read.tensors.pop("bias", None) for read in reads]
-        scales = [
-            (f"{name}.{part}", tensors.pop(part).float())
-            for name, tensors in reads
-            for part in _INPUT_SCALES
-            if part in tensors
-        ]
         _share_dtypes(reads)
         matrices = [[import_matrix(*read, self._quantization) for read in expert] for expert in experts]
         weight = join(matrices, dtype)
         formats = {m.weight.format for row in matrices for m in row if isinstance(m.weight, QuantizedWeights)}
-        scale, obstacle = self._static_scale(reads[0].name, scales, formats, weight)
-        bias = _joined_biases(reads, biases, matrices[0][0].weight.shape[:2], len(experts[0]))
-        return Projection(reads[0].name, weight, bias, scale, obstacle, mapped=len(reads) == 1)
-
-    def _static_scale(
-        self, name: str, scales: list[tuple[str, Tensor]], formats: set[str], weight: Any
-    ) -> tuple[float | None, str | None]:
-        """The largest, which clips no expert's input. An expert that calibration never reached has none."""
-        in_other_formats = bool(formats) and not any("fp8" in each for each in formats)
-        if in_other_formats and not self._quantization.has_fp8_inputs_for_other_weights:
-            return None, None  # any scales are for inputs in FP4 or INT8
         held = "of mixed formats" if formats else "unquantized"
         held = weight.format if isinstance(weight, QuantizedWeights) else held
-        if not scales:
-            asked = (
-                self._quantization.settings.get("activation_scheme") == "static" and held in _STATIC_FORMATS
-            )
-            return (
-                None,
-                f"{name}.input_scale is missing, and the activation_scheme is static" if asked else None,
-            )
-        largest, source = max((float(scale.nan_to_num(0, math.inf).max()), name) for name, scale in scales)
-        if held not in _STATIC_FORMATS:
-            return None, f"{source} is a static FP8 scale, which needs FP8 weights, and these are {held}"
-        if not 0 < largest < math.inf:
-            return None, f"{source} is {largest:g}, and an input scale must be positive and finite"
-        return largest, None
+        own = {read.name for read in reads}
+        scales = InputScales(modules, own, formats, held)
+        bias = _joined_biases(reads, biases, matrices[0][0].weight.shape[:2], len(experts[0]))
+        return Projection(reads[0].name, weight, bias, scales, mapped=len(reads) == 1)
 
 
 def _share_dtypes(reads: list[_Read]) -> None:

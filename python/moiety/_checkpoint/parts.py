@@ -99,7 +99,9 @@ class Router(NamedTuple):
     def logits(self, x: Tensor) -> Tensor:
         if self.linear is None:
             raise ValueError("ComposedMoE: it has no router_weight, so give logits, or ids and weights")
-        return self.linear(x if self.norm is None else self.norm(x.float()))
+        weight, bias, input_scale = self.linear
+        linear = Linear(weight.float(), None if bias is None else bias.float(), input_scale)
+        return linear(x if self.norm is None else self.norm(x.float()))
 
     def __call__(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """The ids and the weights."""

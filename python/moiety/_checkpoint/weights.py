@@ -46,7 +46,7 @@ class Weights:
         """`given` are the caller's settings, with the dtype."""
         self.device, self.dtype = device, given["dtype"]
         self.reader = Reader(tensors, config, quantization, self.dtype)
-        self._tensors, self._given = tensors, given
+        self._tensors, self._quantization, self._given = tensors, quantization, given
 
     def experts(self, up: Projection, down: Projection, *, routed: bool) -> dict[str, Any]:
         """The settings of a MoE that hold them."""
@@ -95,9 +95,4 @@ class Weights:
         """The caller's replaces that of the routed experts. None turns it off for the whole block."""
         if setting in self._given and (routed or self._given[setting] is None):
             return None
-        if projection.obstacle:
-            raise ValueError(
-                f"{projection.obstacle}; to run without static scales, "
-                "pass x_scale=None and hidden_scale=None"
-            )
-        return projection.input_scale
+        return projection.input_scales.largest(self._tensors, self._quantization)
