@@ -2,18 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, fields
-from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from moiety import _dispatch, _native
 from moiety._activation import Activation
+from moiety._arrays import hooks
 from moiety._arrays.library import LIBRARIES, Array, ArrayT, type_name
 from moiety._bound import CALL, Bound, Settings, in_order
-from moiety._layer_shards import QuantizedCut, WidthShard, each, of_experts, stayed
+from moiety._layer_shards import Cuts, each, followed, left_in_place, of_experts, of_width
 from moiety._operations import Weights
-from moiety._quantized import QuantizedWeights
-from moiety._shard import Rank, slice_experts
+from moiety._shard import Rank
 
 
 class SharedExpert(NamedTuple):
@@ -93,10 +92,8 @@ class MoE:
     hidden_scale: float | Array | None = None
     fast_accumulation: bool = False
     _settings: Settings = field(init=False)
-    _bound: Bound = field(init=False)
-    # Of a tensor-parallel shard that follows the whole layer: that layer, and the arrays to cut from it anew.
-    _source: "tuple[MoE, WidthShard, list[str]] | None" = field(init=False, default=None)
-    _cuts: tuple[QuantizedCut, ...] = field(init=False, default=())
+    _bound: Bound | None = field(init=False)
+    _cuts: Cuts = field(init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.shared, SharedExpert | None):
@@ -109,7 +106,9 @@ class MoE:
         settings = {name: getattr(self, name) for name in _FIELDS}
         settings |= zip(_SHARED, self.shared or [None] * len(_SHARED), strict=True)
         object.__setattr__(self, "_settings", settings)
-        object.__setattr__(self, "_bound", Bound(settings))
+        object.__setattr__(self, "_cuts", {})
+        # In a graph the operator checks the settings, and takes them with each call.
+        object.__setattr__(self, "_bound", None if _dispatch.compiling() else Bound(settings))
 
     def __call__(
         self,
@@ -133,29 +132,30 @@ class MoE:
             out: Where to write the result. It may be x.
             workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         """
-        arguments = self._arguments((x, logits, ids, weights, x_scale, out, workspace))
-        result: ArrayT = _dispatch.call("MoE", arguments, out)
+        own = x, logits, ids, weights, x_scale, out, workspace
+        result: ArrayT
+        if self._cuts and _dispatch.compiling():
+            result = hooks.traced_shard(self._settings | dict(zip(CALL, own, strict=False)), self._cuts)
+        else:
+            result = _dispatch.call("MoE", self._arguments(own), out)
         return result
 
     def _arguments(self, own: tuple[Any, ...]) -> tuple[Any, ...]:
         """All those of the operation, from a call's own."""
-        if self._source is None and not self._cuts and not _dispatch.compiling():
+        if not self._cuts and not _dispatch.compiling():
             return own + self._current().arguments
         return in_order(self._settings_now() | dict(zip(CALL, own, strict=False)))
 
     def _current(self) -> Bound:
         """It is bound again when torch has given a tensor other memory, as `module.to()` does."""
-        if not self._bound.is_current():
-            object.__setattr__(self, "_bound", Bound(self._settings))
-        return self._bound
+        bound = self._bound
+        if bound is None or not bound.is_current():
+            bound = Bound(self._settings)
+            object.__setattr__(self, "_bound", bound)
+        return bound
 
     def _settings_now(self) -> Settings:
-        for cut in self._cuts:
-            cut.refresh()
-        if self._source is None:
-            return self._settings
-        _whole, shard, copies = self._source
-        return self._settings | {name: shard.cut(name) for name in copies}
+        return followed(self._settings, self._cuts)
 
     def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:
         """Compile and load what any call with a dense x of up to `max_tokens` tokens needs.
@@ -190,40 +190,21 @@ class MoE:
             raise ValueError("MoE: shard divides the experts once, and this layer is a shard of them")
         if tensor_parallel and self.tensor_parallel:
             raise ValueError("MoE: shard divides the width once, and this layer is a slice of it")
-        if self._source is not None:
-            whole = self._source[0]
-            experts = None if whole.expert_parallel else expert_parallel or self.expert_parallel
-            return whole.shard(expert_parallel=experts, tensor_parallel=self.tensor_parallel, place=place)
 
-        settings = self._settings_now()
+        settings, cuts = self._settings_now(), self._cuts
         if expert_parallel is not None:
-            settings = settings | of_experts(settings, expert_parallel)
-            settings["num_experts"] = self._bound.layer.num_experts
-        width = None if tensor_parallel is None else WidthShard(settings, tensor_parallel)
-        if width is not None:
-            settings = settings | width.changes()
+            settings, cuts = of_experts(settings, cuts, expert_parallel)
+            settings["num_experts"] = self._current().layer.num_experts
+        if tensor_parallel is not None:
+            settings, cuts = of_width(settings, tensor_parallel)
         placed = {name: each(place, value) for name, value in settings.items()}
-        part = _from_settings(placed)
-        if width is None:
-            object.__setattr__(part, "_cuts", self._cuts)
-            return part
-        if stayed(settings["w2"], placed["w2"]):
-            copies = [name for name in width.copies() if stayed(settings[name], placed[name])]
-            object.__setattr__(part, "_source", (self, width, copies) if copies else None)
-        own = slice_experts(len(self._settings["w1"]), expert_parallel or (0, 1))
-        cuts = [
-            QuantizedCut(
-                self._settings[name], (own if name in _FIELDS else slice(None), *width.index(name)), w
-            )
-            for name, w in placed.items()
-            if isinstance(w, QuantizedWeights) and w is settings[name]
-        ]
-        object.__setattr__(part, "_cuts", tuple(cuts))
+        part = _rebuilt(type(self), placed)
+        part._cuts.update(left_in_place(cuts, settings, placed))
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Copies and pickles are built from the fields, since the layer is a C object.
-        return partial(type(self), **_fields_of(self._settings_now())), ()
+        # Copies and pickles are built from the settings, since the layer is a C object.
+        return _rebuilt, (type(self), self._settings_now())
 
 
 _FIELDS = [f.name for f in fields(MoE) if f.init and f.name != "shared"]
@@ -232,13 +213,10 @@ SETTINGS = (*_FIELDS, *_SHARED)
 _dispatch.define("MoE", (*CALL, *SETTINGS))
 
 
-def _fields_of(settings: Settings) -> dict[str, Any]:
+def _rebuilt(kind: type[MoE], settings: Settings) -> MoE:
+    """Pickles name it. A setting that one lacks takes its default."""
     shared = None if settings["shared_w1"] is None else SharedExpert(*map(settings.get, _SHARED))
-    return {name: settings[name] for name in _FIELDS} | {"shared": shared}
-
-
-def _from_settings(settings: Settings) -> MoE:
-    return MoE(**_fields_of(settings))
+    return kind(**{name: settings[name] for name in _FIELDS if name in settings}, shared=shared)
 
 
 def _reduce_for_another_process(layer: MoE) -> tuple[Any, ...]:
@@ -247,7 +225,7 @@ def _reduce_for_another_process(layer: MoE) -> tuple[Any, ...]:
     def sent(array: Any) -> Any:
         return LIBRARIES[type(array)].for_another_process(array)
 
-    return _from_settings, ({name: each(sent, value) for name, value in layer._settings_now().items()},)
+    return _rebuilt, (MoE, {name: each(sent, value) for name, value in layer._settings_now().items()})
 
 
 ForkingPickler.register(MoE, _reduce_for_another_process)

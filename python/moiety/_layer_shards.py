@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moiety._arrays.library import LIBRARIES
@@ -22,101 +23,137 @@ def each(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value) if is_array else value
 
 
-def of_experts(whole: Settings, rank: Rank) -> Settings:
-    """What expert parallelism changes."""
-    own = slice_experts(len(whole["w1"]), rank)
-    changes = {
-        name: value.shard(0, rank) if isinstance(value, QuantizedWeights) else value[own]
-        for name in _PER_EXPERT
-        if (value := whole[name]) is not None
-    }
-    if rank[0] != 0:  # which then needs no copy of the shared expert
-        changes |= {name: None for name in whole if name.startswith("shared_")}
-    return changes | {"first_expert": own.start, "expert_parallel": rank}
-
-
 def _first(value: Any) -> Any:
     return value[0] if isinstance(value, tuple) else value
 
 
-def _rows_of(array: Any, cut: WidthSlice, axis: int) -> Any:
+def _rows_of(array: Any, width: WidthSlice, axis: int) -> Any:
     after = (slice(None),) * (-1 - axis)
-    if isinstance(cut.rows, slice) or isinstance(array, QuantizedWeights):
-        return array[(..., cut.rows, *after)]
+    if isinstance(width.rows, slice) or isinstance(array, QuantizedWeights):
+        return array[(..., width.rows, *after)]
     # A list of rows would have to be sent to the array's GPU, which a graph's capture forbids.
     outer, inner = array.shape[:axis], array.shape[array.ndim + axis + 1 :]
     halves = array.reshape(*outer, 2, array.shape[axis] // 2, *inner)
-    return halves[(..., cut.columns, *after)].reshape(*outer, len(cut.rows), *inner)
+    return halves[(..., width.columns, *after)].reshape(*outer, len(width.rows), *inner)
 
 
-class WidthShard:
-    """What tensor parallelism changes.
+@dataclass(frozen=True)
+class RowsCut:
+    """Some rows of a w1 or a bias1. No view holds a slice of the gates and a slice of the ups."""
 
-    No view holds a slice of the gates and a slice of the ups. That is a copy, so a part whose other arrays
-    are views makes it anew for each call, and follows the whole layer as they do.
-    """
+    source: Any
+    width: WidthSlice
+    axis: int
 
-    def __init__(self, whole: Settings, rank: Rank) -> None:
-        self._whole, self._rank = whole, rank
-        self._cuts: dict[str, WidthSlice] = {}
-        for prefix in ("", "shared_"):
-            if (w2 := _first(whole[prefix + "w2"])) is not None:
-                quantized = isinstance(whole[prefix + "w1"], QuantizedWeights) or isinstance(
-                    w2, QuantizedWeights
-                )
-                self._cuts[prefix] = slice_width(
-                    w2.shape[-1], rank, whole["activation"], multiple=CUT if quantized else 1
-                )
+    def now(self) -> Any:
+        return each(lambda array: _rows_of(array, self.width, self.axis), self.source)
 
-    def changes(self) -> Settings:
-        names = [prefix + name for prefix in self._cuts for name in ("w1", "w2", "bias1")]
-        return {name: self.cut(name) for name in names} | {"tensor_parallel": self._rank}
-
-    def _cut_of(self, name: str) -> WidthSlice:
-        return self._cuts["shared_" if name.startswith("shared_") else ""]
-
-    def index(self, name: str) -> tuple[Any, Any]:
-        """The rows and columns of a w1 or a w2."""
-        rows, columns = self._cut_of(name)
-        return (slice(None), columns) if name.endswith("w2") else (rows, slice(None))
-
-    def cut(self, name: str) -> Any:
-        cut = self._cut_of(name)
-        if name.endswith("w2"):
-            return each(lambda w: w[..., cut.columns], self._whole[name])
-        return each(lambda array: _rows_of(array, cut, -2 if name.endswith("w1") else -1), self._whole[name])
-
-    def copies(self) -> list[str]:
-        """The names of the arrays that are copied, and whose source can change."""
-        names = [
-            prefix + name
-            for prefix, cut in self._cuts.items()
-            if isinstance(cut.rows, list)
-            for name in ("w1", "bias1")
-        ]
-        return [name for name in names if _is_mutable_array(_first(self._whole[name]))]
+    def of_experts(self, own: slice, view: Any) -> "RowsCut":
+        return replace(self, source=self.source[own])
 
 
+@dataclass
 class QuantizedCut:
     """Keeps a cut of quantized weights, which is a copy, equal to its source for as long as that exists."""
 
-    def __init__(self, source: QuantizedWeights, index: tuple[Any, ...], cut: QuantizedWeights) -> None:
-        self._source, self._index, self._cut = weakref.ref(source), index, cut
-        self._seen = _writes_to(source)
+    source: Callable[[], QuantizedWeights | None]
+    first_expert: int
+    rows: slice | list[int]
+    columns: slice
+    cut: QuantizedWeights
+    seen: list[int] | None
 
-    def refresh(self) -> None:
-        if (source := self._source()) is None:
-            return
+    @staticmethod
+    def of(source: QuantizedWeights, rows: slice | list[int], columns: slice) -> "QuantizedCut":
+        whole, first = source._viewed or (source, 0)  # a view may be dropped while its memory lives on
+        # So may weights over a caller's arrays. Others are freed when the caller lets go of them.
+        held = (lambda: whole) if whole._is_lent else weakref.ref(whole)
+        return QuantizedCut(held, first, rows, columns, source[:, rows, columns], _writes_to(whole))
+
+    def now(self) -> Any:
+        if (source := self.source()) is None:
+            return self.cut
         writes = _writes_to(source)
-        if writes is None or writes != self._seen:
-            self._cut.copy_(source[self._index])
-            self._seen = writes
+        if writes is None or writes != self.seen:
+            experts = slice(self.first_expert, self.first_expert + len(self.cut))
+            self.cut.copy_(source[experts, self.rows, self.columns])
+            self.seen = writes
+        return self.cut
+
+    def of_experts(self, own: slice, view: Any) -> "QuantizedCut":
+        return replace(self, first_expert=self.first_expert + own.start, cut=view)
+
+
+Cuts = dict[str, RowsCut | QuantizedCut]
+"""The settings of a part that are copies, and how each follows the whole layer as views do."""
+
+
+def followed(settings: Settings, cuts: Cuts) -> Settings:
+    """With the whole layer's values as they are now."""
+    return settings | {name: cut.now() for name, cut in cuts.items()}
+
+
+def of_experts(whole: Settings, cuts: Cuts, rank: Rank) -> tuple[Settings, Cuts]:
+    """A rank's part under expert parallelism."""
+    own = slice_experts(len(whole["w1"]), rank)
+    part = whole | {"first_expert": own.start, "expert_parallel": rank}
+    for name in _PER_EXPERT:
+        if (value := whole[name]) is not None:
+            part[name] = value.shard(0, rank) if isinstance(value, QuantizedWeights) else value[own]
+    if rank[0] != 0:  # which then needs no copy of the shared expert
+        part |= {name: None for name in whole if name.startswith("shared_")}
+    return part, {
+        name: cut.of_experts(own, part[name]) if name in _PER_EXPERT else cut
+        for name, cut in cuts.items()
+        if part[name] is not None
+    }
+
+
+def of_width(whole: Settings, rank: Rank) -> tuple[Settings, Cuts]:
+    """A rank's part under tensor parallelism."""
+    part = whole | {"tensor_parallel": rank}
+    cuts: Cuts = {}
+    for prefix in ("", "shared_") if whole["shared_w1"] is not None else ("",):
+        w1, w2 = whole[prefix + "w1"], _first(whole[prefix + "w2"])
+        quantized = isinstance(w1, QuantizedWeights) or isinstance(w2, QuantizedWeights)
+        width = slice_width(w2.shape[-1], rank, whole["activation"], multiple=CUT if quantized else 1)
+        for name in ("w1", "w2", "bias1"):
+            part[prefix + name], cut = _sliced(name, whole[prefix + name], width)
+            if cut is not None:
+                cuts[prefix + name] = cut
+    return part, cuts
+
+
+def _sliced(name: str, value: Any, width: WidthSlice) -> tuple[Any, RowsCut | QuantizedCut | None]:
+    """And how it follows `value`, if it is a copy of something that can change."""
+    if isinstance(value, QuantizedWeights):
+        rows, columns = (slice(None), width.columns) if name == "w2" else (width.rows, slice(None))
+        quantized = QuantizedCut.of(value, rows, columns)
+        return quantized.cut, quantized
+    if name == "w2":
+        return each(lambda w: w[..., width.columns], value), None
+    cut = RowsCut(value, width, -2 if name == "w1" else -1)
+    return cut.now(), cut if isinstance(width.rows, list) and _is_mutable_array(_first(value)) else None
+
+
+def left_in_place(cuts: Cuts, part: Settings, placed: Settings) -> Cuts:
+    """The cuts that `place` has not made the part's own.
+
+    Gathered rows are contiguous already, so `contiguous()` would leave them. They go with their w2.
+    """
+
+    def follows(name: str) -> bool:
+        w2 = "shared_w2" if name.startswith("shared_") else "w2"
+        names = [name, w2] if isinstance(cuts[name], RowsCut) else [name]
+        return all(_stayed(part[key], placed[key]) for key in names)
+
+    return {name: cut for name, cut in cuts.items() if follows(name)}
 
 
 def _writes_to(weights: QuantizedWeights) -> list[int] | None:
     """None if their library does not count them."""
     try:
-        return [array._version for array in weights._arrays]
+        return [array._version for array in weights._arrays] or None
     except (AttributeError, RuntimeError):
         return None
 
@@ -125,7 +162,7 @@ def _is_mutable_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not LIBRARIES[type(value)].immutable
 
 
-def stayed(before: Any, after: Any) -> bool:
+def _stayed(before: Any, after: Any) -> bool:
     """Whether `place` has left a setting in the memory that it had."""
     before, after = _first(before), _first(after)
     if before is after or not (hasattr(before, "__dlpack__") and hasattr(after, "__dlpack__")):

@@ -36,6 +36,10 @@ class QuantizedWeights:
         layout: How they lie in their arrays.
     """
 
+    _viewed: "tuple[QuantizedWeights, int] | None" = None  # of a run of experts: the whole, and its first
+    _in_torch = False  # the arrays are tensors, which a graph can take
+    _is_lent = False  # the arrays are the caller's, who may write to them with this object gone
+
     def __init__(self, quantized: _native.Quantized, library: Library, arrays: Sequence[Any]) -> None:
         """Use `quantize`, `load`, `from_tensors` or an importer.
 
@@ -48,6 +52,7 @@ class QuantizedWeights:
         self._tensors = {}
         for (name, (shape, dtype)), array in zip(self.layout.arrays.items(), arrays, strict=False):
             storage = storage_of(name, array)
+            self._in_torch = storage is STORAGES["torch"]
             self._tensors[name] = view = storage.typed(array, shape, dtype)
             for watched in (array,) if view is array else (array, view):
                 if address := storage.address(watched):
@@ -68,7 +73,7 @@ class QuantizedWeights:
             raise ValueError(f"from_tensors: tensors must be a dict or a list of the arrays {names}")
         named = dict(zip(names, tensors, strict=True))
         library = _lender("from_tensors", named)
-        return _borrowing(_native.from_tensors(library, layout.text, named), library, tensors)
+        return _borrowing(_native.from_tensors(library, layout.text, named), library, tensors, lent=True)
 
     @staticmethod
     def from_fp8(
@@ -93,7 +98,7 @@ class QuantizedWeights:
                 )
         library = _lender("from_fp8", tensors)
         made = _native.import_checkpoint(None, library, "from_fp8", "fp8", list(tensors.items()), 0, options)
-        return _borrowing(made, library, [weight, scale])
+        return _borrowing(made, library, [weight, scale], lent=True)
 
     @staticmethod
     def from_gptq(
@@ -323,7 +328,10 @@ class QuantizedWeights:
         if first == end:
             return self[:0]
         arrays = [array[first:end] for array in self._tensors.values()]
-        return QuantizedWeights(self._quantized.view(first, end), self._library, arrays)
+        view = QuantizedWeights(self._quantized.view(first, end), self._library, arrays)
+        whole, before = self._viewed or (self, 0)
+        view._viewed = whole, before + first
+        return view
 
     def __getitem__(self, index: Any) -> "QuantizedWeights":
         """A copy with all three axes. Experts and rows may be chosen by lists; columns must be one run."""
@@ -406,8 +414,11 @@ def _lender(operation: str, arrays: Mapping[str, Any]) -> Library:
     return LIBRARIES[type(next(iter(arrays.values())))]
 
 
-def _borrowing(quantized: _native.Quantized, library: Library, arrays: Sequence[Any]) -> QuantizedWeights:
+def _borrowing(
+    quantized: _native.Quantized, library: Library, arrays: Sequence[Any], *, lent: bool
+) -> QuantizedWeights:
     weights = QuantizedWeights(quantized, library, arrays)
+    weights._is_lent = lent
     quantized.hold(tuple(weights._tensors.values()))
     return weights
 
@@ -418,7 +429,8 @@ def over(layout: QuantizedLayout, library: Library, arrays: Sequence[Any]) -> Qu
         name: storage_of(name, array).typed(array, *form)
         for (name, form), array in zip(layout.arrays.items(), arrays, strict=True)
     }
-    return _borrowing(_native.from_tensors(LIBRARIES[type(arrays[0])], layout.text, named), library, arrays)
+    quantized = _native.from_tensors(LIBRARIES[type(arrays[0])], layout.text, named)
+    return _borrowing(quantized, library, arrays, lent=False)
 
 
 def _encoded(path: Path) -> bytes:

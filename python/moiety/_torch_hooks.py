@@ -11,6 +11,12 @@ def _traced(name: str, arguments: tuple[Any, ...], out: Any) -> Any:
     return traced.call(name, arguments, out)
 
 
+def _traced_shard(*arguments: Any) -> Any:
+    from moiety._torch import traced
+
+    return traced.call_shard(*arguments)
+
+
 def _recorded(*arguments: Any, **options: Any) -> Any:
     from moiety._torch import recorded
 
@@ -18,4 +24,4 @@ def _recorded(*arguments: Any, **options: Any) -> Any:
 
 
 def connect() -> None:
-    hooks.traced, hooks.recorded = _traced, _recorded
+    hooks.traced, hooks.traced_shard, hooks.recorded = _traced, _traced_shard, _recorded

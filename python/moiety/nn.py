@@ -12,7 +12,7 @@ from moiety._activation import Activation, rows_per_column
 from moiety._arrays.torch_autocast import cast
 from moiety._bound import in_order
 from moiety._operations import route
-from moiety._torch import calls  # noqa: F401, since an exported program needs the operators to be defined
+from moiety._torch import calls, cut  # noqa: F401, since an exported program needs the operators
 from moiety._torch.layer import Saved
 
 __all__ = ["MoE", "load_balancing_loss"]

@@ -179,6 +179,25 @@ def test_a_layer_object_is_one_graph(backend):
     assert_same_bits(gradients(compiled, call), gradients(moe, call))
 
 
+def test_a_layer_object_may_be_made_inside_a_graph():
+    settings = random_moe("cpu", dtype=FP32)
+    w1, w2, router, x = settings["w1"], settings["w2"], settings["router_weight"], tokens_for(settings, 30)
+
+    def forward(x):
+        return moiety.MoE(w1, w2, 2, router_weight=router)(x)
+
+    assert_same_bits(torch.compile(forward, backend="aot_eager")(x), forward(x))
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8"])
+def test_quantized_weights_of_numpy_serve_a_compiled_function(format):
+    settings = random_moe("cpu", dtype=FP32)
+    whole = make(settings | {"w2": moiety.quantize(settings["w2"].numpy(), format)})
+    x = tokens_for(settings, 30)
+    for layer in (whole, whole.shard(tensor_parallel=(1, 2))):
+        assert_same_bits(torch.compile(layer, backend="aot_eager")(x), layer(x))
+
+
 @every_device
 def test_the_module_is_one_graph_with_its_loss(backend):
     module = moiety.nn.MoE(32, 16, 4, 2, bias=True, shared_intermediate=24, shared_gate=True).to(

@@ -1,19 +1,21 @@
 """A layer and its shards compute with their arrays as those are now."""
 
+import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from support import oracle, process
 from support.arrays import FP32
-from support.autograd import assert_same_bits
+from support.autograd import assert_same_bits, gradients
 from support.backends import every_device
 from support.calls import random_moe
 from support.compare import assert_layer_close, raises, relative_error
 from support.layers import FEW, all_shards, make, tokens_for
 
-import moiety
+import moiety.nn
 
 
 def arrays_of(settings):
@@ -103,7 +105,9 @@ def test_shards_follow_quantized_weights(backend, through_tensors):
     whole = make(old)
     place = {"cpu": lambda array: array.contiguous().cpu(), "cuda": lambda array: array.contiguous().cuda()}
     by_experts = [whole.shard(expert_parallel=(i, 2), place=place[backend.device]) for i in range(2)]
-    by_both = all_shards(whole, 2, 2)
+    by_both, ranks = all_shards(whole, 2, 2), [((i, 2), (j, 2)) for i in range(2) for j in range(2)]
+    experts_first = [whole.shard(expert_parallel=e).shard(tensor_parallel=t) for e, t in ranks]
+    width_first = [whole.shard(tensor_parallel=t).shard(expert_parallel=e) for e, t in ranks]
     for weights, values in (
         (old["w1"], new["w1"]),
         (old["w2"], new["w2"]),
@@ -114,8 +118,58 @@ def test_shards_follow_quantized_weights(backend, through_tensors):
             continue
         for name, tensor in weights.clone().copy_(values).tensors().items():
             weights.tensors()[name].copy_(tensor)
-    for shards in (by_experts, by_both):
+    for shards in (by_experts, by_both, experts_first, width_first):
         assert relative_error(sum(part(x).float() for part in shards), whole(x).double()) < 1e-2
+
+
+def quantized_settings(device):
+    settings = random_moe(device, hidden=128, width=128, shared_width=64)
+    x = tokens_for(settings, FEW).clone()
+    settings |= {name: moiety.quantize(settings[name], "int4", group_size=32) for name in ("w1", "w2")}
+    return settings | {"bias1": torch.randn(6, 256).to(device)}, x
+
+
+def test_shards_follow_the_tensors_of_a_wrapper_that_is_gone():
+    settings, x = quantized_settings("cpu")
+    w2 = settings["w2"]
+    shards = all_shards(make(settings | {"w2": type(w2).from_tensors(w2.layout, w2.tensors())}), 1, 2)
+    w2.copy_(-w2.dequantize())
+    assert relative_error(sum(part(x).float() for part in shards), make(settings)(x).double()) < 1e-2
+
+
+def test_a_part_with_copies_lets_the_whole_layer_go():
+    settings, x = quantized_settings("cpu")
+    part = make(settings).shard(tensor_parallel=(0, 2), place=lambda array: array.contiguous())
+    before, w1 = part(x), weakref.ref(settings.pop("w1"))
+    assert w1() is None
+    settings["shared"]["w1"].neg_()
+    assert_same_bits(part(x), before)
+
+
+@pytest.mark.slow
+@every_device
+def test_a_compiled_shard_follows_quantized_weights(backend):
+    settings, x = quantized_settings(backend.device)
+    part = make(settings).shard(expert_parallel=(1, 2), tensor_parallel=(1, 2))
+    compiled = torch.compile(lambda x: part(x), backend="aot_eager", fullgraph=True)
+    for name in ("w1", "w2"):
+        before = compiled(x)
+        settings[name].copy_(-settings[name].dequantize())
+        after = compiled(x)
+        assert_same_bits(after, part(x))
+        assert not torch.equal(before, after)
+    assert_same_bits(gradients(compiled, {"x": x}), gradients(part, {"x": x}))
+    del settings["w1"], settings["w2"]
+    assert_same_bits(compiled(x), after)
+
+
+def test_a_deep_copy_of_a_module_has_a_layer_over_its_own_parameters():
+    module, x = moiety.nn.MoE(32, 16, 4, 2), torch.randn(5, 32)
+    module.layer = moiety.MoE(**dict(module.named_parameters()), top_k=2)
+    other = copy.deepcopy(module)
+    other.reset_parameters()
+    assert_same_bits(other.layer(x), other(x))
+    assert_same_bits(module.layer(x), module(x))
 
 
 def test_a_shard_trains_the_whole_layer_step_after_step():

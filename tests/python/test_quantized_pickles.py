@@ -98,6 +98,14 @@ def test_pickles_of_version_1_still_open():
         )
 
 
+def test_layers_and_modules_of_version_1_still_open():
+    """A MoE with quantized weights and an nn.MoE, each with a shared expert and beside its output."""
+    loaded = torch.load(RELEASED / "layers-1.pt", weights_only=False)
+    for layer, expected in loaded["layers"]:
+        for same in (layer, torch.load(saved(layer), weights_only=False)):
+            torch.testing.assert_close(same(loaded["x"]), expected)
+
+
 def test_a_path_may_start_at_home(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     w, values = imported("awq", 64, 128)

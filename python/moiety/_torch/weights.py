@@ -29,6 +29,8 @@ class Packed(NamedTuple):
 
     @staticmethod
     def of(w: Any) -> "Packed":
+        if isinstance(w, Packed):
+            return w
         if w is None or isinstance(w, Tensor):
             return Packed([] if w is None else [w], None)
         if isinstance(w, QuantizedWeights):
