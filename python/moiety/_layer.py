@@ -155,6 +155,8 @@ class MoE:
         return bound
 
     def _settings_now(self) -> Settings:
+        if self._cuts:
+            self._current()  # which refuses views that the whole layer has left behind
         return followed(self._settings, self._cuts)
 
     def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:

@@ -54,30 +54,28 @@ class RowsCut:
 
 @dataclass
 class QuantizedCut:
-    """Keeps a cut of quantized weights, which is a copy, equal to its source for as long as that exists."""
+    """Keeps a cut of quantized weights, which is a copy, equal to its source for as long as that exists.
+
+    No library counts every write to an array, so it is cut anew each time.
+    """
 
     source: Callable[[], QuantizedWeights | None]
     first_expert: int
     rows: slice | list[int]
     columns: slice
     cut: QuantizedWeights
-    seen: list[int] | None
 
     @staticmethod
     def of(source: QuantizedWeights, rows: slice | list[int], columns: slice) -> "QuantizedCut":
         whole, first = source._viewed or (source, 0)  # a view may be dropped while its memory lives on
         # So may weights over a caller's arrays. Others are freed when the caller lets go of them.
         held = (lambda: whole) if whole._is_lent else weakref.ref(whole)
-        return QuantizedCut(held, first, rows, columns, source[:, rows, columns], _writes_to(whole))
+        return QuantizedCut(held, first, rows, columns, source[:, rows, columns])
 
     def now(self) -> Any:
-        if (source := self.source()) is None:
-            return self.cut
-        writes = _writes_to(source)
-        if writes is None or writes != self.seen:
+        if (source := self.source()) is not None:
             experts = slice(self.first_expert, self.first_expert + len(self.cut))
             self.cut.copy_(source[experts, self.rows, self.columns])
-            self.seen = writes
         return self.cut
 
     def of_experts(self, own: slice, view: Any) -> "QuantizedCut":
@@ -148,14 +146,6 @@ def left_in_place(cuts: Cuts, part: Settings, placed: Settings) -> Cuts:
         return all(_stayed(part[key], placed[key]) for key in names)
 
     return {name: cut for name, cut in cuts.items() if follows(name)}
-
-
-def _writes_to(weights: QuantizedWeights) -> list[int] | None:
-    """None if their library does not count them."""
-    try:
-        return [array._version for array in weights._arrays] or None
-    except (AttributeError, RuntimeError):
-        return None
 
 
 def _is_mutable_array(value: Any) -> bool:

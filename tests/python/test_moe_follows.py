@@ -117,7 +117,7 @@ def test_shards_follow_quantized_weights(backend, through_tensors):
             weights.copy_(values)
             continue
         for name, tensor in weights.clone().copy_(values).tensors().items():
-            weights.tensors()[name].copy_(tensor)
+            weights.tensors()[name].data.copy_(tensor)
     for shards in (by_experts, by_both, experts_first, width_first):
         assert relative_error(sum(part(x).float() for part in shards), whole(x).double()) < 1e-2
 
@@ -170,6 +170,22 @@ def test_a_deep_copy_of_a_module_has_a_layer_over_its_own_parameters():
     other.reset_parameters()
     assert_same_bits(other.layer(x), other(x))
     assert_same_bits(module.layer(x), module(x))
+
+
+@pytest.mark.parametrize("kind", ["expert_parallel", "tensor_parallel", "a list"])
+def test_views_that_a_module_has_left_behind_are_refused(kind):
+    module, x = moiety.nn.MoE(32, 16, 4, 2), torch.randn(5, 32)
+    settings = dict(module.named_parameters())
+    if kind == "a list":
+        layer = moiety.MoE(**settings | {"w2": list(module.w2)}, top_k=2)
+    else:
+        layer = moiety.MoE(**settings, top_k=2).shard(**{kind: (1, 2)})
+    before = layer(x)
+    module.share_memory()
+    assert_same_bits(layer(x), before)
+    module.half().float()
+    with raises(ValueError, "given other memory|shard the layer again"):
+        layer(x)
 
 
 def test_a_shard_trains_the_whole_layer_step_after_step():

@@ -31,6 +31,15 @@ def refuse_tangents(name: str, values: Any) -> None:
         raise NotImplementedError(f"moiety.{name} has no forward-mode derivative: use the backward pass")
 
 
+def _storage_of(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _is_left_behind(view: Any, storage: int) -> bool:
+    """Whether it is still in `storage`, and the tensor that it was taken from is not."""
+    return _storage_of(view) == storage != _storage_of(view._base)
+
+
 class Torch(Library):
     torch_table: _native.TorchTable = _native.TorchTable(torch)
     has_strides = True
@@ -72,7 +81,22 @@ class Torch(Library):
         return view
 
     def probe(self, arrays: tuple[Any, ...]) -> Callable[[], object]:
-        return partial(self.torch_table.fingerprint, arrays)
+        fingerprint = self.torch_table.fingerprint
+        views = [(array, _storage_of(array)) for array in arrays if array._base is not None]
+        if not views:
+            return partial(fingerprint, arrays)
+        bases = tuple({id(view._base): view._base for view, _ in views}.values())
+        seen = fingerprint(bases)
+
+        def with_bases() -> int:
+            if fingerprint(bases) != seen and any(_is_left_behind(*view) for view in views):
+                raise ValueError(
+                    "MoE: it holds a view of a tensor that has since been given other memory, as by "
+                    "module.to(): build or shard the layer again"
+                )
+            return fingerprint(arrays)
+
+        return with_bases
 
     def for_another_process(self, array: Any) -> Any:
         return array if array.is_shared() else array.detach().clone().requires_grad_(array.requires_grad)

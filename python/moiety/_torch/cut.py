@@ -27,7 +27,7 @@ def _(source: list[Tensor], layout: str, expert: int, rows: list[int], column: i
 
 
 def in_graph(cut: QuantizedCut) -> Packed:
-    """A graph cannot count the writes to the source, so it always cuts."""
+    """As `QuantizedCut.now`."""
     source, rows, layout = cut.source(), cut.rows, cut.cut.layout.text
     if source is None:
         return Packed.of(cut.cut)
