@@ -82,6 +82,9 @@ class NotingBackend final : public Backend {
     return step<dequantize::Params>("dequantize");
   }
   std::unique_ptr<Step<UploadParams>> upload(size_t) const override { return step<UploadParams>("upload"); }
+  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& /*problem*/) const override {
+    return nullptr;
+  }
   const FormatBackend& formats() const override { throw std::logic_error("unused"); }
   std::vector<i64> read(const IndexVector&, i32, Stream) const override {
     notes_.events += "read ";
