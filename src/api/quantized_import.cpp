@@ -130,7 +130,8 @@ void require_options_of(const Kind& kind, const moiety_checkpoint& given) {
 Quantized import(const Kind& kind, const moiety_checkpoint& given) {
   using formats::Symmetry;
   require_options_of(kind, given);
-  const formats::Place place = place_of(given.weights != nullptr ? read_device(kind.weights, given.weights->device) : Device::cpu);
+  const formats::Place place =
+      place_of(given.weights != nullptr ? read_device(kind.weights, given.weights->device) : Device::cpu);
   const auto read = [&] {
     formats::Mover mover(place, {given.stream, given.allocator, given.allocator});
     Fetcher fetch(kind, given, mover);

@@ -106,7 +106,7 @@ void save(const Quantized& weights, const std::filesystem::path& path) {
   const Quantized on_host = moved(weights, host());
   const Layout& layout = on_host.layout();
   Header header{fields_of(layout)};
-  header.metadata[kVersionKey] = kVersion;
+  header.metadata.emplace(kVersionKey, kVersion);
 
   std::vector<std::string_view> pieces(1);
   i64 end = 0;
