@@ -93,7 +93,8 @@ class ScaleLoader {
  private:
   // cp.async moves no less than a word, so narrower scales of the weights go through a register.
   static constexpr bool kWidens = kSpec.form.narrow_scales != DType::none;
-  static constexpr int kStripScaleBytes = bytes_of(kWidens ? kSpec.form.narrow_scales : DType::fp32);
+  static constexpr int kStripScaleBytes =
+      kWidens ? bytes_of(kSpec.form.narrow_scales) : bytes_of(DType::fp32);
   static constexpr int kFirst = kHasTokenScales ? 0 : kTactic.max_tokens;
   static constexpr int kEnd =
       kTactic.max_tokens + (kHasStripScales ? kTactic.weight_rows() / kFp8StripRows : 0);
