@@ -82,10 +82,11 @@ class _Torch(Storage):
     def allocate(self, device: str, size: int) -> tuple[Any, int]:
         import torch
 
+        exhausted = RuntimeError if device == "cpu" else torch.cuda.OutOfMemoryError
         try:
             with torch.inference_mode(False):  # so that the weights serve outside it too
                 array = torch.empty(size, dtype=torch.uint8, device=device)
-        except torch.cuda.OutOfMemoryError as error:
+        except exhausted as error:
             raise MemoryError(str(error)) from error
         return array, array.data_ptr()
 
