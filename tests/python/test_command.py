@@ -71,7 +71,7 @@ def test_doctor_shows_every_place_it_looked(command):
 def test_doctor_says_what_to_install(tmp_path):
     facts = in_a_process("doctor", MOIETY_NVRTC=tmp_path / "libnvrtc.so")
     assert [place["path"] for place in facts["nvrtc"]["looked"]] == [str(tmp_path / "libnvrtc.so")]
-    assert any("pip install nvidia-cuda-nvrtc" in line for line in facts["advice"])
+    assert any("pip install -U nvidia-cuda-nvrtc" in line for line in facts["advice"])
 
 
 @pytest.mark.parametrize(

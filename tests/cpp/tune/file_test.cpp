@@ -96,10 +96,10 @@ TEST_F(TuningFiles, OfFormat1StayReadable) {
 
 TEST_F(TuningFiles, SurviveEditors) {
   const std::string text = text_of(kFormat1);
+  const std::string marked = "\xEF\xBB\xBF" + text;
   for (const std::string& variant :
-       {"\xEF\xBB\xBF" + text, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"),
-        text.substr(0, text.size() - 1), "\n" + replaced(text, "\n", " \n\n\t"), replaced(text, " ", "\t "),
-        text + text, text + "\xEF\xBB\xBF" + text}) {
+       {marked, replaced(text, "\n", "\r\n"), replaced(text, "\n", "\r"), text.substr(0, text.size() - 1),
+        "\n" + replaced(text, "\n", " \n\n\t"), replaced(text, " ", "\t "), text + text, text + marked}) {
     put(path, variant);
     const FileContents file = read_tuning_file(path);
     EXPECT_EQ(file.complaint, "") << variant;
