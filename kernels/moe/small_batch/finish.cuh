@@ -18,7 +18,7 @@ struct RowTerms {
   MOIETY_DEVICE RowTerms(const GemmParams& p, Piece piece) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const i32 row = own_row(p, piece, half);
+      [[maybe_unused]] const i32 row = own_row(p, piece, half);
       if (kSpec.form.row_factors) factors[half] = RowScales(p.w_scales, piece.expert(), row).factor();
       if (kHasBiases && piece.ends != Ends::nothing)
         biases[half] = p.bias.load(kSpec.bias, piece.expert(), row);
