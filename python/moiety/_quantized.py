@@ -12,6 +12,7 @@ from moiety._activation import Activation, rows_per_column
 from moiety._arrays.library import LIBRARIES, Array, Library, named_library, usual_library
 from moiety._files import Path
 from moiety._layout import QuantizedLayout, layout_named
+from moiety._quantized_arguments import block_options, chosen_indices, experts_listed, one_by_one
 from moiety._shard import Rank, slice_experts, slice_width
 from moiety._storage import STORAGES, Pool, storage_for, storage_of
 
@@ -88,7 +89,7 @@ class QuantizedWeights:
         With `copy=False` both arrays are read where they are, so later writes to them are seen. They must be
         contiguous and on one device, and each expert needs its own scales.
         """
-        tensors, options = {"weight": weight, "scale": scale}, _block("from_fp8", block)
+        tensors, options = {"weight": weight, "scale": scale}, block_options("from_fp8", block)
         if copy:
             return _imported("fp8", tensors, **options)
         for name, value in tensors.items():
@@ -162,7 +163,7 @@ class QuantizedWeights:
             "weight_global_scale": weight_global_scale,
             "weight_shape": weight_shape,
         }
-        blocks = _block("from_compressed_tensors", block) or {"block_columns": group_size}
+        blocks = block_options("from_compressed_tensors", block) or {"block_columns": group_size}
         return _imported("compressed_tensors", tensors, bits=bits, **blocks)
 
     @staticmethod
@@ -174,7 +175,7 @@ class QuantizedWeights:
                 return blocks.reshape(*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1])
             return blocks
 
-        if _experts_listed("from_mxfp4", {"blocks": blocks, "scales": scales}):
+        if experts_listed("from_mxfp4", {"blocks": blocks, "scales": scales}):
             return _imported("mxfp4", {"blocks": list(map(as_rows, blocks, scales)), "scales": scales})  # type: ignore[arg-type]
         return _imported("mxfp4", {"blocks": as_rows(blocks, scales), "scales": scales})
 
@@ -340,7 +341,7 @@ class QuantizedWeights:
         keys[at : at + 1] = [slice(None)] * (3 - len(keys) + (at < len(keys)))
         if len(keys) != 3:
             raise IndexError(f"QuantizedWeights have 3 axes, got {len(keys)} indices")
-        experts, rows, columns = map(_chosen, keys, self.shape)
+        experts, rows, columns = map(chosen_indices, keys, self.shape)
         first = columns[0] if columns else 0
         run = range(first, first + len(columns))
         if columns != run and list(columns) != list(run):
@@ -437,53 +438,6 @@ def _encoded(path: Path) -> bytes:
     return os.fsencode(os.path.expanduser(path))
 
 
-def _chosen(key: Any, extent: int) -> Sequence[int]:
-    every = range(extent)
-    if isinstance(key, slice):
-        return every[key]
-    key = key.tolist() if hasattr(key, "tolist") else key
-    indices = key if isinstance(key, Sequence) else [key]
-    if set(map(type, indices)) == {int} and min(indices) >= 0 and max(indices) < extent:  # thousands of rows
-        return indices
-    if any(isinstance(index, bool) or not -extent <= operator.index(index) < extent for index in indices):
-        raise IndexError(f"QuantizedWeights: expected indices into an axis of {extent}, got {key!r}")
-    return [every[index] for index in indices]
-
-
-def _block(operation: str, block: tuple[int, int] | None) -> dict[str, Any]:
-    if block is None:
-        return {}
-    if not (isinstance(block, Sequence) and len(block) == 2):
-        raise TypeError(f"{operation}: block must be a pair (rows, columns), got {block!r}")
-    return {"block_rows": block[0], "block_columns": block[1]}
-
-
-def _experts_listed(operation: str, tensors: dict[str, Any]) -> int:
-    """The length of the first, if it is a list, as all must then be; otherwise 0."""
-    first = next(iter(tensors.values()))
-    if not isinstance(first, list | tuple):
-        return 0
-    for name, value in tensors.items():
-        if value is not None and not (isinstance(value, list | tuple) and len(value) == len(first) > 0):
-            raise ValueError(
-                f"{operation}: {name} must be a list with an array for each expert, of 1 or more"
-            )
-    return len(first)
-
-
-def _one_by_one(
-    make: Callable[..., QuantizedWeights], experts: int, tensors: dict[str, Any]
-) -> QuantizedWeights:
-    """`make(*arrays)` for each expert of the lists, stacked."""
-    parts: list[QuantizedWeights] = []
-    try:
-        for expert in range(experts):
-            parts.append(make(*(None if value is None else value[expert] for value in tensors.values())))
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{error} (in element {len(parts)} of the list)") from None
-    return QuantizedWeights.concatenate(parts)
-
-
 def _imported(kind: str, tensors: dict[str, Any], **options: Any) -> QuantizedWeights:
     """`tensors` are in the order of moiety_checkpoint, and `options` are its other fields."""
     operation = "from_" + kind.removesuffix("_v2")
@@ -495,14 +449,14 @@ def _imported(kind: str, tensors: dict[str, Any], **options: Any) -> QuantizedWe
             Pool(library), _native.import_checkpoint, library, operation, kind, named, listed, options
         )
 
-    listed = _experts_listed(operation, tensors)
+    listed = experts_listed(operation, tensors)
     if not listed:
         return make(*tensors.values())
     # Experts that are stored alike take one launch together. Those of any other list are imported one by one,
     # which also tells which of them is at fault.
     with contextlib.suppress(TypeError, ValueError):
         return make(*(None if value is None else tuple(value) for value in tensors.values()), listed=listed)
-    return _one_by_one(make, listed, tensors)
+    return QuantizedWeights.concatenate(one_by_one(make, listed, tensors))
 
 
 def quantize(
@@ -521,5 +475,5 @@ def quantize(
         library = LIBRARIES[type(array)]
         return _made(Pool(library), _native.quantize, library, array, format, group_size, zero_points)
 
-    listed = _experts_listed("quantize", {"w": w})
-    return _one_by_one(one, listed, {"w": w}) if listed else one(w)
+    listed = experts_listed("quantize", {"w": w})
+    return QuantizedWeights.concatenate(one_by_one(one, listed, {"w": w})) if listed else one(w)
