@@ -1,30 +1,25 @@
 """A step of real vLLM with its stock MoE kernels, and with MOIETY_SERVE=1.
 
-The model has Qwen3-30B-A3B's shape and random weights. Each engine runs alone, in a process of its own.
+The model has Qwen3-30B-A3B's shape and random weights. Each engine has a process of its own. They start side
+by side, and are timed one at a time. One that fails leaves its traceback, and the others go on.
 """
 
 import argparse
+import faulthandler
 import json
 import multiprocessing
+import operator
 import os
+import signal
 import statistics
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 ARMS = "stock", "moiety"
-INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
-FORMATS = {
-    "bf16": None,
-    "fp8_block": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-    "int4": {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "ignore": ["lm_head", r"re:.*mlp\.gate$"],
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4}},
-    },
-}
+FORMATS = "bf16", "fp8_block", "int4"
 MODEL = {
     "model_type": "qwen3_moe",
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -39,8 +34,25 @@ MODEL = {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+KV_BYTES = 4 * MODEL["num_key_value_heads"] * MODEL["head_dim"]  # of a token in a layer
+INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 PROMPT, LONG_PROMPT, FEW_STEPS, RUNS = 32, 1024, 8, 3
-SMALL = 0.004  # the weights' size, at which a token's embedding outweighs what the layers add to it
+# The sizes of the weights. A token's embedding outweighs what the layers add, and the experts add the most.
+EMBEDDINGS, EXPERTS, OTHERS = 1, 0.02, 0.004
+
+
+def quantization(format, layers):
+    """As in the model's published checkpoints, the routers and the head stay in BF16."""
+    kept = ["lm_head", *(f"model.layers.{layer}.mlp.gate" for layer in range(layers))]
+    if format == "fp8_block":
+        blocks = {"activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+        return {"quant_method": "fp8", "modules_to_not_convert": kept} | blocks
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "ignore": kept,
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4}},
+    }
 
 
 def randomize(loader, model, *_):
@@ -50,118 +62,266 @@ def randomize(loader, model, *_):
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         data = parameter.data
+        size = EMBEDDINGS if "embed" in name else EXPERTS if "experts" in name else OTHERS
         if "norm" in name:
             data.fill_(1)
         elif name.endswith("weight_scale_inv"):
-            data.fill_(SMALL)
+            data.fill_(size)
         elif name.endswith("weight_scale"):
-            data.fill_(SMALL / 4)
+            data.fill_(size / 4)
         elif name.endswith("weight_packed"):  # codes of -7 to 7, whose mean is 0
-            halves = torch.randint(
-                1, 16, (2, *data.view(torch.uint8).shape), dtype=torch.uint8, device=data.device
-            )
-            data.view(torch.uint8).copy_(halves[0] << 4 | halves[1])
+            low, high = (torch.randint_like(data.view(torch.uint8), 1, 16) for _ in range(2))
+            data.view(torch.uint8).copy_(high << 4 | low)
+        elif name.endswith("weight") and data.itemsize == 1:
+            data.copy_(torch.randn_like(data, dtype=torch.bfloat16))
         elif name.endswith("weight"):
-            size = 1 if "embed" in name or data.itemsize == 1 else SMALL
-            data.copy_(torch.empty_like(data, dtype=torch.bfloat16).normal_(0, size))
+            data.normal_(0, size)
 
 
-def measure(format, arm, options):
-    """Milliseconds by case, and seconds to start."""
+def share_experts(sets):
+    """The layers take turns with so many sets of experts, each of which is far larger than the L2 cache."""
+    from torch.nn.modules.module import register_module_parameter_registration_hook
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+    from vllm.model_executor.models.utils import extract_layer_index
+
+    held = {}
+
+    def share(layer, name, parameter):
+        if isinstance(layer, RoutedExperts):
+            turn = extract_layer_index(layer.layer_name) % sets
+            parameter.data = held.setdefault((turn, name, parameter.shape), parameter.data)
+
+    register_module_parameter_registration_hook(share)
+
+
+def time_the_plug_in(tell):
+    """Once a model is loaded, `tell` gets the seconds that went to packing it and to getting its kernels."""
+    from moiety.serving import _patching, _vllm
+
+    seconds = []
+
+    def timed(function, *args):
+        begun = time.perf_counter()
+        function(*args)
+        seconds.append(time.perf_counter() - begun)
+
+    def last(function, *args):
+        timed(function, *args)
+        tell(sum(seconds))
+
+    _patching.around(_vllm.Method, "process_weights_after_loading", timed)
+    _patching.around(_vllm, "start", last)
+
+
+def set_up(arm, folder, options):
     os.environ.update(
         MOIETY_SERVE=str(int(arm == "moiety")),
+        MOIETY_CACHE_DIR=str(folder / "kernels"),
+        CUDA_CACHE_PATH=str(folder / "nvrtc"),
+        VLLM_CACHE_ROOT=str(folder / "vllm"),
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )
-    import torch
-    from vllm import LLM, SamplingParams
+    from vllm import ModelRegistry
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+    from vllm.model_executor.models.qwen3_moe import Qwen3MoeForCausalLM
 
     from moiety.serving import register_vllm
 
     register_vllm()  # for a build that is not installed, and so has no entry point
+    ModelRegistry.register_model("Qwen3MoeForCausalLM", Qwen3MoeForCausalLM)  # or a process inspects it
     DummyModelLoader.load_weights = randomize
+    share_experts(options.expert_sets)
+
+
+def engine_on(format, folder, options):
+    from vllm import LLM
+
     config = MODEL | {"num_hidden_layers": options.layers}
-    config |= {"quantization_config": FORMATS[format]} if FORMATS[format] else {}
+    config |= {} if format == "bf16" else {"quantization_config": quantization(format, options.layers)}
+    (folder / "config.json").write_text(json.dumps(config))
     settings = {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "max_model_len": 2 * LONG_PROMPT,
         "max_num_seqs": max(*options.batches, options.prefill // LONG_PROMPT),
         "max_num_batched_tokens": max(options.prefill, 2 * LONG_PROMPT),
-        "kv_cache_memory_bytes": 3 << 30,
+        "kv_cache_memory_bytes": options.layers * KV_BYTES * cached_tokens(options),
+        "gpu_memory_utilization": 0.02,  # it is only checked against what is free
         "enable_prefix_caching": False,
     }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        begun = time.perf_counter()
-        engine = LLM(folder, **settings | options.engine)
-        start = time.perf_counter() - begun
-
-    def generate(batch, length, steps):
-        """The least time, and the last tokens. They are sampled, so that a batch's do not fall together."""
-        times = []
-        for _ in range(RUNS + 1):
-            prompts = [{"prompt_token_ids": p} for p in torch.randint(100_000, (batch, length)).tolist()]
-            sampling = SamplingParams(max_tokens=steps, ignore_eos=True, detokenize=False)
-            begun = time.perf_counter()
-            requests = engine.generate(prompts, sampling, use_tqdm=False)
-            times.append(1e3 * (time.perf_counter() - begun))
-        return min(times[1:]), [request.outputs[0].token_ids[-1] for request in requests]
-
-    times, tokens = {}, []
-    for batch in sorted(options.batches):
-        long, tokens = generate(batch, PROMPT, FEW_STEPS + options.steps)
-        times[f"batch {batch}"] = (long - generate(batch, PROMPT, FEW_STEPS)[0]) / options.steps
-    times[f"prefill of {options.prefill:,}"] = generate(options.prefill // LONG_PROMPT, LONG_PROMPT, 1)[0]
-    if len(set(tokens)) < 0.9 * len(tokens):
-        raise RuntimeError(
-            f"only {len(set(tokens))} of {len(tokens)} tokens differ, so routing was not spread"
-        )
-    return times, start
+    return LLM(str(folder), **settings | options.engine)
 
 
-def report(results):
-    """Milliseconds a step, and seconds to start. Each cell is stock / Moiety."""
-    cases = list(next(iter(results.values()))["moiety"][0])
-    print(f"| format | {' | '.join(cases)} | start, s |\n|---|{'--:|' * (len(cases) + 1)}")
-    gains = {}
-    for format, arms in results.items():
-        cells = [" / ".join(f"{times[case]:.2f}" for times, _ in arms.values()) for case in cases]
-        print(
-            f"| {format} | {' | '.join(cells)} | {' / '.join(f'{start:.0f}' for _, start in arms.values())} |"
-        )
-        if "stock" in arms:
-            gains |= {f"{format}, {case}": arms["stock"][0][case] / arms["moiety"][0][case] for case in cases}
+def cached_tokens(options):
+    """With room to spare, so that no request is preempted."""
+    decoded = max(options.batches) * (PROMPT + FEW_STEPS + options.steps + 16)  # a page has 16
+    return 5 * max(decoded, options.prefill, 2 * LONG_PROMPT) // 4
+
+
+def generate(engine, batch, length, steps, temperature=1):
+    """Milliseconds, and the last tokens. They are sampled, so that a batch's do not fall together."""
+    import torch
+    from vllm import SamplingParams
+
+    prompts = torch.randint(100_000, (batch, length), generator=torch.Generator().manual_seed(batch))
+    prompts = [{"prompt_token_ids": prompt} for prompt in prompts.tolist()]
+    sampling = SamplingParams(temperature=temperature, max_tokens=steps, ignore_eos=True, detokenize=False)
+    begun = time.perf_counter()
+    requests = engine.generate(prompts, sampling, use_tqdm=False)
+    return 1e3 * (time.perf_counter() - begun), [request.outputs[0].token_ids[-1] for request in requests]
+
+
+def milliseconds(engine, options, steps, runs):
+    def least(*case):
+        taken, tokens = min(generate(engine, *case) for _ in range(runs))
+        if len(set(tokens)) < 0.8 * len(tokens):
+            raise RuntimeError(f"{len(set(tokens))} of {len(tokens)} tokens differ: routing was not spread")
+        return taken
+
+    times = {
+        f"batch {batch}": (least(batch, PROMPT, FEW_STEPS + steps) - least(batch, PROMPT, FEW_STEPS)) / steps
+        for batch in sorted(options.batches)
+    }
+    return times | {f"prefill of {options.prefill:,}": least(options.prefill // LONG_PROMPT, LONG_PROMPT, 1)}
+
+
+def serve(pipe, format, arm, folder, options):
+    """Says when it is warm, and measures when it is asked to."""
+    facts = {}
+    set_up(arm, folder, options)
+    if arm == "moiety":
+        time_the_plug_in(lambda seconds: facts.update(cold=seconds))
+    engine = engine_on(format, folder, options)
+    milliseconds(engine, options, steps=1, runs=1)
+    pipe.send(facts | {"greedy": generate(engine, max(options.batches), PROMPT, 2, temperature=0)[1]})
+    pipe.recv()
+    pipe.send({"times": milliseconds(engine, options, options.steps, RUNS)})
+
+
+def load_again(pipe, format, arm, folder, options):
+    """When it is asked to, loads the model with the kernels that `serve` has cached."""
+    set_up(arm, folder, options)
+    time_the_plug_in(lambda seconds: (pipe.send({"warm": seconds}), pipe.recv()))
+    pipe.recv()
+    engine_on(format, folder, options)
+
+
+def in_process(job, *arguments):
+    faulthandler.enable()
+    job(*arguments)
+
+
+class Process:
+    """Its answers are dicts. If it fails or is late, it ends and they are empty."""
+
+    def __init__(self, job, format, arm, root, options):
+        context, folder = multiprocessing.get_context("spawn"), Path(root, f"{format}-{arm}")
+        folder.mkdir(exist_ok=True)
+        self._pipe, far_end = context.Pipe()
+        arguments = job, far_end, format, arm, folder, options
+        self._process = context.Process(target=in_process, args=arguments, name=f"{format}, {arm}")
+        self._process.start()
+        far_end.close()
+
+    def ask(self):
+        with suppress(ConnectionError):
+            self._pipe.send(None)
+
+    def answer(self, deadline):
+        with suppress(EOFError, ConnectionError):
+            if self._pipe.poll(max(0, deadline - time.monotonic())):
+                return self._pipe.recv()
+            os.kill(self._process.pid, signal.SIGABRT)  # so that it says where it was
+        self._process.join(1)
+        self.end()
+        print(f"{self._process.name}: failed, or ran out of time", flush=True)
+        return {}
+
+    def end(self):
+        self._process.kill()
+        self._process.join()
+
+
+def run(root, stack, options):
+    """What is known of each engine, by its format and arm."""
+
+    def begin(job, arms):
+        keys = [(format, arm) for format in options.formats for arm in arms]
+        processes = {key: Process(job, *key, root, options) for key in keys}
+        for process in processes.values():
+            stack.callback(process.end)
+        return processes
+
+    def deadline():
+        return time.monotonic() + options.limit
+
+    engines, loaders = begin(serve, ARMS[options.no_stock :]), begin(load_again, ["moiety"])
+    ready_by = deadline()
+    results = {key: engine.answer(ready_by) for key, engine in engines.items()}
+    results = {key: facts for key, facts in results.items() if facts}
+    print(f"Timing {len(results)} engines", flush=True)
+    for key, facts in results.items():
+        engines[key].ask()
+        facts |= engines[key].answer(deadline())
+        engines[key].end()
+        print(*key, {name: value for name, value in facts.items() if name != "greedy"}, flush=True)
+    print("Loading again", flush=True)
+    for key in loaders.keys() & results.keys():
+        loaders[key].ask()
+    for key in loaders.keys() & results.keys():
+        results[key] |= loaders[key].answer(deadline())
+    return results
+
+
+def report(results, formats):
+    """Each cell is stock / Moiety, in milliseconds."""
+    timed = {key: facts for key, facts in results.items() if "times" in facts}
+    cases = list(next(iter(timed.values()))["times"])
+    print(f"\n| Format | {' | '.join(cases)} |\n|---|{'--:|' * len(cases)}")
+    gains, notes = {}, []
+    for format in formats:
+        stock, ours = arms = [timed.get((format, arm)) for arm in ARMS]
+        cells = [" / ".join(f"{arm['times'][case]:.2f}" if arm else "-" for arm in arms) for case in cases]
+        print(f"| {format} | {' | '.join(cells)} |")
+        if ours and "warm" in ours:
+            notes.append(f"{format}: Moiety loads in {ours['cold']:.1f} s cold, {ours['warm']:.2f} s warm.")
+        if stock and ours:
+            gains |= {f"{format}, {case}": stock["times"][case] / ours["times"][case] for case in cases}
+            same = sum(map(operator.eq, stock["greedy"], ours["greedy"]))
+            notes.append(f"{format}: {same} of {len(ours['greedy'])} greedy answers are stock's.")
     if gains:
-        worst = min(gains, key=gains.get)
-        mean = statistics.geometric_mean(gains.values())
-        print(f"\nMoiety is {mean:.2f}x stock on the geometric mean; at worst {gains[worst]:.2f}x ({worst}).")
+        worst, mean = min(gains, key=gains.get), statistics.geometric_mean(gains.values())
+        notes.append(f"Geometric mean: {mean:.2f}x stock; at worst {gains[worst]:.2f}x ({worst}).")
+    print("", *notes, sep="\n")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 128])
     parser.add_argument("--prefill", type=int, default=8192, help=f"tokens, in prompts of {LONG_PROMPT}")
     parser.add_argument("--steps", type=int, default=64, help="of decoding that are timed")
-    parser.add_argument("--layers", type=int, default=48, help="BF16 needs 1.25 GB for each")
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--expert-sets", type=int, default=4, help="that the layers share")
     parser.add_argument("--no-stock", action="store_true", help="time only Moiety")
+    parser.add_argument("--limit", type=float, default=900, help="seconds to start, or to be timed")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
     options = parser.parse_args()
+    if min(*options.batches, options.steps, options.layers, options.expert_sets) < 1:
+        parser.error("--batches, --steps, --layers and --expert-sets must be positive")
     if options.prefill <= 0 or options.prefill % LONG_PROMPT:
         parser.error(f"--prefill must be a multiple of {LONG_PROMPT}")
 
-    results = {format: {} for format in options.formats}
-    for format, arms in results.items():
-        for arm in ARMS[options.no_stock :]:
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                arms[arm] = process.submit(measure, format, arm, options).result()
-            print(format, arm, *arms[arm], flush=True)
-    report(results)
+    with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
+        results = run(root, stack, options)
+    timed = sum("times" in facts for facts in results.values())
+    if timed:
+        report(results, options.formats)
+    sys.exit(timed < len(options.formats) * len(ARMS[options.no_stock :]))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ from moiety import _native
 from moiety._activation import Activation
 from moiety._layer import MoE, SharedExpert
 from moiety._lora import MAX_RANK
-from moiety.serving import _formats
+from moiety.serving import _formats, _padding
 from moiety.serving._adapters import with_adapters
 from moiety.serving._engines import VLLM, Unsupported
 from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks
@@ -133,7 +133,7 @@ def _without_stock_kernels() -> Iterator[None]:
     with ExitStack() as stack:
         for module, name, answer in _SEARCHES:
             owner = import_module(f"vllm.model_executor.layers.{module}")
-            stack.enter_context(patch.object(owner, name, return_value=answer))
+            stack.enter_context(patch.object(owner, name, lambda *_, answer=answer, **__: answer))
         yield
 
 
@@ -349,34 +349,28 @@ class Block:
     def __init__(self, runner: Any, owner: torch.nn.Module, config: Any) -> None:
         """`owner` holds the runner. A part that it holds too is still reloaded once the runner lacks it."""
         self._experts: Experts = runner.routed_experts.quant_method.moe_kernel.fused_experts
-        self._router, self._gate, self._factor = runner.router, None, 1.0
         settings = _routing(runner.router)
         held = list(owner.children())
         if runner.gate in held and _is_plain(runner.gate, runner.moe_config):
-            self._gate, runner.gate = runner.gate, None
-            settings |= {"router_weight": self._gate.weight, "router_bias": self._gate.bias}
+            settings |= {"router_weight": runner.gate.weight, "router_bias": runner.gate.bias}
+            runner.gate = None
         if shared := _shared_expert(runner, held, self._experts.layer):
-            self._factor, runner.routed_scaling_factor = runner.routed_scaling_factor, 1.0
-            settings |= {"shared": shared, "scale": settings["scale"] * self._factor}
-            runner._shared_experts = None
+            settings |= {"shared": shared, "scale": settings["scale"] * runner.routed_scaling_factor}
+            runner.routed_scaling_factor, runner._shared_experts = 1.0, None
             runner._forward_entry = runner._select_forward()
         self._experts.layer = dataclasses.replace(self._experts.layer, **settings)
-
-        # A graph's batch is padded. vLLM's router gives the padding no experts, so fewer weights are read.
-        sizes = set(config.compilation_config.cudagraph_capture_sizes or ())
-        self._padded = {size for size in sizes if size - 1 not in {0, *sizes}}
-        masks = getattr(self._router, "masks_padding", getattr(self._router, "skip_padding", True))
-        if envs.VLLM_BATCH_INVARIANT or not masks:
-            self._padded.clear()
+        # With this switch off, vLLM leaves its mask of the padding stale.
+        sizes = config.compilation_config.cudagraph_capture_sizes if envs.VLLM_MOE_SKIP_PADDING else None
+        moe = runner.moe_config
+        self._masked = _padding.costly_sizes(sizes or (), moe.num_experts, moe.experts_per_token)
 
     def __call__(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         scratch = (self._experts.workspace_bytes,), torch.uint8
         workspace = current_workspace_manager().get_simultaneous(scratch)[0] if x.is_cuda else None
-        if len(x) not in self._padded or get_forward_context().is_padding is None:
-            return self._experts.run(x, workspace, logits=logits if self._gate is None else None)
-        weights, ids = self._router.select_experts(x, logits if self._gate is None else self._gate(x)[0])
-        weights = weights if self._factor == 1 else weights * self._factor
-        return self._experts.run(x, workspace, ids=ids, weights=weights)
+        is_padding = get_forward_context().is_padding if len(x) in self._masked else None
+        if self._experts.layer.router_weight is None:
+            return self._experts.run(x, workspace, logits=_padding.like_the_first(logits, is_padding))
+        return self._experts.run(_padding.like_the_first(x, is_padding), workspace)
 
 
 def _can_route(runner: Any, config: Any) -> bool:

@@ -11,16 +11,9 @@ from vllm import LLM, EngineArgs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
 from vllm.forward_context import set_forward_context
-from vllm.lora.request import LoRARequest
 from vllm.model_executor.model_loader import get_model, reload
 
 EAGER = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
-LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "enable_mixed_moe_lora_format": True}
-
-
-def request(number, folder):
-    """For an adapter that PEFT has saved."""
-    return LoRARequest(folder.name, number, str(folder), is_3d_lora_weight=True)
 
 
 @contextmanager

@@ -40,6 +40,7 @@ FAMILIES = {
 PROMPTS = [[(7 * length + 13 * at) % VOCABULARY for at in range(length)] for length in (1, 5, 9, 20)]
 STEPS = 8
 BLOCK = "model.layers.0.mlp."
+LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 8, "enable_mixed_moe_lora_format": True}
 
 
 def save(folder, family, **settings):
@@ -119,6 +120,13 @@ def arguments(folder, **settings):
         "gpu_memory_utilization": 0.05,
         "enable_prefix_caching": False,
     } | settings
+
+
+def request(number, folder):
+    """For an adapter that PEFT has saved."""
+    from vllm.lora.request import LoRARequest
+
+    return LoRARequest(folder.name, number, str(folder), is_3d_lora_weight=True)
 
 
 def generate(engine, prompts=PROMPTS, adapters=None, **settings):

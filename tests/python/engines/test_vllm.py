@@ -6,7 +6,8 @@ from pathlib import Path
 import models
 import pytest
 import torch
-from loading import LORA, Loaded, batch, engine_on, request
+from loading import Loaded, batch, engine_on
+from models import LORA, request
 from support import oracle, process, stored
 from support.compare import assert_close, assert_layer_close, raises
 from vllm import envs
@@ -260,23 +261,39 @@ def test_a_router_of_the_models_own_stays_in_use(plain, config):
     assert not layer.quant_method.is_monolithic
 
 
-@pytest.mark.parametrize("invariant", [False, True])
-def test_a_padded_batch_is_routed_by_vllm_unless_bits_must_not_change(invariant, tmp_path, monkeypatch):
-    model = models.save(tmp_path, "deepseek_v3", num_hidden_layers=1)
-    monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", invariant)
-    monkeypatch.setattr(router_factory.CPURouter, "masks_padding", True, raising=False)  # as a GPU's does
+def with_graphs(config):
+    config.compilation_config.cudagraph_capture_sizes = [1, 2, 4, 32, 40]
 
-    def with_graphs(config):
-        config.compilation_config.cudagraph_capture_sizes = [1, 2, 4]
 
-    loaded, routed = Loaded(tmp_path, with_graphs, dtype="float32"), []
-    loaded.mlp.experts.router.set_capture_fn(lambda ids: routed.append(len(ids)))
-    for tokens in (1, 2, 4, 5):
-        x = torch.randn(tokens, stored.HIDDEN)
-        found = loaded.block(x, is_padding=torch.zeros(tokens, dtype=torch.bool))
-        torch.testing.assert_close(found, model.model.layers[0].mlp(x[None])[0], rtol=1e-4, atol=1e-4)
-    assert routed == ([] if invariant else [4])
-    assert loaded.layer.quant_method.moe_kernel.fused_experts.layer.batch_invariant is invariant
+@pytest.mark.parametrize(("family", "has_mask"), [("deepseek_v3", True), ("qwen3_moe", False)])
+def test_padding_takes_the_first_tokens_experts_where_that_spares_some(
+    family, has_mask, tmp_path, monkeypatch
+):
+    model = models.save(tmp_path, family, num_hidden_layers=1)
+    monkeypatch.setattr(envs, "VLLM_MOE_SKIP_PADDING", has_mask)
+    loaded = Loaded(tmp_path, with_graphs, dtype="float32")
+    for tokens, marked in ((2, 2), (4, 4), (4, 3), (5, 5), (40, 40)):
+        x, is_padding = torch.randn(tokens, stored.HIDDEN), torch.arange(marked) == marked - 1
+        expected = model.model.layers[0].mlp(x[None])[0].detach()
+        if has_mask and tokens == marked == 4:
+            expected[-1] = expected[0]
+        torch.testing.assert_close(loaded.block(x, is_padding=is_padding), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_padding_takes_the_first_tokens_logits(plain):
+    loaded = Loaded(plain[0], with_graphs)
+    layer = built(loaded.config, plain[1], "given logits")
+    x, logits = batch(4)[0], torch.eye(4) + torch.arange(4) / 8
+    with loaded.running(4, is_padding=torch.arange(4) > 1):
+        found = layer.forward_monolithic(x, logits)
+    assert_layer_close(found, plain[1](x, *oracle.route(logits[[0, 1, 0, 0]], stored.TOP_K)))
+
+
+def test_the_layer_is_batch_invariant_if_vllm_is(plain, config, monkeypatch):
+    for invariant in (False, True):
+        monkeypatch.setattr(envs, "VLLM_BATCH_INVARIANT", invariant)
+        layer = built(config, plain[1], f"invariant: {invariant}")
+        assert layer.quant_method.moe_kernel.fused_experts.layer.batch_invariant is invariant
 
 
 def test_a_layer_that_is_left_to_vllm_is_named_with_its_reason(plain, config, lines, monkeypatch):

@@ -15,6 +15,7 @@ every_kind_of_memory = pytest.mark.parametrize("format", ["plain", "fp8-block", 
 SETTINGS = {
     "attention_backend": "TRITON_ATTN",
     "compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 8]},
+    "kernel_config": {"enable_jit_warmup": False},  # of vLLM's own kernels, most of which no test needs
 }
 # In nats. On a CPU, rounding gives errors under 0.01, and the wrong experts give over 0.15.
 LIMIT = 0.05
@@ -57,11 +58,11 @@ def saved(folder, format):
     return model
 
 
-def answers(engine, prompts=models.PROMPTS):
+def answers(engine, prompts=models.PROMPTS, adapters=None):
     """For each prompt, its next tokens with their log-probabilities."""
     return [
         [(token, step[token].logprob) for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-        for output in models.generate(engine, prompts, logprobs=0)
+        for output in models.generate(engine, prompts, adapters, logprobs=0)
     ]
 
 
@@ -117,3 +118,25 @@ def test_a_prompts_bits_do_not_depend_on_its_batch(format, kernels, tmp_path, mo
         assert answers(engine, models.PROMPTS * 2) == alone * 2
     assert error(alone, model) < LIMIT
     assert kernels()
+
+
+def test_the_shared_expert_is_in_the_graphs(kernels, tmp_path):
+    model = models.save(tmp_path / "model", "qwen2_moe")
+    with engine_on(tmp_path / "model", dtype="bfloat16") as engine:
+        at_start, found = kernels(), one_by_one(engine)
+    assert kernels() == at_start != set()
+    assert error(found, model) < LIMIT
+    for layer in model.model.layers:
+        layer.mlp.shared_expert.down_proj.weight.data.zero_()
+    assert error(found, model) > LIMIT
+
+
+def test_graphs_follow_each_requests_adapter(kernels, tmp_path):
+    model = models.save(tmp_path / "model", "qwen3_moe", num_hidden_layers=1)
+    adapted = models.adapted(tmp_path / "adapter", model, 4)
+    with engine_on(tmp_path / "model", dtype="bfloat16", **models.LORA) as engine:
+        at_start = kernels()
+        found = answers(engine, adapters=models.request(1, tmp_path / "adapter"))
+        assert error(found, adapted) < LIMIT < error(found, model)
+        assert error(answers(engine), model) < LIMIT
+    assert kernels() == at_start != set()

@@ -29,9 +29,9 @@ for by_experts in (False, True):
         loading.LLM(**models.arguments(folder / "whole", dtype="float32", **loading.EAGER | ranks))
     )
     assert models.tokens(engines[-1]) == expected["tokens"]
-    settings = loading.EAGER | loading.LORA | ranks
+    settings = loading.EAGER | models.LORA | ranks
     engines.append(loading.LLM(**models.arguments(folder / "base", dtype="float32", **settings)))
-    assert models.tokens(engines[-1], loading.request(1, folder / "adapter")) == expected["adapted"]
+    assert models.tokens(engines[-1], models.request(1, folder / "adapter")) == expected["adapted"]
 
 # Each rank has tokens of its own, which vLLM's dispatcher gathers and scatters.
 destroy_model_parallel()
