@@ -17,6 +17,7 @@ import moiety
 from moiety import _cli, serving
 from moiety.serving import _formats
 from moiety.serving._engines import SGLANG, VLLM
+from moiety.serving._experts import precision_for
 from moiety.serving._roster import roster
 from moiety.serving._updates import Updated
 
@@ -95,6 +96,17 @@ def test_the_line_names_every_layer():
         f"Moiety {moiety.__version__} runs 5 of 6 MoE layers: "
         "layers.{0-2,10}.moe (float32, with the router); layers.4.moe (int4). Left to vLLM: draft (why)"
     )
+
+
+def test_each_format_takes_what_it_can_of_the_precision_that_is_allowed(monkeypatch):
+    plain = torch.ones(1, 32, 128)
+    every = plain, moiety.quantize(plain, "int4"), moiety.quantize(plain, "nvfp4")
+    for setting, expected in (("", [None] * 3), ("fp8", [None, "fp8", "fp8"]), ("fp4", [None, "fp8", "fp4"])):
+        monkeypatch.setenv("MOIETY_PRECISION", setting)
+        assert list(map(precision_for, every)) == expected
+    monkeypatch.setenv("MOIETY_PRECISION", "int8")
+    with raises(ValueError, "MOIETY_PRECISION is 'int8'; expected fp8 or fp4"):
+        precision_for(plain)
 
 
 READERS = {

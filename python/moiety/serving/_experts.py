@@ -1,5 +1,7 @@
 """What both plug-ins ask of a layer's experts."""
 
+import os
+
 import torch
 
 from moiety._layer import MoE
@@ -8,6 +10,16 @@ from moiety._quantized import QuantizedWeights
 
 MAX_WORKSPACE_BYTES = 2 << 30
 """A dispatcher could bring every rank's tokens to one. Beyond this they are taken in chunks."""
+
+
+def precision_for(w1: object) -> str | None:
+    """As much of what MOIETY_PRECISION allows as these weights can take. It never quantizes weights."""
+    setting = os.environ.get("MOIETY_PRECISION") or None
+    if setting not in (None, "fp8", "fp4"):
+        raise ValueError(f"MOIETY_PRECISION is {setting!r}; expected fp8 or fp4")
+    if setting is None or not isinstance(w1, QuantizedWeights):
+        return None
+    return setting if w1.format in ("mxfp4", "nvfp4") else "fp8"
 
 
 def has_fp8_blocks(w1: object) -> bool:
@@ -34,5 +46,6 @@ def batched(
         bias2=experts.bias2 if is_first else None,
         x_scale=x_scale,
         batch_invariant=experts.batch_invariant,
+        precision=experts.precision,
         out=out,
     )

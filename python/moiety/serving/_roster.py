@@ -23,7 +23,8 @@ def _described(layer: MoE) -> str:
     weights = layer.w1.format if isinstance(layer.w1, QuantizedWeights) else str(layer.dtype)
     parts = {"router": layer.router_weight, "shared expert": layer.shared}
     fused = " and ".join(name for name, part in parts.items() if part is not None)
-    return weights.removeprefix("torch.") + (f", with the {fused}" if fused else "")
+    notes = [fused and f"with the {fused}", layer.precision and f"{layer.precision} rows allowed"]
+    return ", ".join(filter(None, [weights.removeprefix("torch."), *notes]))
 
 
 def _grouped(notes: Mapping[str, str]) -> str:

@@ -30,7 +30,7 @@ from moiety._quantized import QuantizedWeights
 from moiety.serving import _formats
 from moiety.serving._adapters import with_adapters
 from moiety.serving._engines import SGLANG, Unsupported
-from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks
+from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks, precision_for
 from moiety.serving._parameters import PROJECTIONS
 from moiety.serving._patching import around, mix_in
 from moiety.serving._roster import roster
@@ -279,6 +279,7 @@ class Method(FusedMoEMethodBase):
             batch_invariant=context.get_exec().deterministic.enable_deterministic_inference,
             max_workspace_bytes=MAX_WORKSPACE_BYTES,
             dtype=layer.params_dtype,
+            precision=precision_for(w1),
         )
         _prepare(self.moiety_experts, layer)
         layer.dispatcher.set_quant_config(

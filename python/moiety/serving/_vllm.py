@@ -37,7 +37,7 @@ from moiety._lora import MAX_RANK
 from moiety.serving import _formats, _padding
 from moiety.serving._adapters import with_adapters
 from moiety.serving._engines import VLLM, Unsupported
-from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks
+from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks, precision_for
 from moiety.serving._parameters import PROJECTIONS, adopt, loaded
 from moiety.serving._patching import around, mix_in
 from moiety.serving._roster import roster
@@ -234,6 +234,7 @@ class Method(FusedMoEMethodBase):
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             max_workspace_bytes=MAX_WORKSPACE_BYTES,
             dtype=moe.in_dtype,
+            precision=precision_for(w1),
         )
         # It tells the dispatcher how to send x. The low-latency ones quantize it as they do.
         self.moe_quant_config = FusedMoEQuantConfig.make()

@@ -82,6 +82,13 @@ def test_a_format_is_held_once_reloaded_in_place_and_moved_by_expert(format, tmp
     assert_layer_close(loaded.experts(x, moved, weights), second(x, ids, weights))
 
 
+def test_the_precision_that_is_allowed_reaches_the_layer(tmp_path, lines, monkeypatch):
+    monkeypatch.setenv("MOIETY_PRECISION", "fp4")
+    models.save_with(tmp_path, stored.experts("w4a16"), stored.FORMATS["w4a16"].config)
+    Loaded(tmp_path)
+    assert lines[0].endswith("(int4, with the router, fp8 rows allowed)")
+
+
 def test_gpt_oss_has_its_biases_and_gate(tmp_path):
     experts = stored.gpt_oss()
     tensors = models.save_with(tmp_path, experts, MXFP4, "gpt_oss")
