@@ -306,7 +306,7 @@ def main():
     parser.add_argument("--prefill", type=int, default=8192, help=f"tokens, in prompts of {LONG_PROMPT}")
     parser.add_argument("--steps", type=int, default=64, help="of decoding that are timed")
     parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--expert-sets", type=int, default=4, help="that the layers share")
+    parser.add_argument("--expert-sets", type=int, default=3, help="that the layers share")
     parser.add_argument("--no-stock", action="store_true", help="time only Moiety")
     parser.add_argument("--limit", type=float, default=900, help="seconds to start, or to be timed")
     parser.add_argument("--engine", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
