@@ -43,6 +43,7 @@ class Case:
     moiety_us: float
     invariant_us: float | None
     mma_us: float | None
+    plain_us: float | None
     best: Peer | None
     recorded: Peer | None
 
@@ -97,6 +98,7 @@ class Run:
                 us,
                 row["us"].get("invariant"),
                 row["us"].get("mma"),
+                row.get("plain_us"),
                 best_peer(row["us"]),
                 recorded.get(label(row)),
             )
@@ -124,6 +126,7 @@ FIGURES: dict[str, tuple[Callable[[Case], float | None], str]] = {
     "over this run's best peer": (lambda case: speedup(case, case.best), "{:.2f}x"),
     "over the recorded best peer": (lambda case: speedup(case, case.recorded), "{:.2f}x"),
     "mma's share of the floor": (lambda case: case.mma_us and case.floor_us / case.mma_us, "{:.1%}"),
+    "speed kept from plain INT4": (lambda case: case.plain_us and case.plain_us / case.moiety_us, "{:.1%}"),
     "speed kept, batch-invariant": (
         lambda case: case.invariant_us and case.moiety_us / case.invariant_us,
         "{:.1%}",

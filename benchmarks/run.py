@@ -14,6 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import act_order
 import adapters
 import glue
 import report
@@ -34,11 +35,13 @@ FP8_CAPABILITY = (8, 9)
 class Quantization:
     format: str
     multiple: int = 1  # a model whose widths are not multiples of it is left out
+    quantize: Callable[[Tensor], Any] | None = None  # in place of moiety.quantize
 
 
 QUANTIZED = {
     "fp8": Quantization("fp8_block", multiple=128),
     "int4": Quantization("int4", multiple=128),
+    "act-order": Quantization("int4", multiple=128, quantize=act_order.quantize),
     **{name: Quantization(name) for name in ("mxfp4", "fp8_channel", "int8", "mxfp8", "nvfp4")},
 }
 LORA_SUITES = ["lora-train", "lora-serve"]
@@ -181,13 +184,22 @@ def suite_rows(suite: str, layer: Layer, workloads: Workloads, names: list[str])
             return
         import moiety
 
-        original, layer = layer, layer.converted(partial(moiety.quantize, format=quantization.format))
+        quantize = quantization.quantize or partial(moiety.quantize, format=quantization.format)
+        original, layer = layer, layer.converted(quantize)
         oracles = {"error": original, "dequantized_error": layer.converted(lambda w: w.dequantize())}
         rows = partial(layer_rows, oracles=oracles, weight_bytes=WEIGHT_BYTES[quantization.format])
     for tokens in workloads.tokens["gemm" if suite == "gemm" else "layer"]:
         torch.manual_seed(tokens)
         for row in rows(layer, tokens, names):
             yield {"tokens": tokens, **row}
+
+
+def act_order_rows(layer: Layer, workloads: Workloads, names: list[str]) -> Iterator[Row]:
+    """Each case is followed at once by the same batches with plain INT4, whose time it carries."""
+    for row, plain in zip(
+        *(suite_rows(s, layer, workloads, names) for s in ("act-order", "int4")), strict=True
+    ):
+        yield row | {"plain_us": plain["us"].get("moiety")}
 
 
 def measure_case(case: serving.Case, _: str) -> dict[str, float]:
@@ -229,6 +241,8 @@ def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]
             continue
         elif suite == "train":
             rows = train_rows(layer(), workloads, model, names)
+        elif suite == "act-order":
+            rows = act_order_rows(layer(), workloads, names)
         else:
             rows = suite_rows(suite, layer(), workloads, names)
         for row in rows:

@@ -126,6 +126,7 @@ void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn
   jobs.push_back({"route", target, cuda::route_source(kWarpSize << turn % 7)});
   jobs.push_back({"route, most experts", target, cuda::route_source(kMaxExperts)});
   jobs.push_back({"sort", target, cuda::sort_source()});
+  jobs.push_back({"reorder", target, cuda::reorder_source()});
   jobs.push_back({"spread", target, cuda::spread_source({type, even})});
   jobs.push_back(
       {"combine by vectors", target, cuda::combine_source({type, fp32, type, true, even ? none : fp32})});
@@ -216,6 +217,15 @@ void add_small_block(std::vector<Job>& jobs, const DeviceProfile& device, size_t
   }
 }
 
+// Weights with an act-order: the routed experts', the shared one's, or both.
+void add_sorted_small_batch(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
+  const GemmSpec spec = packed_formats(device)[0].in(kVariants[0].spec);
+  SmallBatchProblem problem{.gemm = {spec}, .sorted_up = {turn % 3 != 2, turn % 3 != 0}};
+  problem.sorted_down = problem.sorted_up;
+  if (problem.sorted_up.shared) problem.shared = GemmProblem{spec};
+  jobs.push_back({"small_batch, act-order", device.target(), small_batch_source(problem)});
+}
+
 void add_joined_gemms(std::vector<Job>& jobs, const DeviceProfile& device, const Format& format,
                       size_t turn) {
   for (size_t index = 0; index < tactics_of(format.in(kVariants[0].spec), device).size(); ++index) {
@@ -240,6 +250,7 @@ void add_block(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn)
       .batch_invariant = turn % 3 == 1};
   jobs.push_back({"logits", device.target(), logits_source({router, type})});
   if (device.has_async_copy()) add_small_block(jobs, device, turn);
+  if (device.has_async_copy()) add_sorted_small_batch(jobs, device, turn);
   const Format formats[] = {{"fp16", fp16}, kPackedFormats[3], kFp8Formats[0]};
   if (device.architecture <= 90) add_joined_gemms(jobs, device, formats[turn % std::size(formats)], turn);
 }

@@ -34,6 +34,20 @@ MOIETY_DEVICE void store(DType type, const Matrix& out, i32 row, i32 column, con
   }
 }
 
+// The columns of a run of sorted weights lie anywhere in their row, each under a scale of its own. Those
+// loads mostly come from L1, since the neighbouring warps read the same strip.
+MOIETY_DEVICE Run gathered(const Params& p, const Matrix& codes, i32 expert, i32 row, i32 column) {
+  const RowScales scales(p.scales, expert, row);
+  Run run{};
+#pragma unroll 1
+  for (int i = 0; i < kRun; ++i) {
+#pragma unroll
+    for (int next = 1; next < kRun; ++next) run.values[next - 1] = run.values[next];
+    run.values[kRun - 1] = scales.weight(p.unit(), codes, row, column + i);
+  }
+  return run;
+}
+
 // `first` is the column of the lane's first run.
 MOIETY_DEVICE void convert_runs(const Params& p, i32 expert, i32 row, i32 first) {
   const Matrix codes = p.codes.matrix(DType::uint8, expert);
@@ -41,7 +55,11 @@ MOIETY_DEVICE void convert_runs(const Params& p, i32 expert, i32 row, i32 first)
   const bool by_words = has_words(p, codes) && takes_vectors(out, p.output);
   const int whole = by_words ? lesser((p.k - first + kStep - kRun) / kStep, int{kRuns}) : 0;
 
-  if (whole > 0) {
+  if (p.form.sorted) {
+#pragma unroll 1
+    for (i32 column = first; column < first + whole * kStep; column += kStep)
+      store(p.output, out, row, column, gathered(p, codes, expert, row, column));
+  } else if (whole > 0) {
     // The codes are all in flight while the scales are found.
     Words words[kRuns];
 #pragma unroll

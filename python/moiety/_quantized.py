@@ -119,7 +119,7 @@ class QuantizedWeights:
         Args:
             version: 2 if the checkpoint's format is gptq_v2.
             symmetric: The config's `sym`. If true, the zero points are checked and not kept, which is faster.
-            act_order: Keep `g_idx` even if its groups are runs of columns, so that `copy_` can bring any.
+            act_order: Keep `g_idx` even if its groups are runs of columns, so that `copy_` can bring others.
         """
         if version not in (1, 2):
             raise ValueError(f"from_gptq: version must be 1 or 2, got {version!r}")

@@ -75,7 +75,8 @@ CheckedProjection read_projection(Arguments& read, const ops::ProjectionNames& n
                           .static_scale = scales.present(),
                           .fast_accumulation = given.fast_accumulation != 0 && w.form.is_fp8(),
                           .precision = read_precision(given.precision, w, single),
-                          .lora = lora.problem};
+                          .lora = lora.problem,
+                          .places = w.weights.scales.order.places};
   if (comes_quantized) problem.take_input_scales(scales);
   return {problem,
           {.weights = w.weights,

@@ -12,6 +12,7 @@
 #include "kernels/common/steps/filled_rows.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
+#include "kernels/common/steps/reorder.h"
 #include "kernels/common/steps/route.h"
 #include "kernels/common/steps/route_gradient.h"
 #include "kernels/common/steps/small_batch.h"
@@ -117,6 +118,10 @@ class Backend {
   virtual std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const = 0;
   // Or, in this step, to make the scales of FP8 rows float32.
   virtual std::unique_ptr<Step<FilledRowsParams>> filled_rows(const FilledRowsProblem& problem) const = 0;
+  // Only one with tensor cores is asked for this.
+  virtual std::unique_ptr<Step<reorder::Params>> reorder(const ReorderProblem& /*problem*/) const {
+    return nullptr;
+  }
 
   virtual const FormatBackend& formats() const = 0;
 

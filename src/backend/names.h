@@ -39,6 +39,7 @@ inline std::string describe(const WeightForm& form) {
   if (form.narrow_scales != DType::none) text.append("+").append(describe(form.narrow_scales));
   if (form.square_blocks) text += "+square";
   if (form.in_order) text += "+in_order";
+  if (form.sorted) text += "+sorted";
   return form.row_factors ? text + "+rows" : text;
 }
 inline std::string_view describe(bool flag) { return flag ? "true" : "false"; }

@@ -73,6 +73,10 @@ std::unique_ptr<Step<SortParams>> ProfileBackend::sort(const SortProblem& proble
   return std::make_unique<Described<SortParams>>(*this, report_of(launch_shape(problem, profile_)));
 }
 
+std::unique_ptr<Step<reorder::Params>> ProfileBackend::reorder(const ReorderProblem& problem) const {
+  return std::make_unique<Described<reorder::Params>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
 std::unique_ptr<Step<SpreadParams>> ProfileBackend::spread(const SpreadProblem& problem) const {
   return std::make_unique<Described<SpreadParams>>(*this, report_of(launch_shape(problem, profile_)));
 }

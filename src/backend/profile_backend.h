@@ -21,6 +21,7 @@ class ProfileBackend : public Backend {
   std::unique_ptr<Step<LoraStepParams>> lora(const LoraProblem& problem) const override;
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override;
   std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override;
+  std::unique_ptr<Step<reorder::Params>> reorder(const ReorderProblem& problem) const override;
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override;
   std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override;
   std::unique_ptr<Step<ColumnSumParams>> column_sums(const ColumnSumProblem& problem) const override;

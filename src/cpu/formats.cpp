@@ -59,7 +59,7 @@ void dequantize_row(const dequantize::Params& p, i32 expert, i32 row) {
     });
   }
   i32 column = 0;
-  for (; column + kRun <= p.k; column += kRun) {
+  for (; !p.form.sorted && column + kRun <= p.k; column += kRun) {
     Words words;
     words.load(p, codes, row, column);
     const Run run = words.decoded<kCodes>(scales.at(p.unit(), codes, row, column));

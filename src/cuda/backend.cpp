@@ -45,6 +45,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override {
     return make_sort(device_, problem);
   }
+  std::unique_ptr<Step<reorder::Params>> reorder(const ReorderProblem& problem) const override {
+    return make_reorder(device_, problem);
+  }
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override {
     return make_spread(device_, problem);
   }

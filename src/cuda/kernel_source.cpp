@@ -40,6 +40,8 @@ KernelSource sort_source(const SortProblem& problem) {
                             router_constant(problem.router_experts) + constant(problem.gate))};
 }
 
+KernelSource reorder_source() { return {"kernels/moe/reorder.cu", "moiety_reorder", ""}; }
+
 KernelSource spread_source(const SpreadSpec& spec) {
   const auto& [type, vectorized] = spec;
   return {"kernels/moe/spread.cu", "moiety_spread",

@@ -19,6 +19,7 @@ KernelSource wgrad_sum_source(const WgradSpec& spec);
 KernelSource lora_source(const LoraProblem& problem);
 KernelSource route_source(int experts);
 KernelSource sort_source(const SortProblem& problem = {});
+KernelSource reorder_source();
 KernelSource spread_source(const SpreadSpec& spec);
 KernelSource recode_source(const recode::Spec& spec);
 KernelSource filled_rows_source(const FilledRowsProblem& problem = {});

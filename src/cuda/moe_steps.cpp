@@ -83,6 +83,25 @@ class Logits final : public PlainStep<GemmParams, GemmStep> {
   LogitsProblem problem_;
 };
 
+class Reorder final : public PlainStep<reorder::Params> {
+ public:
+  // It lies between GEMMs, and so must divide the SM's memory as they do.
+  Reorder(const Device& device, const ReorderProblem& problem)
+      : PlainStep(device, reorder_source(), launch_shape(problem, device.profile()),
+                  {.most_bytes = device.profile().shared_limit(1), .room_for_next_kernel = true}),
+        problem_(problem) {}
+
+  void run(const reorder::Params& params, Stream stream) const override {
+    ReorderProblem problem = problem_;
+    problem.rows = params.groups.rows;
+    const reorder::Arguments arguments{params, teams_of(problem, profile())};
+    launch(launch_shape(problem, profile()), &arguments, stream);
+  }
+
+ private:
+  ReorderProblem problem_;
+};
+
 template <int kWords>
 class Upload final : public PlainStep<UploadParams> {
  public:
@@ -123,6 +142,10 @@ std::unique_ptr<GemmStep> make_logits(const Device& device, const LogitsProblem&
 
 std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProblem& problem) {
   return std::make_unique<Sort>(device, problem);
+}
+
+std::unique_ptr<Step<reorder::Params>> make_reorder(const Device& device, const ReorderProblem& problem) {
+  return std::make_unique<Reorder>(device, problem);
 }
 
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem) {

@@ -22,6 +22,7 @@ std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem);
 std::unique_ptr<GemmStep> make_logits(const Device& device, const LogitsProblem& problem);
 std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProblem& problem);
+std::unique_ptr<Step<reorder::Params>> make_reorder(const Device& device, const ReorderProblem& problem);
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem);
 std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem);
 std::unique_ptr<Step<FilledRowsParams>> make_filled_rows(const Device& device,

@@ -75,6 +75,10 @@ class Collector final : public ops::ProfileBackend {
     if (problem.routes()) want(route_source(problem.router_experts));  // for a caller who routes first
     return ProfileBackend::sort(problem);
   }
+  std::unique_ptr<Step<reorder::Params>> reorder(const ReorderProblem& problem) const override {
+    want(reorder_source());
+    return ProfileBackend::reorder(problem);
+  }
   std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override {
     want(spread_source(problem.spec));
     return ProfileBackend::spread(problem);

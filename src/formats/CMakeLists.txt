@@ -1,2 +1,3 @@
-target_sources(moiety_core PRIVATE arrange.cpp assemble.cpp fields.cpp file.cpp float_checkpoints.cpp integer_checkpoints.cpp
-                                   layout.cpp mover.cpp quantize.cpp quantized.cpp safetensors.cpp source.cpp)
+target_sources(moiety_core PRIVATE act_order.cpp arrange.cpp assemble.cpp fields.cpp file.cpp float_checkpoints.cpp
+                                   integer_checkpoints.cpp layout.cpp mover.cpp quantize.cpp quantized.cpp
+                                   safetensors.cpp source.cpp)

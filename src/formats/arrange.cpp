@@ -1,5 +1,6 @@
 #include "src/formats/arrange.h"
 
+#include "src/formats/act_order.h"
 #include "src/formats/mover.h"
 
 namespace moiety::formats {
@@ -42,6 +43,10 @@ void copy_across(const Quantized& to, const Quantized& from, const Context& cont
   const Quantized& on_gpu = uploads ? to : from;
   if (!on_gpu.form().is_packed()) return copy_bytes(to, from, context.stream);
   if (uploads) require_decodable(from);
+  if (uploads && !has_groups_as_said(from)) {
+    fail(MOIETY_BAD_VALUE, "the array 'groups' has uneven groups; expected ", from.layout().block_columns,
+         " columns in each, as the layout says");
+  }
 
   const i32 experts = on_gpu.layout().experts;
   Layout some = on_gpu.layout();
@@ -91,6 +96,10 @@ void require_room(const Layout& to, const Layout& from) {
   if (to.group_rows == 0) return require_finer("the group size", &Layout::block_columns, to.k);
   const i32 groups = from.group_rows > 0 ? from.groups : blocks_in(from.k, from.block_columns);
   require(groups <= to.groups, "the number of groups", groups, to.groups);
+  if (groups <= 1 || from.even_columns() % to.even_columns() == 0) return;
+  fail(MOIETY_BAD_VALUE, "the source has ",
+       from.even_columns() == kUneven ? "uneven groups" : concat("groups of ", from.even_columns()),
+       ", but these weights have an act-order with groups of ", to.even_columns(), "; expected the same");
 }
 
 }  // namespace

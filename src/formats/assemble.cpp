@@ -4,6 +4,7 @@
 #include <numeric>
 #include <vector>
 
+#include "src/formats/act_order.h"
 #include "src/formats/mover.h"
 
 namespace moiety::formats {
@@ -48,7 +49,10 @@ Layout selected_layout(const Layout& whole, const Selection& selection) {
     }
     layout.*member = common.of(layout.n);
   }
-  if (layout.group_rows > 0) return layout;
+  if (layout.group_rows > 0) {
+    if (layout.k < whole.k) layout.block_columns = kUneven;
+    return layout;
+  }
   const i32 head = layout.block_columns - selection.first_column % layout.block_columns;
   if (head < layout.k) layout.block_columns = std::gcd(head, layout.block_columns);
   return layout;
@@ -66,13 +70,16 @@ Layout joined_layout(std::span<const Quantized> parts, int axis, i32 extent) {
     }
     layout.*member = common.of(layout.n);
   }
+  i32 even_columns = 0;
   for (const Quantized& part : parts) {
     const Layout& own = part.layout();
     if (own.zeros != DType::none) layout.zeros = own.zeros;
-    if (layout.group_rows > 0)
-      layout.groups =
-          greater(layout.groups, own.group_rows > 0 ? own.groups : blocks_in(own.k, own.block_columns));
+    if (layout.group_rows == 0) continue;
+    const i32 groups = own.group_rows > 0 ? own.groups : blocks_in(own.k, own.block_columns);
+    layout.groups = greater(layout.groups, groups);
+    if (groups > 1) even_columns = std::gcd(even_columns, own.even_columns());
   }
+  if (even_columns > 0) layout.block_columns = even_columns;
   return layout;
 }
 
@@ -85,15 +92,21 @@ struct Origin {
 // The arrays of experts whose weights are laid out alike, but for their number of experts.
 StoredArrays gathered(Mover& mover, std::span<const Origin> origins) {
   StoredArrays arrays = stored_arrays(*origins[0].weights);
-  std::vector<char*> tables(kPlainParts * origins.size());
+  constexpr size_t kOrders = kPlainParts;  // the last table
+  std::vector<char*> tables((kOrders + 1) * origins.size());
   for (size_t index = 0; index < origins.size(); ++index) {
     const StoredArrays own = stored_arrays(*origins[index].weights);
     for (size_t part = 0; part < kPlainParts; ++part)
       tables[part * origins.size() + index] =
           static_cast<char*>(own[part].of_expert(origins[index].expert).data);
+    tables[kOrders * origins.size() + index] =
+        reinterpret_cast<char*>(own[kCodes].order.column_of_place(origins[index].expert));
   }
   char* const* const table = mover.upload<char*>(tables);
-  for (size_t part = 0; part < kPlainParts; ++part) arrays[part].table = table + part * origins.size();
+  for (size_t part = 0; part < kPlainParts; ++part) {
+    arrays[part].table = table + part * origins.size();
+    arrays[part].order.table = table + kOrders * origins.size();
+  }
   return arrays;
 }
 
@@ -191,7 +204,9 @@ Quantized concatenate(std::span<const Quantized> parts, int axis, const Context&
          axis == 0 ? kMaxExperts : kMaxExtent);
   }
   Mover mover(parts[0].place(), context);
-  const Quantized result(joined_layout(parts, axis, static_cast<i32>(extent)), parts[0].place(), context);
+  Layout layout = joined_layout(parts, axis, static_cast<i32>(extent));
+  if (axis == 1 && layout.group_rows > 0 && share_their_groups(mover, parts)) layout.group_rows = kWhole;
+  const Quantized result(layout, parts[0].place(), context);
   axis == 0 ? join_experts(mover, result, parts) : join_rows(mover, result, parts);
   return result;
 }

@@ -2,6 +2,7 @@
 
 #include <sstream>
 
+#include "src/formats/act_order.h"
 #include "src/formats/arrange.h"
 #include "src/formats/fields.h"
 #include "src/formats/safetensors.h"
@@ -97,7 +98,7 @@ Quantized read(std::istream& file, const Context& context) {
       fail(MOIETY_BAD_VALUE, "could not be read, in its tensor '", kPartNames[index], "'");
   }
   require_groups_in_range(weights);
-  return weights;
+  return with_groups_examined(weights, context);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <bit>
 #include <optional>
 
+#include "src/formats/act_order.h"
 #include "src/formats/checkpoint.h"
 
 namespace moiety::formats {
@@ -93,22 +94,24 @@ std::optional<i32> size_of_runs(const Checkpoint& given, const Integers& w) {
 Quantized make_integers(const Checkpoint& given, const Integers& w) {
   const std::optional<i32> size = size_of_runs(given, w);
   const DType codes = w.bits == 4 ? (w.is_unsigned ? uint4x2 : int4x2) : (w.is_unsigned ? uint8 : int8);
-  const Layout layout{.format = w.bits == 4 ? Format::int4 : Format::int8,
-                      .experts = w.scales.shape[0],
-                      .n = w.n,
-                      .k = w.k,
-                      .codes = codes,
-                      .scales = w.scales.type,
-                      .zeros = w.zeros.type == int32 || w.zeros.type == int8 ? int16 : w.zeros.type,
-                      .block_columns = size.value_or(kWhole),
-                      .group_rows = size ? 0 : kWhole,
-                      .groups = size ? 0 : w.scales.shape[2]};
-  StoredArrays from{w.codes, w.scales.stored(0), w.zeros};
+  const StoredArray groups = w.groups ? w.groups->stored(w.k, kWhole) : StoredArray{};
+  const Layout layout{
+      .format = w.bits == 4 ? Format::int4 : Format::int8,
+      .experts = w.scales.shape[0],
+      .n = w.n,
+      .k = w.k,
+      .codes = codes,
+      .scales = w.scales.type,
+      .zeros = w.zeros.type == int32 || w.zeros.type == int8 ? int16 : w.zeros.type,
+      .block_columns =
+          size ? *size : size_of_groups(given.mover, groups, w.scales.shape[0], w.scales.shape[2]),
+      .group_rows = size ? 0 : kWhole,
+      .groups = size ? 0 : w.scales.shape[2]};
+  StoredArrays from{w.codes, w.scales.stored(0), w.zeros, {}, groups};
   for (const Part part : {kScales, kZeros}) {
     from[part].columns = size ? w.k : layout.groups;
     from[part].block_columns = size.value_or(1);
   }
-  if (w.groups) from[kGroups] = w.groups->stored(w.k, kWhole);
   return given.mover.make(layout, from);
 }
 

@@ -7,6 +7,31 @@
 #include "src/support/join.h"
 
 namespace moiety::formats {
+namespace {
+
+// The columns under one packed scale, if sorting leaves no gaps between the groups; otherwise 0.
+i32 gapless_run(const Layout& layout) {
+  const i32 run = layout.groups == 1 ? packed::kDepth : std::gcd(layout.even_columns(), packed::kDepth);
+  return run >= ColumnOrder::kRun ? run : 0;
+}
+
+i64 places_of(const Layout& layout) {
+  return ColumnOrder::places_for(layout.k, layout.groups, gapless_run(layout) == 0);
+}
+
+// All of an expert's rows meet the same rows of x, and so must have one order.
+WeightForm sorted_form(const Layout& layout) {
+  if (layout.group_rows < layout.n || layout.groups == 0 || layout.groups > ColumnOrder::kMostColumns ||
+      layout.k > ColumnOrder::kMostColumns || places_of(layout) > ColumnOrder::kMostPlaces)
+    return {};
+  return {.arrangement = Arrangement::packed,
+          .scales = layout.scales,
+          .zeros = layout.zeros,
+          .group = static_cast<u8>(greater(gapless_run(layout), ColumnOrder::kRun)),
+          .sorted = true};
+}
+
+}  // namespace
 
 Format parse_format(std::string_view name) {
   const auto* const found = std::ranges::find(kFormatNames, name);
@@ -17,7 +42,8 @@ Format parse_format(std::string_view name) {
 
 WeightForm form_for(const Layout& layout, TensorCores cores) {
   const bool empty = layout.experts == 0 || layout.n == 0 || layout.k == 0;
-  if (cores == TensorCores::none || empty || layout.group_rows > 0) return {};
+  if (cores == TensorCores::none || empty) return {};
+  if (layout.group_rows > 0) return sorted_form(layout);
   const bool has_zeros = layout.zeros != DType::none;
   const bool whole_rows = layout.block_columns >= layout.k;
   const bool by_row = whole_rows && !has_zeros;
@@ -44,6 +70,11 @@ WeightForm form_for(const Layout& layout, TensorCores cores) {
   return form;
 }
 
+ColumnOrder order_of(const Layout& layout, const WeightForm& form) {
+  if (!form.sorted) return {};
+  return {.columns = layout.k, .places = static_cast<i32>(places_of(layout)), .groups = layout.groups};
+}
+
 Arrays arrays_of(const Layout& layout, const WeightForm& form) {
   const auto grid = [&](DType type, i32 block_rows, i32 block_columns) {
     if (type == DType::none || block_rows == 0) return Grid{};
@@ -66,7 +97,9 @@ Arrays arrays_of(const Layout& layout, const WeightForm& form) {
   if (!form.is_packed()) return arrays;
 
   const packed::Unit unit{layout.codes, form};
-  const i64 strip_bytes = i64{unit.bytes()} * blocks_in(layout.k, packed::kDepth);
+  const ColumnOrder order = order_of(layout, form);
+  if (order.present()) arrays[kOrder] = {nullptr, 1, order.entries(), 1, 1, DType::int16};
+  const i64 strip_bytes = i64{unit.bytes()} * blocks_in(greater(layout.k, order.places), packed::kDepth);
   if (strip_bytes > kMaxExtent)
     fail(MOIETY_BAD_VALUE, "the weights have ", layout.k, " columns; expected fewer, for a GPU to pack them");
   arrays[kCodes] = {};

@@ -27,6 +27,9 @@ inline bool has_microscales(Format format) { return format >= Format::mxfp8; }
 // A block that is as long as any matrix.
 constexpr i32 kWhole = kMaxExtent;
 
+// The block of an act-order whose groups may have any sizes.
+constexpr i32 kUneven = 1;
+
 struct Layout {
   Format format;
   i32 experts, n, k;
@@ -35,8 +38,12 @@ struct Layout {
   i32 block_rows = 1, block_columns = kWhole;  // of the scales and the zeros
   i32 global_rows = 0;                         // that share a global scale; 0 if there are none
   bool globals_divide = false;
-  // Where each column names its group: the rows that share those names, and the number of groups.
+  // Where each column names its group: the rows that share those names, and the number of groups. The
+  // blocks of columns are then runs of the columns once those are sorted by group.
   i32 group_rows = 0, groups = 0;
+
+  // The same, but of the first release's act-orders too, which said `kWhole` whatever their groups were.
+  i32 even_columns() const { return groups > 1 && block_columns >= k ? kUneven : block_columns; }
 
   bool operator==(const Layout&) const = default;
 };
@@ -59,15 +66,17 @@ struct KeptLayout {
 };
 
 // The dense [experts, rows, columns] arrays that can hold weights. Those of a file come first. Packed weights
-// have units in place of the codes, and of the scales and zeros that the form names.
-enum Part : u8 { kCodes, kScales, kZeros, kGlobals, kGroups, kUnits, kBounds };
+// have units in place of the codes, and of the scales and zeros that the form names. Sorted ones also have
+// a ColumnOrder.
+enum Part : u8 { kCodes, kScales, kZeros, kGlobals, kGroups, kUnits, kBounds, kOrder };
 constexpr size_t kPlainParts = kUnits;
-inline constexpr auto kPartNames =
-    std::to_array<const char*>({"codes", "scales", "zeros", "global_scales", "groups", "units", "bounds"});
+inline constexpr auto kPartNames = std::to_array<const char*>(
+    {"codes", "scales", "zeros", "global_scales", "groups", "units", "bounds", "order"});
 
 using Arrays = std::array<Grid, kPartNames.size()>;
 
-// With no addresses.
+// Both with no addresses.
+ColumnOrder order_of(const Layout& layout, const WeightForm& form);
 Arrays arrays_of(const Layout& layout, const WeightForm& form = {});
 size_t bytes_of(const Layout& layout, const Grid& array);
 

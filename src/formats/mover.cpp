@@ -19,9 +19,12 @@ StoredArrays stored_arrays(const Quantized& weights) {
     arrays[kGroups] = {
         .column_stride = layout.block_columns, .encoding = Encoding::runs, .columns = layout.k};
   const packed::Unit unit{layout.codes, weights.form()};
+  const ColumnOrder order = weights.scales().order;
   const auto in_units = [&](Part part, i32 offset, DType type) {
-    if (type != DType::none)
-      arrays[part] = StoredArray::in_units(weights.experts(), unit, layout.k, offset, type);
+    if (type == DType::none) return;
+    arrays[part] =
+        StoredArray::in_units(weights.experts(), unit, greater(layout.k, order.places), offset, type);
+    arrays[part].order = order;
   };
   if (weights.form().is_packed()) in_units(kCodes, 0, layout.codes);
   in_units(kScales, unit.scales(), unit.form.scales);
@@ -37,14 +40,38 @@ Quantized Mover::make(const Layout& layout, const StoredArrays& from) {
 }
 
 void Mover::fill(const Quantized& to, const StoredArrays& from, const transfer::Window& window) {
-  if (const Grid& bounds = to.arrays()[kBounds]; bounds.present() && window.first_row == 0)
-    run({Pass::values, {}, StoredArray::dense(bounds, bounds.columns), {window.experts, 1}});
+  if (window.first_row == 0) zero(to.arrays()[kBounds], window.experts);
   const StoredArrays targets = stored_arrays(to);
-  for (size_t part = 0; part < kPlainParts; ++part) {
+  const auto move = [&](Part part) {
     if (targets[part].present())
       run({part == kCodes ? Pass::codes : Pass::values, from[part], targets[part], window,
            to.scales().bounds});
-  }
+  };
+  move(kGroups);
+  if (to.form().sorted && window.first_row == 0) sort_columns(to, window.experts);
+  for (const Part part : {kCodes, kScales, kZeros, kGlobals}) move(part);
+}
+
+void Mover::sort_columns(const Quantized& to, i32 experts) {
+  zero(to.arrays()[kOrder], experts);
+  for (const Pass pass : {Pass::count, Pass::deal})
+    run({pass, stored_arrays(to)[kGroups], {.order = to.scales().order}, {experts, to.layout().groups}});
+}
+
+void Mover::zero(const Grid& array, i32 experts) {
+  if (array.present()) run({Pass::values, {}, StoredArray::dense(array, array.columns), {experts, 1}});
+}
+
+std::vector<i32> Mover::read_row(const StoredArray& array, i32 experts) {
+  std::vector<i32> values(static_cast<size_t>(experts) * array.columns);
+  const std::span bytes = std::as_writable_bytes(std::span(values));
+  const Memory dense = context_.allocate(place_, bytes.size());
+  run({Pass::values,
+       array,
+       StoredArray::dense({dense.get(), 1, array.columns, 1, 1, DType::int32}, array.columns),
+       {experts, 1}});
+  read(bytes, dense.get());
+  return values;
 }
 
 std::optional<transfer::Task> Mover::find(const StoredArray& array, i32 experts, i32 rows,

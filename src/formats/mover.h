@@ -15,7 +15,7 @@ using StoredArrays = std::array<StoredArray, kPlainParts>;
 // An array that the weights lack reads as the values that it stands for.
 StoredArrays stored_arrays(const Quantized& weights);
 
-// Only `upload`, `read` and `find` wait for the stream.
+// Only `upload`, `read`, `read_row` and `find` wait for the stream.
 class Mover {
  public:
   Mover(Place place, const Context& context) : place_(place), context_(context) {}
@@ -42,8 +42,12 @@ class Mover {
   void read(std::span<std::byte> to, const void* from) const {
     place_.backend->read(to, static_cast<const std::byte*>(from), context_.stream);
   }
+  // Each expert's first row of integers.
+  std::vector<i32> read_row(const StoredArray& array, i32 experts);
 
  private:
+  void sort_columns(const Quantized& to, i32 experts);
+  void zero(const Grid& array, i32 experts);
   std::byte* upload_bytes(std::span<const std::byte> bytes);
   void run(const transfer::Params& params);
 

@@ -118,7 +118,7 @@ Quantized quantize(const FloatWeights& w, const Layout& layout, const Context& c
   };
 
   const std::vector<float> peaks = measure(result, *step, params(Pass::measure), context);
-  const auto& [scales, zeros, globals, groups, divides, bounds] = result.scales();
+  const auto& [scales, zeros, globals, groups, divides, bounds, order] = result.scales();
   if (globals.present()) {
     write_by_rows(result, globals, peaks, largest_of(layout.scales) * largest_of(layout.codes), divides,
                   context.stream);

@@ -88,11 +88,11 @@ Quantized Quantized::over(const KeptLayout& kept, Place place, const Addresses& 
     if (result.arrays_[part].present())
       result.arrays_[part].data = addresses[part] != nullptr ? addresses[part] : &nowhere;
   }
-  const Part loaded = kept.packed ? kUnits : kCodes;
   const int alignment = kept.in_order ? packed::kInOrderAlignment : kVectorBytes;
-  if (result.form_.arrangement != Arrangement::plain && !is_aligned(addresses[loaded], alignment)) {
-    fail(MOIETY_BAD_VALUE, "the ", kPartNames[loaded], " are at address ", addresses[loaded],
-         "; expected a multiple of ", alignment, ", for a GPU to read them in place");
+  for (const Part loaded : {kept.packed ? kUnits : kCodes, kOrder}) {
+    if (result.form_.arrangement == Arrangement::plain || is_aligned(addresses[loaded], alignment)) continue;
+    fail(MOIETY_BAD_VALUE, "the ", kPartNames[loaded], loaded == kOrder ? " is" : " are", " at address ",
+         addresses[loaded], "; expected a multiple of ", alignment, ", for a GPU to read them in place");
   }
   return result;
 }
@@ -115,8 +115,15 @@ bool Quantized::overlaps(const Quantized& other) const {
 
 WeightScales Quantized::scales() const {
   const Bounds bounds{static_cast<u32*>(arrays_[kBounds].data), arrays_[kBounds].columns};
-  return {arrays_[kScales], arrays_[kZeros],        arrays_[kGlobals],
-          arrays_[kGroups], layout_.globals_divide, bounds};
+  ColumnOrder order = order_of(layout_, form_);
+  order.data = static_cast<ColumnOrder::Entry*>(arrays_[kOrder].data);
+  return {arrays_[kScales],
+          arrays_[kZeros],
+          arrays_[kGlobals],
+          arrays_[kGroups],
+          layout_.globals_divide,
+          bounds,
+          order};
 }
 
 Experts Quantized::experts() const {

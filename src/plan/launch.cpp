@@ -88,6 +88,38 @@ LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& devi
   return share_among_warps(problem.slots, problem.max_sms, device);
 }
 
+// While the SMs have threads to spare, each takes one vector of one row, which has the least latency. Beyond
+// that a thread takes a batch of vectors, and then a team takes more of its token's slots.
+reorder::Teams teams_of(const ReorderProblem& problem, const DeviceProfile& device) {
+  using namespace reorder;
+  const i64 vectors = problem.places / ColumnOrder::kVectorPlaces;
+  const i64 resident = i64{is_capped(problem.max_sms, device) ? problem.max_sms : device.sms} * kMostThreads;
+  const i64 per_thread = std::max<i64>(ceil_div(vectors * problem.rows, resident), 1);
+  const i64 threads = round_up<i64>(ceil_div(vectors, std::min<i64>(per_thread, kBatch)), kWarpSize);
+  const i64 most_slots = std::clamp<i64>(ceil_div<i64>(per_thread, kBatch), 1, kWarpSize);
+  const i64 top_k = std::max(problem.top_k, 1);
+  return {static_cast<i32>(std::min<i64>(threads, kMostThreads)),
+          static_cast<i32>(ceil_div(top_k, ceil_div(top_k, most_slots)))};
+}
+
+// A warp walks all the groups to find its rows, so by groups there are no more blocks than run at once.
+LaunchShape launch_shape(const ReorderProblem& problem, const DeviceProfile& device) {
+  using namespace reorder;
+  constexpr int kUsualThreads = 256;
+  const auto [threads, slots] = teams_of(problem, device);
+  const int top_k = std::max(problem.top_k, 1), row_bytes = staged_row_bytes(problem.columns);
+  const i64 tasks = i64{problem.rows} / top_k * ceil_div(top_k, slots);
+  const bool capped = is_capped(problem.max_sms, device);
+  const int most_teams = std::min(
+      {(capped ? kMostThreads : kUsualThreads) / threads, kMostTeams, device.shared_limit(1) / row_bytes});
+  const int teams =
+      static_cast<int>(std::clamp<i64>(capped ? tasks : tasks / device.sms, 1, std::max(most_teams, 1)));
+  const i64 most = capped              ? problem.max_sms
+                   : problem.by_groups ? device.sms * (kMostThreads / (teams * threads))
+                                       : tasks;
+  return {std::min(ceil_div<i64>(tasks, teams), most), teams * threads, teams * row_bytes};
+}
+
 LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device) {
   return share_among_warps(tasks_of(problem), problem.max_sms, device);
 }

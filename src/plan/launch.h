@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/steps/moe_launch.h"
+#include "kernels/common/steps/reorder.h"
 #include "src/plan/device.h"
 #include "src/plan/problem.h"
 
@@ -30,10 +31,13 @@ int sorting_blocks(const SortProblem& problem, const DeviceProfile& device);
 int routing_warps(const SortProblem& problem, const DeviceProfile& device);
 int most_sort_shared_bytes(const SortProblem& problem, const DeviceProfile& device);
 
+reorder::Teams teams_of(const ReorderProblem& problem, const DeviceProfile& device);
+
 LaunchShape launch_shape(const LoraProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SortProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const ReorderProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const FilledRowsProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device);

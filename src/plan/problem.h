@@ -7,6 +7,7 @@
 #include "kernels/common/formats/recode.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
+#include "kernels/common/steps/small_batch.h"
 #include "kernels/common/steps/sums.h"
 #include "kernels/common/steps/wgrad.h"
 
@@ -75,6 +76,9 @@ struct SmallBatchProblem {
   std::optional<GemmProblem> shared;
   i32 router_experts = 0;  // among which it routes; 0 if it is given the ids
   GateSpec gate{};
+  // Of an up GEMM. The specs and the depths are as if the rows were in the weights' order already.
+  Sorted sorted_up{}, sorted_down{};
+  i32 x_columns = 0;
 };
 
 // A router's GEMM, whose spec's input is the dtype of its weights.
@@ -107,6 +111,13 @@ struct RecodeProblem {
   recode::Spec spec;
   i32 rows, columns;
   int max_sms = 0;
+};
+
+struct ReorderProblem {
+  i32 rows, columns, places;
+  int max_sms = 0;
+  i32 top_k = 1;          // the rows that are written from each of x's
+  bool by_groups = true;  // and not by slots
 };
 
 struct FilledRowsProblem {

@@ -72,7 +72,9 @@ bool splits_strips(const GemmProblem& problem, int rows) {
 std::string why_not_arranged(const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
   if (spec.codes != DType::none && spec.form.arrangement == Arrangement::plain)
-    return "needs finite scales for runs of 16 columns or a multiple, with no act-order";
+    return "needs scales for runs of 16 columns or a multiple, or one act-order for all of an expert's rows";
+  if (spec.form.sorted)
+    return "needs bfloat16 or float16 inputs, which a pass can put in the weights' act-order";
   return {};
 }
 

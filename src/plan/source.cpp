@@ -15,10 +15,11 @@ std::string literal(Gathered value) { return "Gathered{" + literal(static_cast<i
 std::string literal(ScaleSpan value) { return "ScaleSpan{" + literal(static_cast<int>(value)) + "}"; }
 
 std::string literal(const WeightForm& form) {
-  const auto& [arrangement, row_factors, scales, zeros, group, square_blocks, narrow_scales, in_order] = form;
+  const auto& [arrangement, row_factors, scales, zeros, group, square_blocks, narrow_scales, in_order,
+               sorted] = form;
   return concat("WeightForm{Arrangement{", static_cast<int>(arrangement), "}, ", literal(row_factors), ", ",
                 literal(scales), ", ", literal(zeros), ", ", int{group}, ", ", literal(square_blocks), ", ",
-                literal(narrow_scales), ", ", literal(in_order), "}");
+                literal(narrow_scales), ", ", literal(in_order), ", ", literal(sorted), "}");
 }
 
 std::string literal(const GradientSpec& spec) {

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 TACTICS = [backend for backend in tactics_of("cuda", "packed") if backend.family != "simt"]
 FAMILIES = first_of_each_family(TACTICS)
-PLAIN_KINDS = ["gptq-act-order", "int4-groups"]  # the second has groups of 24
+PLAIN_KINDS = ["int4-groups"]  # of 24
 PACKED_KINDS = [kind for kind in MAKERS if kind not in PLAIN_KINDS]
 EVERY_WIDTH = [0, 1, *range(16, 161, 16), 17, 333]
 

@@ -192,7 +192,7 @@ MOIETY_INLINE Candidate scale_and_zero_point(const Block& block, DType codes, DT
 }
 
 MOIETY_INLINE void choose_scale(const Params& p, Task task) {
-  const auto& [grid, zeros, globals, groups, globals_divide, bounds] = p.scales;
+  const auto& [grid, zeros, globals, groups, globals_divide, bounds, order] = p.scales;
   const i64 index = (i64{task.expert} * grid.rows + task.row) * grid.columns + task.column;
   const Block block(p, task);
   if (grid.type == DType::e8m0) {

@@ -1,6 +1,7 @@
 // What turns a quantized operand's codes into values: (code - zero_point) * scale + zero.
 #pragma once
 
+#include "kernels/common/formats/column_order.h"
 #include "kernels/common/formats/scale_layout.h"
 #include "kernels/common/formats/weight_form.h"
 #include "kernels/common/views/groups.h"
@@ -108,7 +109,8 @@ struct WeightScales {
   Grid globals;  // float32 in one column: they multiply the scales, or divide them
   Grid groups;   // int32: each column's scale, for weights whose groups are not runs of columns
   bool globals_divide;
-  Bounds bounds;  // of packed weights
+  Bounds bounds;      // of packed weights
+  ColumnOrder order;  // of sorted ones
 };
 
 // The scales of one row of one expert.
@@ -116,6 +118,7 @@ class RowScales {
  public:
   MOIETY_INLINE RowScales(const WeightScales& all, i32 expert, i32 row)
       : all_(all),
+        expert_(expert),
         start_(all.scales.present() ? all.scales.start_of(expert, row) : 0),
         groups_(all.groups.present()
                     ? static_cast<const i32*>(all.groups.data) + all.groups.start_of(expert, row)
@@ -129,7 +132,7 @@ class RowScales {
     return of_group(groups_ != nullptr ? named_group(column) : column / all_.scales.block_columns);
   }
 
-  // Of any arrangement.
+  // Of any arrangement. The column of sorted weights is a place.
   MOIETY_INLINE Affine at(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
     if (unit.form.scales == DType::none) return at(column);
     const char* const start = packed::unit_at(codes, row, column);
@@ -139,6 +142,7 @@ class RowScales {
 
   MOIETY_INLINE float weight(packed::Unit unit, const Matrix& codes, i32 row, i32 column) const {
     if (!unit.form.is_packed()) return at(column)(load_code(unit.codes, codes, row, column));
+    if (unit.form.sorted) column = all_.order.place_in(all_.order.place_of_column(expert_)[column]);
     const char* const start = packed::unit_at(codes, row, column);
     const float code = decode(unit.codes, unit.code_at(start, row % packed::kRows, column % packed::kDepth));
     return at(unit, codes, row, column)(code);
@@ -187,6 +191,7 @@ class RowScales {
   }
 
   const WeightScales& all_;
+  i32 expert_;
   i64 start_;
   const i32* groups_;
   float global_;

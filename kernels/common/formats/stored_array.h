@@ -30,6 +30,7 @@ struct StoredArray {
   u32 added;           // words: to each, as a whole
   packed::Unit unit;   // units
   i32 offset;          // units: of the scales or the zeros, or 0 for the codes
+  ColumnOrder order;   // units: if it is present, `columns` counts its places
 
   static MOIETY_INLINE StoredArray dense(const Grid& grid, i32 k) {
     const i64 bytes = bytes_of(grid.type);

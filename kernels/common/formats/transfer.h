@@ -11,6 +11,9 @@ enum class Pass : u8 {
   codes,   // a task is a segment of a row
   values,  // a task is one scale, zero or group
   find,    // a task is a segment of a row; nothing is moved
+  // These two work out the destination's ColumnOrder from the source, its dense groups. A task is a group.
+  count,
+  deal,
 };
 
 constexpr i32 kSegment = 32;  // columns
@@ -58,12 +61,31 @@ struct Params {
   }
   MOIETY_INLINE i32 task_columns() const {
     if (pass == Pass::find) return ceil_div(from.columns, kSegment);
+    if (pass == Pass::count || pass == Pass::deal) return 1;
     const i32 columns = packs() ? round_up(to.columns, packed::kDepth) : to.columns;
     return static_cast<i32>(ceil_div<i64>(columns, pass == Pass::codes ? kSegment : to.block_columns));
   }
 
   MOIETY_INLINE i32 source_row(i32 row) const {
     return window.source_rows != nullptr ? window.source_rows[row] : row;
+  }
+
+  // Of a code. A place that is padding has -1.
+  MOIETY_INLINE i32 source_column(i32 expert, i32 column) const {
+    if (to.order.present()) column = to.order.column_of_place(expert)[column] - 1;
+    if (column < 0) return -1;
+    column += window.first_column;
+    return from.order.present() ? from.order.place_in(from.order.place_of_column(expert)[column]) : column;
+  }
+
+  // Of the value that starts at this column of the destination. It is past the source's if there is none.
+  MOIETY_INLINE i64 source_of_value(i32 expert, i64 column) const {
+    if (!to.indexed && !to.order.present()) return window.first_column + column;
+    const i64 group = to.indexed
+                          ? column
+                          : ColumnOrder::index_in(to.order.group_of_run(expert)[column / ColumnOrder::kRun]);
+    if (!from.order.present()) return group * from.group_size;
+    return ColumnOrder::index_in(group < from.order.groups ? from.order.start_of_group(expert)[group] : 0);
   }
 };
 
@@ -120,6 +142,23 @@ class Segment {
   }
 
   MOIETY_INLINE Segment() : vectors_{} {}
+
+  // Code by code, where either side is sorted. `column` is the destination's.
+  MOIETY_INLINE Segment(const Params& p, i32 expert, i32 row, i32 column, i32 count) : vectors_{} {
+    const Matrix matrix = p.from.of_expert(expert);
+    MOIETY_NO_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      u32 codes = 0;
+      MOIETY_NO_UNROLL
+      for (int j = 0; j < lesser(count - i * kPerWord, int{kPerWord}); ++j) {
+        const i32 source = p.source_column(expert, column + i * kPerWord + j);
+        if (source >= 0) codes |= (static_cast<u32>(p.from.read(matrix, row, source)) & kMask) << j * kBits;
+      }
+      MOIETY_UNROLL  // registers cannot be indexed at run time
+          for (int next = 1; next < kWords; ++next) word(next - 1) = word(next);
+      word(kWords - 1) = codes;
+    }
+  }
 
   MOIETY_INLINE void write_plain(const Matrix& matrix, i32 row, i32 column, i32 count) {
     char* const bytes = matrix.address(DType::uint8, row, column / kPerByte);
@@ -245,7 +284,9 @@ MOIETY_INLINE void move_codes(const Params& p, Task task) {
   const i32 row = p.window.first_row + task.row, column = task.column * kSegment;
   const i32 count = task.row < p.window.rows ? lesser(p.to.columns - column, i32{kSegment}) : 0;
   Segment<kCodes> segment;
-  if (count > 0) {
+  if (count > 0 && (p.from.order.present() || p.to.order.present())) {
+    segment = {p, task.expert, p.source_row(task.row), column, count};
+  } else if (count > 0) {
     segment = {p.from, p.from.of_expert(task.expert), p.source_row(task.row), p.window.first_column + column,
                count};
   }
@@ -259,8 +300,9 @@ MOIETY_INLINE void move_codes(const Params& p, Task task) {
 MOIETY_INLINE u32 read_value(const Params& p, Task task) {
   const StoredArray &from = p.from, &to = p.to;
   const i64 row = i64{task.row} * to.block_rows, own_column = i64{task.column} * to.block_columns;
-  const i64 column = to.indexed ? i64{task.column} * from.group_size : p.window.first_column + own_column;
-  if (row >= p.window.rows || own_column >= to.columns || column >= from.columns) return 0;
+  if (row >= p.window.rows || own_column >= to.columns) return 0;
+  const i64 column = p.source_of_value(task.expert, own_column);
+  if (column >= from.columns) return 0;
   const auto value = static_cast<u32>(from.read(from.of_expert(task.expert),
                                                 p.source_row(static_cast<i32>(row)) / from.block_rows,
                                                 static_cast<i32>(column) / from.block_columns));
@@ -333,7 +375,14 @@ MOIETY_INLINE void find_unexpected(const Params& p, Task task) {
   }
 }
 
+MOIETY_INLINE void sort_columns(const Params& p, Task task) {
+  const auto* const named = static_cast<const i32*>(p.from.of_expert(task.expert).data);
+  if (p.pass == Pass::count) return p.to.order.count(named, task.expert, task.row);
+  p.to.order.deal(named, task.expert, task.row);
+}
+
 MOIETY_INLINE void run(const Params& p, Task task) {
+  if (p.pass == Pass::count || p.pass == Pass::deal) return sort_columns(p, task);
   if (p.pass == Pass::find) return find_unexpected(p, task);
   if (p.pass == Pass::values) return move_value(p, task);
   if (p.to.type == DType::e2m1x2) return move_codes<DType::e2m1x2>(p, task);

@@ -25,6 +25,7 @@ struct WeightForm {
   DType narrow_scales;  // fp8_blocks: the scales' dtype, unless it is float32
   // packed: as block-scaled MMA reads them. A unit's codes are [row][column], and its scales [row][group].
   bool in_order;
+  bool sorted;  // packed: the columns lie in a ColumnOrder, and x's do not
 
   MOIETY_INLINE constexpr bool is_packed() const { return arrangement == Arrangement::packed; }
   MOIETY_INLINE constexpr bool is_fp8() const {

@@ -5,6 +5,13 @@
 
 namespace moiety {
 
+// Whose weights have a ColumnOrder, in one of a layer's GEMMs.
+struct Sorted {
+  bool routed, shared;
+
+  MOIETY_INLINE constexpr bool any() const { return routed || shared; }
+};
+
 // One GEMM of a layer that is not sorted. Row s of the matrix between the two belongs to slot s.
 //
 //   up, if the spec gathers:  routed.out[s] = activation(weight * x[token of s] @ w[e].T + bias[e])
@@ -20,6 +27,7 @@ struct SmallBatchParams {
   RouteParams route;  // if it was planned, the up GEMM routes, and writes the ids and weights of `slots`
   GateParams gate;    // the up GEMM writes the factors, and the down GEMM weights by them
   Matrix out;
+  ColumnOrder down_orders[2];  // in which the up GEMM stores the activations, if it was planned to
 };
 
 }  // namespace moiety

@@ -83,7 +83,7 @@ MOIETY_DEVICE i32 column_of(Piece piece, int i) {
 }
 
 // `piece` is any of the unit's.
-MOIETY_DEVICE void store_unit(const SmallBatchParams& params, Piece piece, Sums sums) {
+MOIETY_DEVICE void store_unit(const SmallBatchParams& params, Piece piece, Sums sums, OutputPlaces places) {
   const GemmParams& p = piece.gemm(params);
 #pragma unroll
   for (int i = 0; i < (kGated ? 2 : 4); ++i) {
@@ -95,7 +95,7 @@ MOIETY_DEVICE void store_unit(const SmallBatchParams& params, Piece piece, Sums 
         const EpilogueColumn terms = load_column(spec, p, piece.expert(), column_of(piece, i));
         return finish(spec, p, terms, slot, sums.values[i], sums.values[i | 2]);
       });
-      p.out.store(kRouted.input, slot, column_of(piece, i), value);
+      p.out.store(kRouted.input, slot, places.of(params, piece, i, column_of(piece, i)), value);
     }
   }
 }
@@ -107,6 +107,7 @@ struct Totals {
   bool inherits = false;              // the present unit is such a one
   Piece last = {.ends = Ends::unit};  // of the run
   float gates[2] = {1, 1};            // the shared expert's weights, for the lane's two tokens
+  OutputPlaces places;                // of the present unit
 
   // The up GEMM must have ended.
   MOIETY_DEVICE void load_gates(const SmallBatchParams& params) {
@@ -129,7 +130,7 @@ struct Totals {
     if (inherits) {
       inherited = present;
     } else {
-      store_unit(params, piece, present);
+      store_unit(params, piece, present, places);
     }
     present = {};
     inherits = false;
@@ -149,7 +150,7 @@ struct Totals {
 #pragma unroll 4
     for (int later = static_cast<int>(warp) + 1; later < end; ++later)
       sums = sums + Ring(params, later).mailbox();
-    store_unit(params, last, sums);
+    store_unit(params, last, sums, places);
   }
 };
 

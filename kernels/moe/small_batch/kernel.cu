@@ -104,6 +104,7 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       totals.inherits = !first_lane(load.piece.starts_unit());
     }
     const float own_unit = bounds.unit();
+    const u32 own_picked = holds_for(kVariant.sorted_up, load.piece) ? load.piece.tokens : 0;
     const u32 with_nans = PieceBounds::kMarksRows ? __ballot_sync(kAllLanes, bounds.any_nan()) : 0;
 #pragma unroll 1
     for (u32 turn = 0; turn < kTurns; ++turn) {
@@ -113,7 +114,8 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       RowTerms terms = RowTerms::vary() && weighs ? RowTerms(params, of_lane(load.piece, turn)) : RowTerms();
       const float unit = PieceBounds::kUnitVaries ? of_lane(own_unit, turn) : own_unit;
       const bool shared = kVariant.mixed && __any_sync(kAllLanes, lane == turn && load.piece.is_shared());
-      ring.multiply(products, shared, unit);
+      if (OutputPlaces::kVary && weighs) totals.places = {params, of_lane(load.piece, turn)};
+      ring.multiply(products, shared, unit, StagedTokens::kNeeded ? of_lane(own_picked, turn) : 0);
       if (left > kStages) {
         const Load ahead = of_lane(load, turn + kStages);
         ring.load_weights(ahead);
@@ -150,13 +152,17 @@ extern "C" __global__ void __launch_bounds__(kRings.most_warps* kWarpSize, ptx::
                              : Prefetch{};
   const OwnSlot own = source.own_slot([&] {
     if (kUp) ptx::wait_for_previous_kernel();
+    if (StagedTokens::kNeeded) StagedTokens(params).load();
     if (kUp && kVariant.has_shared && is_last_warp()) start_shared(params);
   });
   if (kPrefetchedSlots > 0 && threadIdx.x < kPrefetchedSlots && own.expert >= 0)
     first.ask(kRouted.weights(), params.gemms[0].w.matrix(kRouted.weights(), own.expert));
+  if (StagedTokens::kNeeded) ptx::wait_for_copies();
   fill_table(slots, own);
   Ring ring(params, warp_index());
   take_run(params, ring, guess).finish(params, ring);
+  if (kVariant.sorted_down.routed) zero_padding(params, false);
+  if (kVariant.sorted_down.shared) zero_padding(params, true);
   if (!kUp && (kVariant.in_order || (!kVariant.has_shared && table().groups == 0)))
     combine_own_columns(params);
 }

@@ -8,8 +8,9 @@ namespace moiety::small_batch {
 
 struct Variant {
   bool has_shared;
-  bool mixed;     // the shared expert's spec differs from the routed experts'
-  bool in_order;  // every sum has the order and the roundings that it has in a sorted layer
+  bool mixed;                     // the shared expert's spec differs from the routed experts'
+  bool in_order;                  // every sum has the order and the roundings that it has in a sorted layer
+  Sorted sorted_up, sorted_down;  // only the up GEMM has either; see order.cuh
 };
 
 // One mma instruction takes this many weight rows and tokens.

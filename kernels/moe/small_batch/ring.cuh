@@ -1,7 +1,7 @@
 // A warp's own ring of stages. It needs no barrier but the warp's.
 #pragma once
 
-#include "kernels/moe/small_batch/weights.cuh"
+#include "kernels/moe/small_batch/order.cuh"
 
 namespace moiety::small_batch {
 
@@ -64,6 +64,8 @@ class Ring {
 
   MOIETY_DEVICE void load_tokens(Piece piece) const {
     const GemmParams& p = piece.gemm(params_);
+    if (holds_for(kVariant.sorted_up, piece))
+      return StagedTokens::load_entries(p, piece, present_ + kRings.weight_bytes);
     const i32 k = piece.first_k + own_lane() * (kVectorBytes / kElementBytes);
 #pragma unroll 1
     for (u32 tokens = piece.tokens; tokens != 0;) {
@@ -76,8 +78,10 @@ class Ring {
   }
 
   // Waits for the present stage, and adds its products to `sums`. On return it may be loaded again.
-  MOIETY_DEVICE void multiply(Sums& sums, bool shared, float divisor) const {
+  // `picked` has a bit for each token that is yet to be picked from the StagedTokens.
+  MOIETY_DEVICE void multiply(Sums& sums, bool shared, float divisor, u32 picked) const {
     ptx::wait_for_copy_groups<kStages - 1>();
+    if (StagedTokens::kNeeded) StagedTokens(params_).pick(picked, present_ + kRings.weight_bytes);
     __syncwarp();
     if (kVariant.mixed && shared) {
       SharedWeights::multiply(sums, stage(), divisor);

@@ -11,6 +11,7 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
   GemmProblem shape = problem.w.forward(problem.spec, problem.rows);
   shape.max_sms = options.max_sms;
   x_ = RecodedInput(backend, problem.w, shape, RecodedInput::usual_span(problem.w), options.tactic);
+  ordered_x_ = OrderedInput(backend, problem.w, shape);
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
   size_t block_bytes = problem.w.table_bytes() + upload_bytes(problem.alpha_source, shape.groups);
@@ -21,11 +22,13 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
                   backend.lora(lora.shrinking(Side::a, {problem.spec.x_storage, shape.rows, shape.max_sms})));
   }
   if (x_.needed()) x_.take(add("recode", backend.recode(x_.problem(shape.rows, shape.max_sms))));
+  if (ordered_x_.needed()) ordered_x_.take(add("order", backend.reorder(ordered_x_.problem())));
   gemm_ = add("gemm", std::move(gemm));
 
   WorkspaceLayout workspace;
   workspace.reserve<std::byte>(block_bytes);
   x_room_ = workspace.reserve<std::byte>(x_.bytes(shape.rows));
+  ordered_x_room_ = workspace.reserve<std::byte>(OrderedInput::bytes(problem.w, shape.rows));
   shrunk_ = workspace.reserve<std::byte>(problem.w.lora.bytes(shape.rows));
   std::vector<Output> outputs{{shape.spec.output, {shape.rows, shape.columns()}}};
   if (shape.spec.preactivation != DType::none)
@@ -60,6 +63,7 @@ void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) con
                      params.offsets, params.rows,     shrunk_.in(workspace), launch.stream};
   const LoraParams expansion = lora.shrink(shrink_, Side::a, params.x);
   x_.run(params, params.rows, x_room_.in(workspace), launch.stream);
+  ordered_x_.run(params, ordered_x_.rows_in(ordered_x_room_.in(workspace)), launch.stream);
   gemm_->run_adapted(params, expansion, launch.stream);
 }
 

@@ -5,6 +5,7 @@
 #include "src/ops/core/problem.h"
 #include "src/ops/core/workspace.h"
 #include "src/ops/inputs/expert_scalars.h"
+#include "src/ops/inputs/ordered_input.h"
 #include "src/ops/inputs/recoded_input.h"
 
 namespace moiety::ops {
@@ -67,8 +68,9 @@ class GroupedGemm final : public Plan {
   Problem problem_;
   const Step<UploadParams>* upload_ = nullptr;
   RecodedInput x_;
+  OrderedInput ordered_x_;
   const LoraStep* shrink_ = nullptr;
-  Part<std::byte> x_room_, shrunk_;
+  Part<std::byte> x_room_, ordered_x_room_, shrunk_;
   const GemmStep* gemm_;
 };
 

@@ -56,7 +56,9 @@ std::optional<GemmProblem> for_tensor_cores(const Backend& backend, const GemmPr
   if (given.codes == DType::none || (!insists && backend.has_tensor_cores_for(gemm, {}))) return std::nullopt;
 
   const GemmProblem recoded = reading(gemm, wanted(given, span));
-  if (recoded.spec.input == DType::none || !backend.has_tensor_cores_for(recoded, {})) return std::nullopt;
+  GemmProblem ordered = recoded;
+  ordered.spec.form.sorted = false;  // an OrderedInput follows
+  if (recoded.spec.input == DType::none || !backend.has_tensor_cores_for(ordered, {})) return std::nullopt;
   return recoded;
 }
 

@@ -70,6 +70,8 @@ void BatchedMoe::add_steps(const Options& options) {
                           {options.up_tactic, options.down_tactic});
   x_ = gemms.x;
   hidden_ = gemms.hidden;
+  ordered_x_ = gemms.ordered_x;
+  ordered_hidden_ = gemms.ordered_hidden;
   if (is_narrow(problem_.x)) x_.insist(gemms.up);
   up_requantizes_ = gemms.up.spec.requantizes;
   overlaps_gemms_ = gemms.overlap();
@@ -90,9 +92,12 @@ void BatchedMoe::add_steps(const Options& options) {
   } else {
     prepare_ = add_pass(copies_x() ? "copy" : "reset", {}, copies_x() ? experts.hidden() : 0, expected_rows);
   }
+  if (ordered_x_.needed()) ordered_x_.take(add("order", backend().reorder(ordered_x_.problem())));
   up_ = add_gemm("up", gemms.up, "up_tactic", options.up_tactic);
   if (gemms.has_pass_between())
     requantize_ = add_pass("requantize", hidden_.spec(), experts.intermediate(), expected_rows);
+  if (ordered_hidden_.needed())
+    ordered_hidden_.take(add("order activations", backend().reorder(ordered_hidden_.problem())));
   down_ = add_gemm("down", gemms.down, "down_tactic", options.down_tactic);
   if (copies_out() || problem_.zeroes_unfilled) {
     finish_ = add_pass(copies_out() ? "copy out" : "zero", {}, experts.hidden(),
@@ -113,7 +118,8 @@ size_t BatchedMoe::divide_workspace() {
   counters_ = layout.reserve<u32>(sort_counters(experts.count()));
   x_room_ = x_.needed() ? layout.reserve<std::byte>(x_.bytes(rows))
                         : reserve_rows(copies_x(), problem_.x, experts.hidden());
-  hidden_room_ = reserve_rows(!up_requantizes_, problem_.activations, experts.intermediate());
+  ordered_x_room_ = layout.reserve<std::byte>(OrderedInput::bytes(experts.up, rows));
+  hidden_room_ = reserve_rows(!up_requantizes_, problem_.activations, experts.down.depth());
   recoded_hidden_room_ = layout.reserve<std::byte>(hidden_.bytes(rows));
   out_room_ = reserve_rows(copies_out(), problem_.output, experts.hidden());
   return layout.bytes();
@@ -133,7 +139,7 @@ void BatchedMoe::run(Operands operands, const moiety_launch& launch) const {
       operands.experts.up,
       {.x = operands.x.first,
        .offsets = operands.counts,
-       .out = rows_in(hidden_room_.in(workspace), problem_.activations, experts.intermediate()),
+       .out = rows_in(hidden_room_.in(workspace), problem_.activations, experts.down.depth()),
        .activation = operands.experts.activation,
        .expert_activation = operands.experts.expert_activation,
        .rows = rows,
@@ -164,8 +170,10 @@ void BatchedMoe::run(Operands operands, const moiety_launch& launch) const {
   }
 
   prepare(operands, up, workspace, launch.stream);
+  ordered_x_.run(up, ordered_x_.rows_in(ordered_x_room_.in(workspace)), launch.stream);
   up_->run(up, launch.stream);
   if (requantize_ != nullptr) requantize_->run(hidden, launch.stream);
+  ordered_hidden_.run(down, up.out, launch.stream);
   down_->run(down, launch.stream);
   if (finish_ != nullptr) finish(operands, down, launch.stream);
 }

@@ -4,6 +4,7 @@
 //
 // They see [E,C,H] as one matrix of E * C aligned rows. The first pass copies an x that is not one, or
 // recodes it; see RecodedInput. Otherwise it only zeroes the GEMMs' counters. Such an out takes a last pass.
+// Sorted weights add a pass before their GEMM; see OrderedInput.
 #pragma once
 
 #include "src/ops/core/plan.h"
@@ -81,13 +82,14 @@ class BatchedMoe final : public Plan {
 
   Problem problem_;
   RecodedInput x_, hidden_;
+  OrderedInput ordered_x_, ordered_hidden_;
   bool up_requantizes_ = false;  // its epilogue does what `hidden_` would
   bool overlaps_gemms_ = false;
   const Step<UploadParams>* upload_ = nullptr;
   const Pass *prepare_ = nullptr, *requantize_ = nullptr, *finish_ = nullptr;
   const GemmStep *up_ = nullptr, *down_ = nullptr;
   Part<u32> counters_;
-  Part<std::byte> tables_, x_room_, hidden_room_, recoded_hidden_room_, out_room_;
+  Part<std::byte> tables_, x_room_, ordered_x_room_, hidden_room_, recoded_hidden_room_, out_room_;
 };
 
 }  // namespace moiety::ops

@@ -21,7 +21,7 @@ ExpertScratch reserve_inputs(WorkspaceLayout& layout, const MoeProblem& problem,
   const auto quantized_bytes = [](const Projection& reader, size_t count) {
     return RecodedInput::quantized_bytes(reader, static_cast<i64>(count));
   };
-  ExpertScratch scratch{.hidden_stride = stride_of(problem, experts.intermediate()),
+  ExpertScratch scratch{.hidden_stride = stride_of(problem, experts.down.depth()),
                         .y_stride = stride_of(problem, problem.hidden())};
   const size_t hidden_bytes = rows * scratch.hidden_stride * bytes_of(problem.input);
   const bool rounds_hidden = experts.down.static_scale && !requantizes;
@@ -104,7 +104,8 @@ ChunkScratch::ChunkScratch(const MoeProblem& problem, i32 chunk_tokens, bool req
   if (problem.has_shared()) {
     gates = layout.reserve<float>(tokens);
     shared = reserve_inputs(layout, problem, problem.shared, tokens, tokens, false);
-    shared.y = layout.reserve<std::byte>(tokens * shared.y_stride * element_bytes);
+    shared.y = layout.reserve<std::byte>(
+        std::max(tokens * shared.y_stride * element_bytes, OrderedInput::bytes(problem.shared.up, tokens)));
   }
   routed = reserve_inputs(layout, problem, problem.experts, tokens, rows, requantizes);
 
@@ -113,8 +114,9 @@ ChunkScratch::ChunkScratch(const MoeProblem& problem, i32 chunk_tokens, bool req
   const i64 most_slabs =
       std::clamp<i64>((routed.y_stride + kNarrowestSlab / 2) / kNarrowestSlab, 1, kMostSlabs);
   const size_t least = column_bytes * round_up(ceil_div(routed.y_stride, most_slabs), kSlabStep);
-  const size_t y_bytes =
-      std::min(whole, std::max({kUsualWorkspaceBytes - std::min(rest, kUsualWorkspaceBytes), rest, least}));
+  const size_t y_bytes = std::max(
+      std::min(whole, std::max({kUsualWorkspaceBytes - std::min(rest, kUsualWorkspaceBytes), rest, least})),
+      OrderedInput::bytes(problem.experts.up, rows));
   if (y_bytes < whole) {
     const i64 slabs =
         ceil_div<i64>(problem.hidden(), static_cast<i64>(y_bytes / column_bytes) / kSlabStep * kSlabStep);

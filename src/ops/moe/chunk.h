@@ -10,7 +10,8 @@
 
 namespace moiety::ops {
 
-// The rows that the routed experts, or the shared one, read and write.
+// The rows that the routed experts, or the shared one, read and write. For sorted weights, x in their order
+// borrows y, and the activations are put in order where they lie.
 struct ExpertScratch {
   Part<std::byte> x, recoded_x, hidden, recoded_hidden, y;
   UpAndDown<Part<std::byte>> shrunk;  // by the adapters

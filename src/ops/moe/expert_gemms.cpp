@@ -11,6 +11,8 @@ ExpertGemms::ExpertGemms(const Backend& backend, const FeedForward& experts,
   const bool needs_whole_rows = hidden_span == ScaleSpan::row && !experts.down.static_scale;
   x = RecodedInput(backend, experts.up, up, RecodedInput::usual_span(experts.up), tactics.up);
   hidden = RecodedInput(backend, experts.down, down, hidden_span, tactics.down);
+  ordered_x = OrderedInput(backend, experts.up, up);
+  ordered_hidden = OrderedInput(backend, experts.down, down);
   up.spec.requantizes = is_fp8(hidden.spec().output) && !hidden.spec().is_micro() &&
                         up.spec.preactivation == DType::none && !needs_whole_rows &&
                         !down.spec.lora.present();  // which reads the activations before they are quantized

@@ -1,6 +1,8 @@
-// The two GEMMs of some experts, and the passes that quantized weights want before each; see RecodedInput.
+// The two GEMMs of some experts, and the passes that quantized weights want before each; see RecodedInput and
+// OrderedInput.
 #pragma once
 
+#include "src/ops/inputs/ordered_input.h"
 #include "src/ops/inputs/recoded_input.h"
 #include "src/ops/projection/feed_forward.h"
 
@@ -21,10 +23,12 @@ struct ExpertGemms : UpAndDown<GemmProblem> {
   // Whether the down GEMM may start on the groups that the up GEMM has finished. They must follow each other,
   // and under a cap their blocks together would be too many.
   bool overlap() const {
-    return up.max_sms == 0 && !has_pass_between() && !down.spec.lora.present() && down.k > 0;
+    return up.max_sms == 0 && !has_pass_between() && !down.spec.lora.present() && down.k > 0 &&
+           !ordered_x.needed() && !ordered_hidden.needed();
   }
 
   RecodedInput x, hidden;
+  OrderedInput ordered_x, ordered_hidden;
 };
 
 }  // namespace moiety::ops

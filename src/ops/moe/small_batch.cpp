@@ -4,16 +4,27 @@ namespace moiety::ops {
 namespace {
 
 UpAndDown<SmallBatchProblem> problems_of(const MoeProblem& problem, const ChunkGemms& gemms, i32 tokens) {
-  SmallBatchProblem up{.gemm = gemms.routed.up, .tokens = tokens, .router_experts = problem.router_experts()};
-  SmallBatchProblem down{.gemm = gemms.routed.down, .tokens = tokens};
+  const FeedForward &routed = problem.experts, &shared = problem.shared;
+  SmallBatchProblem up{.gemm = OrderedInput::in_order(routed.up, gemms.routed.up),
+                       .tokens = tokens,
+                       .router_experts = problem.router_experts(),
+                       .sorted_up = {routed.up.form.sorted, shared.up.form.sorted},
+                       .sorted_down = {routed.down.form.sorted, shared.down.form.sorted},
+                       .x_columns = problem.hidden()};
+  SmallBatchProblem down{.gemm = OrderedInput::in_order(routed.down, gemms.routed.down), .tokens = tokens};
   down.gemm.spec.output = problem.output;  // it also combines
   if (gemms.shared) {
-    up.shared = gemms.shared->up;
+    up.shared = OrderedInput::in_order(shared.up, gemms.shared->up);
     up.gate = problem.gate_spec();
-    down.shared = gemms.shared->down;
+    down.shared = OrderedInput::in_order(shared.down, gemms.shared->down);
     down.shared->spec.output = problem.output;
   }
   return {up, down};
+}
+
+void take_depths(const FeedForward& experts, UpAndDown<GemmParams>& gemms) {
+  gemms.up.k = experts.up.depth();
+  gemms.down.k = experts.down.depth();
 }
 
 bool is_block_scaled(const Backend& backend, const FeedForward& experts,
@@ -71,9 +82,15 @@ SmallBatchPipeline::SmallBatchPipeline(Steps& steps, const MoeProblem& problem, 
 }
 
 void SmallBatchPipeline::run(const MoeProblem& problem, Chunk& chunk, Stream stream) const {
-  steps_.up->run(
-      {{chunk.routed.up, chunk.shared.up}, chunk.slots, problem.weight_on_input, chunk.route, chunk.gate},
-      stream);
+  take_depths(problem.experts, chunk.routed);
+  take_depths(problem.shared, chunk.shared);
+  steps_.up->run({.gemms = {chunk.routed.up, chunk.shared.up},
+                  .slots = chunk.slots,
+                  .weighted = problem.weight_on_input,
+                  .route = chunk.route,
+                  .gate = chunk.gate,
+                  .down_orders = {chunk.routed.down.w_scales.order, chunk.shared.down.w_scales.order}},
+                 stream);
   steps_.down->run({{chunk.routed.down, chunk.shared.down},
                     chunk.slots,
                     !problem.weight_on_input,

@@ -19,6 +19,13 @@ void requantize_in_up(const ExpertGemms& planned, UpAndDown<GemmParams>& gemms, 
   gemms.up.out_scales = hidden.out_scales;
 }
 
+// The down GEMM then waits for all of the up GEMM, so the rows can lie where it will write.
+void order_x(const ExpertGemms& planned, UpAndDown<GemmParams>& gemms, Stream stream,
+             const SortParams* sort = nullptr) {
+  const OrderedInput& x = planned.ordered_x;
+  x.run(gemms.up, x.rows_in(static_cast<std::byte*>(gemms.down.out.data)), stream, sort);
+}
+
 Matrix columns_from(i32 first, Matrix matrix, DType type) {
   if (matrix.data != nullptr) matrix.data = matrix.address(type, 0, first);
   return matrix;
@@ -63,6 +70,12 @@ void SortedPipeline::add_steps(Steps& steps, const MoeProblem& problem, const Mo
   const auto add_pass = [&](const char* name, RecodedInput& input, i32 rows) {
     input.take(steps.add(name, backend.recode(input.problem(rows, options.max_sms))));
   };
+  const auto add_order = [&](const char* name, OrderedInput& input, bool by_groups, i32 top_k = 1) {
+    if (!input.needed()) return;
+    ReorderProblem pass = input.problem();
+    pass.by_groups = by_groups, pass.top_k = top_k;
+    input.take(steps.add(name, backend.reorder(pass)));
+  };
   const auto add_shrink = [&](const char* name, const Lora& lora, Storage storage) -> const LoraStep* {
     if (!lora.present()) return nullptr;
     return steps.add(name,
@@ -84,16 +97,22 @@ void SortedPipeline::add_steps(Steps& steps, const MoeProblem& problem, const Mo
 
   if (shared_ && !joins_shared()) {
     if (shared_->x.needed()) add_pass("shared recode", shared_->x, tokens);
+    add_order("shared order", shared_->ordered_x, true);
     shared_gemms_.up = steps.add("shared up", backend.gemm(shared_->up, {}));
     if (shared_->has_pass_between()) add_pass("shared requantize", shared_->hidden, tokens);
+    add_order("shared order activations", shared_->ordered_hidden, true);
     shared_gemms_.down = steps.add("shared down", backend.gemm(shared_->down, {}));
   }
   shrinks_.up = add_shrink("shrink by lora1.a", problem.experts.up.lora, x_storage_);
+  if (shared_ && joins_shared()) add_order("shared order", shared_->ordered_x, true);
+  add_order("order", routed_.ordered_x, false, problem.top_k);
   gemms_.up = add_gemm("up", routed_.up, "up_tactic", options.up_tactic);
   shrinks_.down = add_shrink("shrink by lora2.a", problem.experts.down.lora, Storage::row_major);
   if (routed_.has_pass_between()) add_pass("requantize", routed_.hidden, routed_.down.rows);
   if (shared_ && joins_shared() && shared_->has_pass_between())
     add_pass("shared requantize", shared_->hidden, tokens);
+  if (shared_ && joins_shared()) add_order("shared order activations", shared_->ordered_hidden, true);
+  add_order("order activations", routed_.ordered_hidden, false);
   gemms_.down = add_gemm("down", routed_.down, "down_tactic", options.down_tactic);
   const CombineSpec combine{problem.input, problem.weights, problem.output,
                             combines_vectors(Storage::row_major, problem.out_storage, problem.hidden()),
@@ -151,11 +170,18 @@ void SortedPipeline::run(const MoeProblem& problem, Chunk& chunk, const ChunkScr
                       up.rows,
                       scratch.routed.shrunk.down.in(workspace),
                       stream};
-  gemms_.up->run_adapted(up, lora1.shrink(shrinks_.up, Side::a, x, up.gather), stream);
+  const LoraParams up_expansion = lora1.shrink(shrinks_.up, Side::a, x, up.gather);
+  if (shared_ && joins_shared()) order_x(*shared_, chunk.shared, stream);
+  order_x(routed_, chunk.routed, stream, &sort);
+  gemms_.up->run_adapted(up, up_expansion, stream);
   const LoraParams expansion = lora2.shrink(shrinks_.down, Side::a, down.x);
   routed_.hidden.run(down, down.rows, recoded_hidden, stream,
                      slots.experts > 0 ? &sort.offsets[slots.experts - 1] : nullptr);
-  if (shared_ && joins_shared()) shared_->hidden.run(chunk.shared.down, slots.tokens, shared_hidden, stream);
+  if (shared_ && joins_shared()) {
+    shared_->hidden.run(chunk.shared.down, slots.tokens, shared_hidden, stream);
+    shared_->ordered_hidden.run(chunk.shared.down, chunk.shared.up.out, stream);
+  }
+  routed_.ordered_hidden.run(down, up.out, stream, &sort);
   finish(problem, chunk, sort, expansion, scratch.slab_columns, stream);
 }
 
@@ -165,8 +191,10 @@ void SortedPipeline::run_shared_apart(const ExpertGemms& shared, Chunk& chunk, c
   up.tile_counter = counters + kSharedUp;
   down.tile_counter = counters + kSharedDown;
   shared.x.run(up, up.rows, scratch.recoded_x.in(workspace), stream);
+  order_x(shared, chunk.shared, stream);
   shared_gemms_.up->run(up, stream);
   shared.hidden.run(down, down.rows, scratch.recoded_hidden.in(workspace), stream);
+  shared.ordered_hidden.run(down, up.out, stream);
   shared_gemms_.down->run(down, stream);
 }
 

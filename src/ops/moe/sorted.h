@@ -1,6 +1,7 @@
 // The pipeline for any batch: sort the slots, the up GEMM with its gather and activation, the down GEMM, and
 // combine. The sort also routes, and works out a shared expert's gate. Quantized weights may add a pass
-// before either GEMM; see RecodedInput. So does an adapter, whose product that GEMM then finishes.
+// before either GEMM; see RecodedInput and OrderedInput. So does an adapter, whose product that GEMM then
+// finishes.
 //
 // A shared expert joins the routed experts' launches if one kernel can multiply both. Otherwise it has two
 // GEMMs of its own. Either way the combine adds its outputs, weighted by the gate.

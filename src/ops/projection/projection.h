@@ -47,6 +47,7 @@ struct Projection {
   ScaleFit input_fit;
   DType precision;  // the codes to which 16-bit rows may be quantized for block-scaled MMA; or `none`
   Lora lora;
+  i32 places;  // of sorted weights; see ColumnOrder
 
   // What a call brings.
   struct Operands {
@@ -59,6 +60,8 @@ struct Projection {
   };
 
   bool quantized() const { return codes != DType::none; }
+  // The columns of rows that are in the weights' order.
+  i32 depth() const { return form.sorted ? places : k; }
   size_t table_bytes() const { return separate ? experts * sizeof(Matrix) : 0; }
 
   // Its rows come quantized, with these scales.
@@ -133,6 +136,7 @@ struct Projection {
     visit(Phrase{"the number of ", names.w, "'s columns"}, p.k...);
     visit(Phrase{"the dtype of ", names.w, "'s codes"}, p.codes...);
     visit(Phrase{"the form of ", names.w, "'s codes"}, p.form...);
+    visit(Phrase{"the number of ", names.w, "'s sorted columns"}, p.places...);
     visit(Phrase{"whether ", names.w, " is separate"}, p.separate...);
     visit(names.w, p.storage...);
     visit(Phrase{"", names.bias, "'s dtype"}, p.bias...);

@@ -38,12 +38,20 @@ Rings rings_of(const SmallBatchProblem& problem) {
   return Rings::of(problem.gemm.spec, shared_spec(problem));
 }
 
+// Beside the rings.
+int staged_bytes(const SmallBatchProblem& problem) {
+  return problem.sorted_up.any() ? problem.tokens * staged_row_bytes(problem.x_columns) : 0;
+}
+
+int shared_bytes(const SmallBatchProblem& problem, int warps) {
+  return rings_of(problem).shared_bytes(warps, problem.tokens) + staged_bytes(problem);
+}
+
 int warps_that_fit(const SmallBatchProblem& problem, const DeviceProfile& device) {
   const int limit =
       device.has_dependent_launch() ? device.shared_limit(2) - kPastHalf : device.shared_limit(1);
   const Rings rings = rings_of(problem);
-  return std::min((limit - rings.shared_bytes(0, problem.tokens)) / rings.ring_bytes(problem.tokens),
-                  rings.most_warps);
+  return std::min((limit - shared_bytes(problem, 0)) / rings.ring_bytes(problem.tokens), rings.most_warps);
 }
 
 // A sorted layer quantizes x for FP8 weights, and may fuse a row's factor with its bias.
@@ -79,15 +87,18 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
   std::string reason = why_not_weights(gemm, gemm.batch_invariant);
   if (reason.empty() && problem.shared) reason = why_not_weights(*problem.shared, gemm.batch_invariant);
   if (!reason.empty()) return reason;
+  if (problem.x_columns * i64{kElementBytes} % kVectorBytes != 0)
+    return "needs rows of x that end on 16-byte boundaries";
 
   const Rings rings = rings_of(problem);
   const int warps = warps_that_fit(problem, device);
-  if (warps < 1) return concat("needs ", rings.shared_bytes(1, problem.tokens), " bytes of shared memory");
+  if (warps < 1) return concat("needs ", shared_bytes(problem, 1), " bytes of shared memory");
   if (const int most = std::min(warps * kWarpSize, kMaxSlots); gemm.rows > most)
     return concat("takes at most ", most, " slots");
+  // Staged tokens lie just past the rings, which are smaller in a call with fewer tokens.
   const int routing_bytes =
       std::min(warps, problem.tokens) * route_warp_bytes(route_experts_per_lane(problem.router_experts));
-  if (routing_bytes > warps * rings.ring_bytes(problem.tokens))
+  if (routing_bytes > warps * rings.ring_bytes(problem.sorted_up.any() ? 1 : problem.tokens))
     return "has no room to route among so many experts";
   return {};
 }
@@ -133,16 +144,25 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
          std::max((reading + slowdown) * like_for_like, multiplying) - kRampSeconds;
 }
 
+// Of those in which a sorted layer would put rows in their weights' order.
+double seconds_of_passes(const SmallBatchProblem& problem) {
+  constexpr double kPassSeconds = 2e-6;
+  const auto passes = [](Sorted sorted) { return (sorted.routed ? 1 : 0) + (sorted.shared ? 1 : 0); };
+  return kPassSeconds * (passes(problem.sorted_up) + passes(problem.sorted_down));
+}
+
 }  // namespace
 
 KernelSource small_batch_source(const SmallBatchProblem& problem) {
   const GemmSpec routed = compiled(problem.gemm.spec), shared = compiled(shared_spec(problem));
   return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch",
-          configuration("kernels/moe/small_batch/plan.h",
-                        constant(routed, "GemmSpec kRouted") + constant(shared, "GemmSpec kShared") +
-                            constant("small_batch::Variant kVariant", problem.shared.has_value(),
-                                     shared != routed, problem.gemm.batch_invariant) +
-                            router_constant(problem.router_experts) + constant(problem.gate))};
+          configuration(
+              "kernels/moe/small_batch/plan.h",
+              constant(routed, "GemmSpec kRouted") + constant(shared, "GemmSpec kShared") +
+                  constant("small_batch::Variant kVariant", problem.shared.has_value(), shared != routed,
+                           problem.gemm.batch_invariant, problem.sorted_up.routed, problem.sorted_up.shared,
+                           problem.sorted_down.routed, problem.sorted_down.shared) +
+                  router_constant(problem.router_experts) + constant(problem.gate))};
 }
 
 TacticReport small_batch_report(const SmallBatchProblem& problem, const DeviceProfile& device) {
@@ -162,7 +182,7 @@ Verdict judge(const SmallBatchProblem& problem, const DeviceProfile& device) {
   std::string refused = why_not(problem, device);
   if (refused.empty()) refused = why_not_like_mma(sorted_problem(problem), device);
   if (!refused.empty()) return {std::move(refused)};
-  return {.seconds_saved = seconds_saved(problem, device)};
+  return {.seconds_saved = seconds_saved(problem, device) + seconds_of_passes(problem)};
 }
 
 LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& device) {
@@ -176,7 +196,7 @@ LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& 
   return {std::clamp<i64>(most_blocks, 1, is_capped(gemm.max_sms, device) ? gemm.max_sms : device.sms),
           warps * kWarpSize,
           !up && device.has_dependent_launch() ? device.shared_limit(2) + kPastHalf
-                                               : rings_of(problem).shared_bytes(warps, problem.tokens)};
+                                               : shared_bytes(problem, warps)};
 }
 
 }  // namespace moiety

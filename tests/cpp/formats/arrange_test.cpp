@@ -68,6 +68,13 @@ Quantized random_weights(const Layout& layout) {
   fill(scales.scales, [&] { return std::exp2(std::uniform_real_distribution<float>(-5, 5)(random)); });
   fill(scales.zeros, tune::normal(random, 5));
   fill(scales.globals, tune::near(random, 3));
+  for (i32 row = 0; row < layout.experts * scales.groups.rows; ++row) {
+    const std::span named(static_cast<i32*>(scales.groups.data) + i64{row} * layout.k, layout.k);
+    for (i32 column = 0; column < layout.k; ++column)
+      named[column] = layout.block_columns == kUneven ? static_cast<i32>(random() % layout.groups)
+                                                      : column / layout.block_columns;
+    std::ranges::shuffle(named, random);
+  }
   return w;
 }
 
@@ -132,6 +139,20 @@ TEST(Arranging, ChangesNoBitBesideGlobalScales) {
     for (const i32 rows : {1, 10, kWhole}) {
       for (const bool divide : {false, true})
         expect_no_change({Format::nvfp4, 2, size.n, size.k, e2m1x2, e4m3, none, 1, 16, rows, divide});
+    }
+  }
+}
+
+TEST(Arranging, ChangesNoBitWithAnActOrder) {
+  for (const Size size : kSizes) {
+    for (const DType codes : {uint8, int4x2}) {
+      for (const i32 group : {kUneven, 24, 32, 256}) {
+        Layout layout{
+            is_paired(codes) ? Format::int4 : Format::int8, 2, size.n, size.k, codes, fp16, int16, 1, group};
+        layout.group_rows = kWhole;
+        layout.groups = group == kUneven ? 50 : blocks_in(size.k, group);
+        expect_no_change(layout);
+      }
     }
   }
 }
@@ -340,6 +361,10 @@ TEST(Forms, OfUnusualLayouts) {
   Layout act_order = usual(Format::int4);
   act_order.group_rows = kWhole;
   act_order.groups = 4;
+  EXPECT_EQ(form_of(act_order), "packed+bfloat16/128+sorted");
+  act_order.block_columns = kUneven;
+  EXPECT_EQ(form_of(act_order), "packed+bfloat16/16+sorted");
+  act_order.group_rows = act_order.n / 2;
   EXPECT_EQ(form_of(act_order), "plain");
 }
 
