@@ -104,6 +104,10 @@ class Backend {
   virtual std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& /*problem*/) const {
     return nullptr;
   }
+  virtual Verdict judge(const SlotLoraProblem& /*problem*/) const { return {"needs a GPU"}; }
+  virtual std::unique_ptr<Step<SlotLoraParams>> slot_lora(const SlotLoraProblem& /*problem*/) const {
+    return nullptr;
+  }
   virtual Verdict judge(const LogitsProblem& /*problem*/) const { return {"needs a GPU"}; }
   virtual std::unique_ptr<GemmStep> logits(const LogitsProblem& /*problem*/) const { return nullptr; }
 

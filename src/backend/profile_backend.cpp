@@ -115,6 +115,14 @@ std::unique_ptr<Step<SmallBatchParams>> ProfileBackend::small_batch(const SmallB
   return std::make_unique<Described<SmallBatchParams>>(*this, report_of(problem, profile_));
 }
 
+Verdict ProfileBackend::judge(const SlotLoraProblem& problem) const {
+  return moiety::judge(problem, profile_);
+}
+
+std::unique_ptr<Step<SlotLoraParams>> ProfileBackend::slot_lora(const SlotLoraProblem& problem) const {
+  return std::make_unique<Described<SlotLoraParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
 Verdict ProfileBackend::judge(const LogitsProblem& problem) const { return moiety::judge(problem, profile_); }
 
 std::unique_ptr<GemmStep> ProfileBackend::logits(const LogitsProblem& problem) const {

@@ -32,6 +32,8 @@ class ProfileBackend : public Backend {
   std::unique_ptr<Step<UploadParams>> upload(size_t typical_bytes) const override;
   Verdict judge(const SmallBatchProblem& problem) const override;
   std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& problem) const override;
+  Verdict judge(const SlotLoraProblem& problem) const override;
+  std::unique_ptr<Step<SlotLoraParams>> slot_lora(const SlotLoraProblem& problem) const override;
   Verdict judge(const LogitsProblem& problem) const override;
   std::unique_ptr<GemmStep> logits(const LogitsProblem& problem) const override;
   bool takes_block_scaled(const WgradProblem& problem, std::string_view tactic) const override;

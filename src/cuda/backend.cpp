@@ -77,6 +77,12 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Step<SmallBatchParams>> small_batch(const SmallBatchProblem& problem) const override {
     return make_small_batch(device_, problem);
   }
+  Verdict judge(const SlotLoraProblem& problem) const override {
+    return moiety::judge(problem, device_.profile());
+  }
+  std::unique_ptr<Step<SlotLoraParams>> slot_lora(const SlotLoraProblem& problem) const override {
+    return make_slot_lora(device_, problem);
+  }
   Verdict judge(const LogitsProblem& problem) const override {
     return moiety::judge(problem, device_.profile());
   }

@@ -63,6 +63,16 @@ class SmallBatch final : public PlainStep<SmallBatchParams> {
   SmallBatchProblem problem_;
 };
 
+class SlotLora final : public PlainStep<SlotLoraParams> {
+ public:
+  // It runs beside the small-batch kernel, and so must divide the SM's memory as that does.
+  SlotLora(const Device& device, const SlotLoraProblem& problem)
+      : PlainStep(device, slot_lora_source(problem), launch_shape(problem, device.profile()),
+                  {.most_bytes = device.profile().shared_limit(1), .room_for_next_kernel = true}) {}
+
+  void run(const SlotLoraParams& params, Stream stream) const override { launch(planned(), &params, stream); }
+};
+
 class Logits final : public PlainStep<GemmParams, GemmStep> {
  public:
   // It starts beside the small-batch kernel, and so must divide the SM's memory as that does.
@@ -134,6 +144,10 @@ std::unique_ptr<Step<RouteParams>> make_route(const Device& device, const RouteP
 std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem) {
   return std::make_unique<SmallBatch>(device, problem);
+}
+
+std::unique_ptr<Step<SlotLoraParams>> make_slot_lora(const Device& device, const SlotLoraProblem& problem) {
+  return std::make_unique<SlotLora>(device, problem);
 }
 
 std::unique_ptr<GemmStep> make_logits(const Device& device, const LogitsProblem& problem) {

@@ -20,6 +20,7 @@ std::unique_ptr<Step<LoraStepParams>> make_lora(const Device& device, const Lora
 std::unique_ptr<Step<RouteParams>> make_route(const Device& device, const RouteProblem& problem);
 std::unique_ptr<Step<SmallBatchParams>> make_small_batch(const Device& device,
                                                          const SmallBatchProblem& problem);
+std::unique_ptr<Step<SlotLoraParams>> make_slot_lora(const Device& device, const SlotLoraProblem& problem);
 std::unique_ptr<GemmStep> make_logits(const Device& device, const LogitsProblem& problem);
 std::unique_ptr<Step<SortParams>> make_sort(const Device& device, const SortProblem& problem);
 std::unique_ptr<Step<reorder::Params>> make_reorder(const Device& device, const ReorderProblem& problem);

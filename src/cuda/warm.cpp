@@ -62,6 +62,14 @@ class Collector final : public ops::ProfileBackend {
     if (ProfileBackend::judge(invariant).refused.empty()) want(small_batch_source(invariant));
     return {};
   }
+  Verdict judge(const SlotLoraProblem& problem) const override {
+    want(slot_lora_source(problem));
+    return {};
+  }
+  std::unique_ptr<Step<LoraStepParams>> lora(const LoraProblem& problem) const override {
+    want(lora_source(problem));
+    return ProfileBackend::lora(problem);
+  }
   Verdict judge(const LogitsProblem& problem) const override {
     LogitsProblem variant = problem;
     for (const bool batch_invariant : {false, true}) {

@@ -81,6 +81,15 @@ struct SmallBatchProblem {
   i32 x_columns = 0;
 };
 
+// The adapters of such a layer, which are one step between its GEMMs.
+struct SlotLoraProblem {
+  GemmSpec up;
+  SlotLoraSpec spec;
+  i32 slots, hidden, intermediate;
+  i32 up_rank, down_rank;  // the most of any part
+  int max_sms = 0;
+};
+
 // A router's GEMM, whose spec's input is the dtype of its weights.
 struct LogitsProblem {
   GemmProblem gemm;

@@ -30,4 +30,21 @@ struct SmallBatchParams {
   ColumnOrder down_orders[2];  // in which the up GEMM stores the activations, if it was planned to
 };
 
+// Such a layer's adapters are a step between its GEMMs, which takes each slot by itself.
+//
+// With an adapter, the up GEMM leaves its routed `preactivation` unfinished, in float32. This step adds the
+// adapter's product, and writes the activations to that GEMM's `out`. From those it works out the down
+// adapter's product, which the down GEMM adds as its float32 `row_bias`.
+struct SlotLoraSpec {
+  LoraSpec up_a, up_b, down_a, down_b;  // of the products with each factor
+};
+
+struct SlotLoraParams {
+  GemmParams up;
+  Slots slots;
+  bool weight_on_input;
+  LoraParams up_a, up_b, down_a, down_b;  // their rows are the tokens, and they have no room for shrunk ones
+  Matrix products;  // float32, by slot: first the up adapter's, and then the down adapter's in their place
+};
+
 }  // namespace moiety

@@ -82,6 +82,29 @@ MOIETY_DEVICE i32 column_of(Piece piece, int i) {
   return piece.first_column + static_cast<i32>(Sums::row(i));
 }
 
+// The down adapter's part of a lane's sums, if `piece` ends a routed group.
+MOIETY_DEVICE Sums adapter_products(const SmallBatchParams& params, Piece piece) {
+  const GemmParams& p = params.gemms[0];
+  const auto* const products = static_cast<const float*>(p.row_bias.data);
+  Sums sums;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 slot = table().slot_in_group[piece.group][Sums::token(i)];
+    const bool wanted = piece.ends != Ends::nothing && !piece.is_shared() && slot != Table::kNoSlot &&
+                        Sums::row(i) < piece.columns;
+    sums.values[i] = wanted ? products[slot * p.row_bias.row_stride + column_of(piece, i)] : 0;
+  }
+  return sums;
+}
+
+// The up adapter's product has yet to join these sums.
+MOIETY_DEVICE void store_unfinished(const GemmParams& p, Piece piece, int slot, i32 column, GateAndUp sums) {
+  const EpilogueColumn terms = load_column(kRouted, p, piece.expert(), column);
+  const GateAndUp z = preactivate(kRouted, p, terms, slot, sums.gate, sums.up);
+  p.preactivation.store(DType::fp32, slot, terms.weight_rows.gate, z.gate);
+  if (kGated) p.preactivation.store(DType::fp32, slot, terms.weight_rows.up, z.up);
+}
+
 // `piece` is any of the unit's.
 MOIETY_DEVICE void store_unit(const SmallBatchParams& params, Piece piece, Sums sums, OutputPlaces places) {
   const GemmParams& p = piece.gemm(params);
@@ -91,6 +114,10 @@ MOIETY_DEVICE void store_unit(const SmallBatchParams& params, Piece piece, Sums 
     if constexpr (!kStoresSlots) {
       params.out.store(kRouted.output, Sums::token(i), column_of(piece, i), sums.values[i]);
     } else if (const int slot = table().slot_in_group[piece.group][Sums::token(i)]; slot != Table::kNoSlot) {
+      if (kVariant.adapted && !piece.is_shared()) {
+        store_unfinished(p, piece, slot, column_of(piece, i), {sums.values[i], sums.values[i | 2]});
+        continue;
+      }
       const float value = !kUp ? sums.values[i] : with_spec(piece.is_shared(), [&](const GemmSpec& spec) {
         const EpilogueColumn terms = load_column(spec, p, piece.expert(), column_of(piece, i));
         return finish(spec, p, terms, slot, sums.values[i], sums.values[i | 2]);
@@ -118,10 +145,13 @@ struct Totals {
 
   MOIETY_DEVICE void add(const SmallBatchParams& params, const Sums& products, const RowTerms& terms,
                          Piece piece) {
+    constexpr bool kAddsAdapter = kVariant.adapted && !kUp;
+    const Sums adapter = kAddsAdapter ? adapter_products(params, piece) : Sums{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int slot = table().slot_in_group[piece.group][Sums::token(i)];
-      const float value = products.values[i] * terms.factors[i / 2] + terms.biases[i / 2];
+      float value = products.values[i] * terms.factors[i / 2] + terms.biases[i / 2];
+      if (kAddsAdapter) value += adapter.values[i];
       if (slot == Table::kNoSlot) continue;
       const float weight = piece.is_shared() ? gates[i % 2] : table().weight_of_slot[slot];
       present.values[i] += !kUp && kStoresSlots ? value : weight * value;

@@ -159,6 +159,7 @@ extern "C" __global__ void __launch_bounds__(kRings.most_warps* kWarpSize, ptx::
     first.ask(kRouted.weights(), params.gemms[0].w.matrix(kRouted.weights(), own.expert));
   if (StagedTokens::kNeeded) ptx::wait_for_copies();
   fill_table(slots, own);
+  if (kUp && kVariant.adapted) ptx::allow_next_kernel();  // which works on the adapter meanwhile
   Ring ring(params, warp_index());
   take_run(params, ring, guess).finish(params, ring);
   if (kVariant.sorted_down.routed) zero_padding(params, false);

@@ -11,6 +11,7 @@ struct Variant {
   bool mixed;                     // the shared expert's spec differs from the routed experts'
   bool in_order;                  // every sum has the order and the roundings that it has in a sorted layer
   Sorted sorted_up, sorted_down;  // only the up GEMM has either; see order.cuh
+  bool adapted;                   // the routed experts have an adapter; see SlotLoraSpec
 };
 
 // One mma instruction takes this many weight rows and tokens.
@@ -19,6 +20,10 @@ constexpr int kMaxTokens = 8;
 
 constexpr int kMaxWarps = 12;
 constexpr int kMaxSlots = 192;  // a thread for each
+
+// Of the adapters' kernel: a warp for each rank of a step.
+constexpr int kLoraThreads = kRankStep * kWarpSize;
+using ShrunkRow = float[kLoraParts * kMaxLoraRank];
 
 // Each warp has a ring of stages. A stage is its weight rows, then a row for each token.
 constexpr int kStages = 3;

@@ -1,5 +1,6 @@
 #include "src/ops/moe/chunk.h"
 
+#include "kernels/moe/small_batch/plan.h"
 #include "src/ops/core/shapes.h"
 
 namespace moiety::ops {
@@ -123,8 +124,14 @@ ChunkScratch::ChunkScratch(const MoeProblem& problem, i32 chunk_tokens, bool req
     routed.y_stride = round_up(ceil_div<i64>(problem.hidden(), slabs), kSlabStep);
     slab_columns = static_cast<i32>(routed.y_stride);
   }
+  WorkspaceLayout adapted = layout;
+  if (problem.experts.has_lora() && !problem.saves) {
+    const size_t slots = std::min<size_t>(tokens, small_batch::kMaxTokens) * problem.top_k;
+    preactivation = adapted.reserve<float>(slots * problem.experts.up.n);
+    lora_products = adapted.reserve<float>(slots * greater(problem.experts.up.n, problem.hidden()));
+  }
   routed.y = layout.reserve<std::byte>(y_bytes);
-  bytes = layout.bytes();
+  bytes = greater(layout.bytes(), adapted.bytes());
 }
 
 ChunkGemms::ChunkGemms(const MoeProblem& problem, const MoeOptions& options, i32 tokens, Storage x_storage)

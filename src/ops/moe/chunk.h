@@ -31,6 +31,8 @@ struct ChunkScratch {
   ExpertScratch routed, shared;
   Part<i32> ids;
   Part<float> weights, gates;
+  // For a small batch's adapters, in the room of the routed experts' outputs; see SlotLoraParams.
+  Part<float> preactivation, lora_products;
   // The routed experts' outputs are by far the largest part. So with many slots, the down GEMM and the
   // combine take this many columns at a time. That reads no weight twice, and changes no bit.
   i32 slab_columns = 0;

@@ -62,7 +62,7 @@ void FusedMoe::run_chunk(const Operands& operands, std::byte* workspace, Stream 
     const ExpertScratch& room = may_recode_x(problem_, problem_.experts) ? scratch_.shared : scratch_.routed;
     chunk.routed.up.x = chunk.shared.up.x = x_.of(operands.x, operands.tokens, room.x.in(workspace), stream);
   }
-  if (small_batch_) small_batch_->run(problem_, chunk, stream);
+  if (small_batch_) small_batch_->run(problem_, chunk, scratch_, workspace, stream);
   if (sorted_) sorted_->run(problem_, chunk, scratch_, workspace, stream);
 }
 

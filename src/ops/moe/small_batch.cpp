@@ -27,6 +27,23 @@ void take_depths(const FeedForward& experts, UpAndDown<GemmParams>& gemms) {
   gemms.down.k = experts.down.depth();
 }
 
+SlotLoraProblem lora_problem_of(const FeedForward& experts, const GemmProblem& up) {
+  const Lora &lora1 = experts.up.lora, &lora2 = experts.down.lora;
+  return {.up = up.spec,
+          .spec = {lora1.spec(Side::a), lora1.spec(Side::b), lora2.spec(Side::a), lora2.spec(Side::b)},
+          .slots = up.rows,
+          .hidden = experts.hidden(),
+          .intermediate = experts.intermediate(),
+          .up_rank = std::ranges::max(lora1.ranks),
+          .down_rank = std::ranges::max(lora2.ranks),
+          .max_sms = up.max_sms};
+}
+
+LoraParams params_of(const Lora& lora, const Lora::Operands& factors, Side side,
+                     const IndexVector& adapters) {
+  return LoraRun{.lora = lora, .factors = factors, .adapters = adapters}.params(side, factors);
+}
+
 bool is_block_scaled(const Backend& backend, const FeedForward& experts,
                      const UpAndDown<GemmProblem>& gemms) {
   return RecodedInput::block_scaled(backend, experts.up, gemms.up, {}) ||
@@ -36,7 +53,8 @@ bool is_block_scaled(const Backend& backend, const FeedForward& experts,
 Verdict judge(const Backend& backend, const MoeProblem& problem, const ChunkGemms& gemms,
               const ChunkScratch& scratch, i32 tokens) {
   if (problem.saves) return {"saves nothing for a backward pass"};
-  if (problem.experts.has_lora()) return {"takes no adapters"};
+  if (problem.experts.has_lora() && (problem.experts.up.form.sorted || problem.experts.down.form.sorted))
+    return {"takes no adapters beside weights in act-order"};
   for (const FeedForward* experts : {&problem.experts, &problem.shared}) {
     if (experts->up.static_scale || experts->down.static_scale)
       return {"does not round rows by a static scale"};
@@ -51,7 +69,10 @@ Verdict judge(const Backend& backend, const MoeProblem& problem, const ChunkGemm
   const Verdict up = backend.judge(problems.up), down = backend.judge(problems.down);
   if (!up.refused.empty() || !down.refused.empty()) return up.refused.empty() ? down : up;
   if (scratch.slab_columns < problem.hidden()) return {"takes all its columns at once"};
-  return {.seconds_saved = up.seconds_saved + down.seconds_saved};
+  const Verdict lora = problem.experts.has_lora()
+                           ? backend.judge(lora_problem_of(problem.experts, gemms.routed.up))
+                           : Verdict{};
+  return {.seconds_saved = up.seconds_saved + lora.seconds_saved + down.seconds_saved};
 }
 
 }  // namespace
@@ -77,11 +98,20 @@ bool SmallBatchPipeline::is_chosen(const Backend& backend, const MoeProblem& pro
 SmallBatchPipeline::SmallBatchPipeline(Steps& steps, const MoeProblem& problem, const ChunkGemms& gemms,
                                        i32 tokens) {
   const auto [up, down] = problems_of(problem, gemms, tokens);
-  steps_ = {steps.add("up", steps.backend().small_batch(up)),
-            steps.add("down", steps.backend().small_batch(down))};
+  steps_.up = steps.add("up", steps.backend().small_batch(up));
+  if (problem.experts.has_lora())
+    lora_ = steps.add("adapters", steps.backend().slot_lora(lora_problem_of(problem.experts, up.gemm)));
+  steps_.down = steps.add("down", steps.backend().small_batch(down));
 }
 
-void SmallBatchPipeline::run(const MoeProblem& problem, Chunk& chunk, Stream stream) const {
+void SmallBatchPipeline::run(const MoeProblem& problem, Chunk& chunk, const ChunkScratch& scratch,
+                             std::byte* workspace, Stream stream) const {
+  const FeedForward& experts = problem.experts;
+  if (lora_ != nullptr) {
+    chunk.routed.up.preactivation = {scratch.preactivation.in(workspace), experts.up.n, 1};
+    chunk.routed.down.row_bias = {scratch.lora_products.in(workspace),
+                                  greater(experts.up.n, experts.hidden()), 1};
+  }
   take_depths(problem.experts, chunk.routed);
   take_depths(problem.shared, chunk.shared);
   steps_.up->run({.gemms = {chunk.routed.up, chunk.shared.up},
@@ -91,6 +121,18 @@ void SmallBatchPipeline::run(const MoeProblem& problem, Chunk& chunk, Stream str
                   .gate = chunk.gate,
                   .down_orders = {chunk.routed.down.w_scales.order, chunk.shared.down.w_scales.order}},
                  stream);
+  if (lora_ != nullptr) {
+    const Lora::Operands &lora1 = chunk.experts.up.lora, &lora2 = chunk.experts.down.lora;
+    lora_->run({.up = chunk.routed.up,
+                .slots = chunk.slots,
+                .weight_on_input = problem.weight_on_input,
+                .up_a = params_of(experts.up.lora, lora1, Side::a, chunk.adapters),
+                .up_b = params_of(experts.up.lora, lora1, Side::b, chunk.adapters),
+                .down_a = params_of(experts.down.lora, lora2, Side::a, chunk.adapters),
+                .down_b = params_of(experts.down.lora, lora2, Side::b, chunk.adapters),
+                .products = chunk.routed.down.row_bias},
+               stream);
+  }
   steps_.down->run({{chunk.routed.down, chunk.shared.down},
                     chunk.slots,
                     !problem.weight_on_input,

@@ -1,5 +1,5 @@
 // The pipeline for a few tokens: one launch for each GEMM, which also route, and take a shared expert.
-// There is no sort and no combine.
+// There is no sort and no combine. Adapters take one more launch.
 #pragma once
 
 #include "src/ops/core/plan.h"
@@ -16,10 +16,12 @@ class SmallBatchPipeline {
 
   SmallBatchPipeline(Steps& steps, const MoeProblem& problem, const ChunkGemms& gemms, i32 tokens);
 
-  void run(const MoeProblem& problem, Chunk& chunk, Stream stream) const;
+  void run(const MoeProblem& problem, Chunk& chunk, const ChunkScratch& scratch, std::byte* workspace,
+           Stream stream) const;
 
  private:
   UpAndDown<const Step<SmallBatchParams>*> steps_{};
+  const Step<SlotLoraParams>* lora_ = nullptr;
 };
 
 }  // namespace moiety::ops

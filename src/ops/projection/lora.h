@@ -109,7 +109,7 @@ struct LoraRun {
   void differentiate(const LoraStep* step, Side side, const Lora::Operands& gradients, const Matrix& x,
                      const i32* gather = nullptr) const;
 
- private:
+  // Of a product with that side of `operands`.
   LoraParams params(Side side, const Lora::Operands& operands) const;
 };
 

@@ -24,9 +24,10 @@ constexpr double kMostWeightsRead = 0x1p40;
 // shared memory, which leaves room for exactly one block of the up GEMM.
 constexpr int kPastHalf = 128;  // the granule of allocation
 
-// One kernel serves every storage of out.
+// One kernel serves every storage of out, and every adapter.
 GemmSpec compiled(GemmSpec spec) {
   spec.out_storage = Storage::strided;
+  spec.lora = {};
   return spec;
 }
 
@@ -56,6 +57,7 @@ int warps_that_fit(const SmallBatchProblem& problem, const DeviceProfile& device
 
 // A sorted layer quantizes x for FP8 weights, and may fuse a row's factor with its bias.
 std::string why_not_in_order(const GemmSpec& spec) {
+  if (spec.lora.present()) return "is not batch-invariant with adapters";
   if (spec.form.is_fp8()) return "is not batch-invariant with FP8 products";
   if (spec.form.row_factors && spec.bias != DType::none)
     return "is not batch-invariant with both a bias and scales for whole rows";
@@ -156,13 +158,13 @@ double seconds_of_passes(const SmallBatchProblem& problem) {
 KernelSource small_batch_source(const SmallBatchProblem& problem) {
   const GemmSpec routed = compiled(problem.gemm.spec), shared = compiled(shared_spec(problem));
   return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch",
-          configuration(
-              "kernels/moe/small_batch/plan.h",
-              constant(routed, "GemmSpec kRouted") + constant(shared, "GemmSpec kShared") +
-                  constant("small_batch::Variant kVariant", problem.shared.has_value(), shared != routed,
-                           problem.gemm.batch_invariant, problem.sorted_up.routed, problem.sorted_up.shared,
-                           problem.sorted_down.routed, problem.sorted_down.shared) +
-                  router_constant(problem.router_experts) + constant(problem.gate))};
+          configuration("kernels/moe/small_batch/plan.h",
+                        constant(routed, "GemmSpec kRouted") + constant(shared, "GemmSpec kShared") +
+                            constant("small_batch::Variant kVariant", problem.shared.has_value(),
+                                     shared != routed, problem.gemm.batch_invariant, problem.sorted_up.routed,
+                                     problem.sorted_up.shared, problem.sorted_down.routed,
+                                     problem.sorted_down.shared, problem.gemm.spec.lora.present()) +
+                            router_constant(problem.router_experts) + constant(problem.gate))};
 }
 
 TacticReport small_batch_report(const SmallBatchProblem& problem, const DeviceProfile& device) {
@@ -197,6 +199,45 @@ LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& 
           warps * kWarpSize,
           !up && device.has_dependent_launch() ? device.shared_limit(2) + kPastHalf
                                                : shared_bytes(problem, warps)};
+}
+
+// Both are bound by what one SM can read. A sorted layer gives each step of the rank an SM of its own, and
+// its GEMMs read b. This kernel reads whole factors, but those of the up adapter beside the up GEMM.
+Verdict judge(const SlotLoraProblem& problem, const DeviceProfile& device) {
+  constexpr double kLaunchSeconds = 3e-6;
+  const auto seconds = [&](const LoraSpec& spec, double rank, double width) {
+    return rank * width * bytes_of(spec.factors[spec.has(0) ? 0 : 1]) /
+           (device.l2_bytes_per_cycle * device.clock_hz);
+  };
+  const auto& [up_a, up_b, down_a, down_b] = problem.spec;
+  const double hidden = problem.hidden, intermediate = problem.intermediate;
+  double sorted = 0, own = 0;
+  if (up_a.present()) {
+    sorted += kLaunchSeconds + seconds(up_a, kRankStep, hidden);
+    if (!device.has_dependent_launch()) own += seconds(up_a, problem.up_rank, hidden + 2 * intermediate);
+  }
+  if (down_a.present()) {
+    sorted += kLaunchSeconds + seconds(down_a, kRankStep, intermediate);
+    own += seconds(down_a, problem.down_rank, hidden + intermediate);
+  }
+  return {.seconds_saved = sorted - own - kLaunchSeconds};
+}
+
+KernelSource slot_lora_source(const SlotLoraProblem& problem) {
+  const auto& [up_a, up_b, down_a, down_b] = problem.spec;
+  // Of the up GEMM it needs only the activation.
+  const GemmSpec up{.input = problem.up.input,
+                    .activation = problem.up.activation,
+                    .layout = problem.up.layout,
+                    .expert_activation = problem.up.expert_activation};
+  return {"kernels/lora/slots.cu", "moiety_lora_slots",
+          configuration("kernels/moe/small_batch/plan.h",
+                        constant(up) + constant("SlotLoraSpec kLora", up_a, up_b, down_a, down_b))};
+}
+
+LaunchShape launch_shape(const SlotLoraProblem& problem, const DeviceProfile& device) {
+  return {is_capped(problem.max_sms, device) ? std::min(problem.slots, problem.max_sms) : problem.slots,
+          kLoraThreads, sizeof(ShrunkRow)};
 }
 
 }  // namespace moiety

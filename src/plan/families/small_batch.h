@@ -15,4 +15,9 @@ KernelSource small_batch_source(const SmallBatchProblem& problem);
 TacticReport small_batch_report(const SmallBatchProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& device);
 
+// The adapters' kernel, against the two shrinks of a sorted layer.
+Verdict judge(const SlotLoraProblem& problem, const DeviceProfile& device);
+KernelSource slot_lora_source(const SlotLoraProblem& problem);
+LaunchShape launch_shape(const SlotLoraProblem& problem, const DeviceProfile& device);
+
 }  // namespace moiety
