@@ -31,6 +31,11 @@ typedef struct moiety_model {
   int32_t zero_points;
   int32_t fast_accumulation;
   int64_t precision; /* a moiety_precision */
+  /* Unless `lora_rank` is 0, both projections have an adapter of that rank, with dense factors. */
+  int32_t lora_rank;
+  moiety_dtype lora_dtype; /* default: `dtype` */
+  int32_t lora_pair;       /* w1 has one for its gates and one for its ups */
+  int32_t lora_stacked;    /* the factors have an axis of adapters, and calls name each token's */
 } moiety_model;
 
 /* The layer's plan. On "cpu" or "cuda:N" it is what moiety_fused_moe_plan gives for such tensors. On a

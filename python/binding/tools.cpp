@@ -29,7 +29,11 @@ moiety_model to_model(nb::handle model) {
           .group_size = model.attr("group_size").is_none() ? 0 : field("group_size", to_integer),
           .zero_points = to_flag(model.attr("zero_points")),
           .fast_accumulation = to_flag(model.attr("fast_accumulation")),
-          .precision = field("precision", to_precision)};
+          .precision = field("precision", to_precision),
+          .lora_rank = static_cast<int32_t>(field("lora_rank", to_integer)),
+          .lora_dtype = field("lora_dtype", to_optional_dtype),
+          .lora_pair = to_flag(model.attr("lora_pair")),
+          .lora_stacked = to_flag(model.attr("lora_stacked"))};
 }
 
 nb::object explain_model(nb::handle described, const char* device, nb::handle tokens) {

@@ -28,6 +28,9 @@ ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, Te
     fail(MOIETY_BAD_VALUE, model.group_size != 0 ? "model.group_size" : "model.zero_points",
          " is set, but model.format is not; expected the format int8 or int4");
   }
+  require_count("model.lora_rank", model.lora_rank, 0, kMaxLoraRank);
+  if (model.lora_rank == 0 && (model.lora_dtype.bits != 0 || model.lora_pair != 0 || model.lora_stacked != 0))
+    fail(MOIETY_BAD_VALUE, "the model describes adapters, but model.lora_rank is 0; expected their rank");
   const DType type = read_dtype("the model", model.dtype, DType::bf16);
   const moiety_dtype dtype = public_dtype(type);
   const moiety_dtype routing_dtype =
@@ -57,9 +60,24 @@ ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, Te
                                                         .fast_accumulation = model.fast_accumulation,
                                                         .precision = model.precision});
   };
-  const auto routed = [&](i64 n, i64 k) {
+  const moiety_dtype lora_dtype = public_dtype(read_dtype("the model's adapters", model.lora_dtype, type));
+  const auto factor = [&](i64 rows, i64 columns) {
+    return model.lora_stacked != 0 ? describe(lora_dtype, {1, model.experts, rows, columns})
+                                   : describe(lora_dtype, {model.experts, rows, columns});
+  };
+  const auto lora = [&](i64 n, i64 k) {
+    return moiety_lora{factor(model.lora_rank, k), factor(n, model.lora_rank)};
+  };
+  const auto routed = [&](i64 n, i64 k, bool pair = false) {
     const moiety_weights w = weights(n, k);
-    return projection(w, model.biases != 0 ? describe(dtype, {model.experts, n}) : nullptr);
+    moiety_projection* const made =
+        projection(w, model.biases != 0 ? describe(dtype, {model.experts, n}) : nullptr);
+    if (pair) {
+      made->gate_lora = made->up_lora = lora(n / 2, k);
+    } else if (model.lora_rank > 0) {
+      made->lora = lora(n, k);
+    }
+    return made;
   };
 
   args_ = {.size = sizeof args_,
@@ -69,8 +87,9 @@ ModelArguments::ModelArguments(const moiety_model& model, ops::Device device, Te
            .activation = model.activation,
            .max_sms = model.max_sms,
            .weight_on_input = model.weight_on_input,
-           .up = routed(w1_rows, model.hidden),
-           .down = routed(model.hidden, model.intermediate)};
+           .up = routed(w1_rows, model.hidden, model.lora_pair != 0),
+           .down = routed(model.hidden, model.intermediate),
+           .adapters = model.lora_stacked != 0 ? describe(public_dtype(DType::int32), {tokens}) : nullptr};
 
   const i64 all_experts = std::max(model.experts, model.top_k);
   layer_ = {.size = sizeof layer_,

@@ -29,7 +29,7 @@ class ModelArguments {
 
  private:
   struct Described {
-    std::array<int64_t, 3> shape, strides;
+    std::array<int64_t, 4> shape, strides;
     moiety_tensor tensor;
   };
 
@@ -38,7 +38,7 @@ class ModelArguments {
 
   moiety_device device_;
   size_t count_ = 0;
-  std::array<Described, 12> tensors_{};
+  std::array<Described, 20> tensors_{};
   std::deque<moiety_quantized> quantized_;
   std::deque<moiety_projection> projections_;
   moiety_fused_moe_args args_{};

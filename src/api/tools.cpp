@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "src/api/check_moe.h"
 #include "src/api/devices.h"
@@ -29,6 +30,16 @@ std::shared_ptr<const ops::Plan> plan_layer(const ops::ProfileBackend& backend, 
       ops::FusedMoe::Options{.max_sms = read_max_sms(model.max_sms)});
 }
 
+// Either adapter may be left out, or both.
+void add_with_fewer_adapters(std::vector<ops::Layer::Problem>& problems) {
+  for (const auto projection : {&ops::FeedForward::up, &ops::FeedForward::down}) {
+    for (ops::Layer::Problem problem : std::vector(problems)) {
+      ops::Lora& lora = (problem.block.experts.*projection).lora;
+      if (std::exchange(lora, {}).present()) problems.push_back(problem);
+    }
+  }
+}
+
 // A layer that is given its ids and has no shared expert is `fused_moe`.
 void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& model, i64 max_tokens) {
   if (max_tokens < 1) fail(MOIETY_BAD_VALUE, "max_tokens is ", max_tokens, "; expected 1 or more");
@@ -52,6 +63,7 @@ void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& mo
       }
     }
   }
+  add_with_fewer_adapters(problems);
   const ops::Layer::Options options{.max_sms = read_max_sms(model.max_sms)};
   for (ops::Layer::Problem& problem : problems) {
     const ops::Layer planned(backend, problem, options);

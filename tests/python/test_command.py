@@ -317,6 +317,11 @@ def test_warm_needs_no_gpu(tmp_path):
     assert report["kernels"] >= 4  # a sort, two GEMMs and a combine
 
 
+def test_warm_refuses_a_pair_of_adapters_with_no_gates(command, tmp_path):
+    options = ["--activation", "relu2", "--lora-pair", "--device", "T4", "--out", tmp_path / "bundle"]
+    assert "no gated activation" in command("warm", *SMALL, *options, status=1)
+
+
 @pytest.fixture(params=[b"weights", b"not UTF-8 \xff"])
 def weights(request, tmp_path):
     path = tmp_path / os.fsdecode(request.param)

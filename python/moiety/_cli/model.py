@@ -31,6 +31,10 @@ class Model:
     zero_points: bool = False
     fast_accumulation: bool = False
     precision: str | None = None
+    lora_rank: int = 0
+    lora_dtype: str | None = None
+    lora_pair: bool = False
+    lora_stacked: bool = False
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -63,6 +67,9 @@ class Model:
             "column-major" * (self.column_major and not self.format),
             "biases" * self.biases,
             "weight on the input" * self.weight_on_input,
+            f"{self.lora_dtype or self.dtype} adapters" if self.lora_rank else "",
+            "a pair on w1" * self.lora_pair,
+            "stacked" * self.lora_stacked,
             f"at most {self.max_sms} SMs" if self.max_sms else "",
         ]
         return ", ".join(filter(None, parts))

@@ -1,6 +1,7 @@
 """`moiety warm`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -8,8 +9,10 @@ import typer
 
 from moiety import _native
 from moiety._cli.command import Report, progress
-from moiety._cli.model import Model
+from moiety._cli.model import Model, model_option
 from moiety._cli.options import any_device, check_writable
+
+_ANY_RANK = 16  # kernels take every rank
 
 
 def warm(
@@ -20,8 +23,16 @@ def warm(
     device: Annotated[
         str | None, typer.Option(help="cuda:N, or a card such as L40S, which need not be present.")
     ] = None,
+    lora: Annotated[bool, model_option("Either projection may have an adapter.", "--lora")] = False,
+    lora_dtype: Annotated[str | None, model_option("float32, if the factors do not have --dtype.")] = None,
+    lora_pair: Annotated[bool, model_option("lora1 is a pair (gate, up).", "--lora-pair")] = False,
+    lora_stacked: Annotated[bool, model_option("Calls name each token's adapter.", "--lora-stacked")] = False,
 ) -> Report:
     """Compile a model's kernels into a bundle, which then runs with no NVRTC."""
+    if lora or lora_dtype or lora_pair or lora_stacked:
+        model = replace(
+            model, lora_rank=_ANY_RANK, lora_dtype=lora_dtype, lora_pair=lora_pair, lora_stacked=lora_stacked
+        )
     device = any_device(device)
     if device == "cpu":
         raise ValueError("warm compiles for a GPU: name a card, as in --device L40S")

@@ -186,6 +186,25 @@ TEST_F(Warms, ExtendABundleThatThenServesTheLayerWithNoNvrtc) {
     EXPECT_TRUE(store.request(source, {75}).get().starts_with("\177ELF"));
 }
 
+TEST_F(Warms, ServeAdaptersAndTheLayerWithoutThem) {
+  moiety_model adapted = model;
+  adapted.lora_rank = 8, adapted.lora_stacked = 1;
+  ASSERT_EQ(moiety_warm(&adapted, "T4", 16, path.c_str(), {}), MOIETY_OK) << moiety_last_error();
+
+  hide_nvrtc();
+  const GemmSpec plain{.input = DType::bf16, .output = DType::bf16};
+  GemmSpec down = plain;
+  down.lora = {.shrunk = DType::bf16, .factors = {DType::bf16}, .by_row = true};
+  std::vector sources = {lora_source({LoraProduct::shrink, {.input = DType::bf16, .lora = down.lora}})};
+  for (const GemmSpec& spec : {plain, down})
+    sources.push_back(
+        choose_tactic(GemmProblem{spec, 32, 8, 256, 128}, named_profile("T4"), {}).tactic.kernel->source());
+  Bundles bundles(path);
+  KernelStore store(kNewestKnownMajor, {}, bundles);
+  for (const KernelSource& source : sources)
+    EXPECT_TRUE(store.request(source, {75}).get().starts_with("\177ELF"));
+}
+
 TEST_F(Warms, LeaveAFileOfAnotherKindAlone) {
   overwrite(path, "notes");
   EXPECT_EQ(warm(), MOIETY_BAD_VALUE);
