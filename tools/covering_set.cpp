@@ -361,6 +361,41 @@ void add_lora_steps(std::vector<Job>& jobs, const Target& target, size_t turn) {
   jobs.push_back({"adapter's gradient", target, cuda::lora_source({LoraProduct::gradient, spec})});
 }
 
+// The adapters of a small batch, and its GEMMs beside them.
+void add_slot_lora(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
+  if (!device.has_async_copy()) return;
+  const GemmSpec up = kVariants[2 * (turn % 2)].spec;
+  const LoraSpec whole = adapted(up, turn % 3 == 0 ? fp32 : bf16, false, turn % 2 == 1).lora;
+  const LoraSpec gates = adapted(up, whole.factors[0], turn > 4, whole.by_row).lora;
+  jobs.push_back(
+      {"small_batch, adapters", device.target(), slot_lora_source({up, {gates, gates, whole, whole}})});
+  const GemmSpec gemm =
+      adapted(packed_formats(device)[turn % 3].in(kVariants[turn % 2].spec), bf16, false, true);
+  jobs.push_back({"small_batch beside an adapter", device.target(), small_batch_source({{gemm}})});
+}
+
+// The backward pass through quantized weights. Each tactic of the card's first family that takes them gets
+// the next format, and either product.
+void add_transposed_gemms(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
+  const auto packed = packed_formats(device);
+  std::vector<Format> formats(packed.begin(), packed.end());
+  if (device.has_fp8()) formats.insert(formats.end(), {kFp8Formats[0], kFp8Formats.back()});
+  const GemmSpec products[] = {training_variants(bf16)[0].spec, kVariants[1].spec};
+  const auto tactics = [&](size_t index) {
+    GemmSpec spec = formats[(turn + index) % formats.size()].in(products[(turn + index) % 2]);
+    spec.input = spec.output = device.has_bf16_mma() && index % 3 != 1 ? bf16 : fp16;
+    if (spec.gradient.present) spec.preactivation = spec.input;
+    spec.x_scales = ScaleSpan::none, spec.transposed = true;
+    return tactics_of(adapted(spec, fp32, false, false), device);
+  };
+  for (size_t index = 0; index < tactics(0).size(); ++index) {
+    const GemmTactic tactic = tactics(index)[index];
+    if (tactic.refused() || has_wgmma(device) != (tactic.report.family == "wgmma")) continue;
+    const char* const format = formats[(turn + index) % formats.size()].name;
+    jobs.push_back(job_of(concat("transposed, ", tactic.report.name, ", ", format), tactic, device));
+  }
+}
+
 template <class Problem>
 using Named = std::vector<std::pair<std::string, Problem>>;
 
@@ -468,6 +503,7 @@ std::vector<Job> covering_set() {
     add_block(jobs, device, turn);
     add_small_kernels(jobs, device.target(), turn);
     add_lora_steps(jobs, device.target(), turn);
+    add_slot_lora(jobs, device, turn);
     if (card.sibling == nullptr) continue;
     share_with(named_profile(card.sibling), std::span(jobs).subspan(first));
     add_blackwell(jobs, device);
@@ -479,6 +515,9 @@ std::vector<Job> covering_set() {
                                      {"B200", "tcgen05"},
                                      {"RTX 5090", "scaled_mma"}})
     add_adapted_gemms(jobs, named_profile(card), family);
+  for (const auto& [card, turn] :
+       {std::pair{"H100", 0}, {"H100", 7}, {"T4", 0}, {"L40S", 1}, {"RTX 5090", 0}})
+    add_transposed_gemms(jobs, named_profile(card), turn);
   add_decoding(jobs, named_profile("H100"));
   for (const size_t turn : {3, 15}) add_small_block(jobs, named_profile("H100"), turn);  // 4 bits beside 16
   return jobs;

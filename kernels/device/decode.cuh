@@ -164,6 +164,32 @@ class PackedRow {
             value(words_[word % 4], (2 * index + 1) % kWordPairs)};
   }
 
+  // Instead of `next`: the four pairs of the `index`th 32 columns, which need not be known when compiling.
+  MOIETY_DEVICE ptx::Fragment quarter(int index) {
+    constexpr int kWordPairs = kUnit.word_pairs(), kWords = 4 / kWordPairs;
+    const int row = static_cast<int>(row_), in_row = lane_index() % packed::kRowLanes;
+    u32 words[kForm.in_order ? 4 * kWords : kWords];
+    const char* const from =
+        unit_ + (kForm.in_order ? kUnit.byte_at(row, 32 * index)
+                                : packed::Unit::word_at(row * packed::kRowLanes + in_row, kWords * index));
+    memcpy(words, __builtin_assume_aligned(from, lesser<int>(sizeof words, kVectorBytes)), sizeof words);
+    ptx::Fragment pairs;
+#pragma unroll
+    for (int pair = 0; pair < 4; ++pair) {
+      if constexpr (kScaled) {
+        if (8 * pair % kForm.group == 0) load_group((32U * index + 8 * pair) / kForm.group);
+      }
+      if constexpr (kForm.in_order) {
+        const u32 own_bytes = is_paired(kCodes) ? in_row : 0x10 + 0x22 * in_row;
+        pairs.matrices[pair] =
+            value(ptx::permute_bytes(words[kWords * pair], words[kWords * pair + kWords - 1], own_bytes), 0);
+      } else {
+        pairs.matrices[pair] = value(words[pair / kWordPairs], pair % kWordPairs);
+      }
+    }
+    return pairs;
+  }
+
   // Of the group that `next` was last called for.
   MOIETY_DEVICE float scale_of_sums() const { return scale_of_sums_; }
 

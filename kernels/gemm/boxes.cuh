@@ -18,7 +18,12 @@ MOIETY_DEVICE int4 box_at(u32 row, u32 k, int2 expert) {
   return make_int4(row, k, expert.x, expert.y);
 }
 
-// Of those that are: one unit deep.
+// Of transposed ones: the box that goes to row `position` of a stage. A panel's two lie one below the other.
+MOIETY_DEVICE int4 transposed_box(const Tile& tile, int position, i32 k, int2 expert) {
+  return box_at(k + position % kPanelRows, tile.first_column + position / kPanelRows * kPanelRows, expert);
+}
+
+// Of block-scaled ones: one unit deep.
 MOIETY_DEVICE ptx::Place5 codes_at(u32 row, u32 k, i32 expert) {
   return {0, make_int4(0, row / packed::kRows, k / packed::kDepth, expert)};
 }

@@ -38,13 +38,13 @@ struct Share {
 
   explicit MOIETY_DEVICE Share(int warp) : row_warp(warp % kTactic.row_warps) {
     const int row = row_warp * kWarpRows;
-    first_position = row / kBlockRows * kPanelRows + row % kBlockRows;
+    first_position = kSpec.transposed ? kBlocks * row : row / kBlockRows * kPanelRows + row % kBlockRows;
     first_token = kTactic.token_warps == 1 ? 0 : warp / kTactic.row_warps * kTokenStep;
   }
 
   // Where in the tile the warp's `row`th weight row lies: it has kWarpRows of one block, then of the other.
   MOIETY_DEVICE int position(int row) const {
-    return first_position + row / kWarpRows * kBlockRows + row % kWarpRows;
+    return first_position + row / kWarpRows * block_stride(kSpec) + row % kWarpRows;
   }
   MOIETY_DEVICE int token(int step) const { return first_token + step * kTactic.token_warps * kTokenStep; }
   MOIETY_DEVICE int steps(const Tile& tile) const {

@@ -29,6 +29,13 @@ MOIETY_DEVICE Fragment load_fragment(u32 from) {
   return fragment;
 }
 
+// One such matrix.
+MOIETY_DEVICE u32 transpose(u32 matrix) {
+  u32 result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(matrix));
+  return result;
+}
+
 // sums[16, 8] += a[16, 16] * b[8, 16]^T. a's matrices are its upper and lower half at k = 0, then both at k =
 // 8; b's are at k = 0 and 8. With r = lane / 4 and c = 2 * (lane % 4), a lane's sums are (r, c), (r, c + 1),
 // (r + 8, c) and (r + 8, c + 1).

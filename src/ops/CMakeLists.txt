@@ -2,8 +2,8 @@ target_sources(
   moiety_core PRIVATE
   core/plan.cpp
   grouped/grouped_dglu.cpp grouped/grouped_gemm.cpp grouped/grouped_sum.cpp grouped/grouped_wgrad.cpp
-  inputs/dequantized_gemm.cpp inputs/offsets.cpp inputs/ordered_input.cpp inputs/plain_operand.cpp
-  inputs/recoded_input.cpp
+  inputs/offsets.cpp inputs/ordered_input.cpp inputs/plain_operand.cpp inputs/recoded_input.cpp
+  inputs/transposed_gemm.cpp
   layer/layer.cpp layer/linear.cpp
   moe/backward.cpp moe/batched.cpp moe/chunk.cpp moe/expert_gemms.cpp moe/fused_moe.cpp moe/small_batch.cpp
   moe/sorted.cpp

@@ -122,6 +122,7 @@ struct Family {
   bool adds_like_mma = false;
   // It has never run on a card. Until a machine has enabled it, only a caller who names a tactic gets it.
   bool unproven = false;
+  bool takes_transposed = false;  // see GemmSpec::transposed
 };
 
 // The fastest first. The last takes any problem on any card.

@@ -10,6 +10,10 @@ bool may_take(const GemmTactic& tactic, std::string_view name) {
   return name.empty() ? tactic.report.is_eligible() : !tactic.refused() && tactic.report.name == name;
 }
 
+const Family& family_of(const GemmTactic& tactic) {
+  return *std::ranges::find(families(), tactic.report.family, &Family::name);
+}
+
 // Any one tactic adds in the same order for every batch. But the choice varies with the batch, so it must
 // stay among tactics that add alike. Which tactics can run does not depend on the batch.
 void keep_one_order(std::vector<GemmTactic>& tactics, std::string_view name) {
@@ -60,8 +64,21 @@ int grid_blocks(const GemmTactic& tactic, Extent routed, Extent shared, i32 expe
   return static_cast<int>(std::clamp<i64>(clusters, 1, tactic.most_blocks / tactic.cluster)) * tactic.cluster;
 }
 
-const Family& family_of(const GemmTactic& tactic) {
-  return *std::ranges::find(families(), tactic.report.family, &Family::name);
+// The other way with transposed weights is to dequantize them for any family. That takes a workspace, so it
+// must be much faster, as it is where the card's fastest family does not take them as they are.
+void weigh_against_dequantizing(std::vector<GemmTactic>& tactics, const GemmProblem& problem,
+                                const DeviceProfile& device) {
+  constexpr double kWorthWorkspace = 1.5;
+  const GemmProblem plain = problem.dequantized();
+  const GemmTactic other = fastest(list_tactics(plain, device));
+  if (family_of(other).takes_transposed) return;
+  const double writing =
+      1.0 * plain.groups * plain.n * plain.k * bytes_of(plain.spec.input) / device.memory_bytes_per_second;
+  for (GemmTactic& tactic : tactics) {
+    if (tactic.report.is_eligible() &&
+        tactic.report.estimated_seconds > kWorthWorkspace * (writing + other.report.estimated_seconds))
+      tactic.report.withheld = concat("is much slower than dequantizing the weights for ", other.report.name);
+  }
 }
 
 }  // namespace
@@ -75,11 +92,14 @@ std::vector<GemmTactic> list_tactics(const GemmProblem& problem, const DevicePro
   if (problem.spec.joins_shared) keep_fit_for_shared(tactics, problem, device);
   if (problem.batch_invariant) keep_one_order(tactics, name);
   for (GemmTactic& tactic : tactics) {
+    if (problem.spec.transposed && !tactic.refused() && !family_of(tactic).takes_transposed)
+      tactic.report.refused = "needs the weights to be dequantized first, as they are if it is named";
     tactic.resident_blocks = resident_blocks(tactic.report, problem.max_sms, device);
     tactic.most_blocks =
         tactic.k_parts > 1 && !is_capped(problem.max_sms, device) ? kLongestGrid : tactic.resident_blocks;
     if (!tactic.refused()) tactic.report.estimated_seconds = estimate(problem, tactic, device).seconds;
   }
+  if (problem.spec.transposed) weigh_against_dequantizing(tactics, problem, device);
   return tactics;
 }
 

@@ -26,6 +26,8 @@ struct GemmProblem {
 
   i32 likely_rows() const { return expected_rows > 0 ? lesser(expected_rows, rows) : rows; }
   i32 columns() const { return is_gated(spec.activation) ? n / 2 : n; }
+  i32 stored_rows() const { return spec.transposed ? k : n; }
+  i32 stored_columns() const { return spec.transposed ? n : k; }
   bool operator==(const GemmProblem&) const = default;
 
   GemmProblem joined_by(const GemmProblem& other) const {
@@ -46,6 +48,15 @@ struct GemmProblem {
     GemmProblem part = routed_part();
     part.spec.lora = {};
     return part;
+  }
+  // Of transposed weights: the same GEMM, once they have been written out in the type of x.
+  GemmProblem dequantized() const {
+    GemmProblem plain = *this;
+    plain.spec.codes = DType::none;
+    plain.spec.form = {};
+    plain.spec.w_storage = Storage::column_major;
+    plain.spec.transposed = false;
+    return plain;
   }
   GemmProblem shared_part() const {
     return {spec, shared.rows, 1, shared.n, shared.k, max_sms, batch_invariant};

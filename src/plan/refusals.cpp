@@ -17,9 +17,10 @@ std::string why_not_quantized(const GemmProblem& problem, const DeviceProfile& d
     return {};
   }
   if (!device.has_fp8()) return concat("needs QuantizedWeights on ", device.name, ", which has no FP8");
-  if (!is_fp8(spec.input) || spec.x_scales > ScaleSpan::block)
+  if (spec.transposed && is_narrow(spec.input)) return "needs bfloat16 or float16 inputs";
+  if (!spec.transposed && (!is_fp8(spec.input) || spec.x_scales > ScaleSpan::block))
     return "needs FP8 inputs, with float32 scales for rows or for blocks of 128";
-  if (spec.w_storage != Storage::row_major || problem.k % kVectorBytes != 0)
+  if (spec.w_storage != Storage::row_major || problem.stored_columns() % kVectorBytes != 0)
     return "needs contiguous rows of w that start and end on 16-byte boundaries";
   if (operand_tile::has_strip_scales(spec) && splits_strips(problem, kFp8StripRows))
     return "needs a multiple of 16 gates";

@@ -37,10 +37,10 @@ std::string literal(const LoraSpec& spec) {
 std::string constant(const GemmSpec& spec, const char* declaration) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora] = spec;
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] = spec;
   return constant(declaration, input, output, alpha, bias, row_bias, row_scale, activation, layout, gather,
                   accumulate, x, w, out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation,
-                  requantizes, preactivation, gradient, up_from_counts, joins_shared, lora);
+                  requantizes, preactivation, gradient, up_from_counts, joins_shared, lora, transposed);
 }
 
 // The planner has checked the storage of dy and x, so one kernel serves every kind.

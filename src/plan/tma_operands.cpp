@@ -14,8 +14,8 @@ void encode_units(TensorMap& map, const GemmSpec& spec, const GemmParams& p, int
   const int elements = (spec.unit().bytes() - first_byte) / kUnitElementBytes;
   const Dimension dimensions[] = {
       {elements, 0, elements},
-      {ceil_div(p.n, packed::kRows), units.row_stride, weight_box_rows(spec) / packed::kRows},
-      {ceil_div(p.k, packed::kDepth), units.column_stride, 1},
+      {ceil_div(p.stored_rows(spec), packed::kRows), units.row_stride, weight_box_rows(spec) / packed::kRows},
+      {ceil_div(p.stored_columns(spec), packed::kDepth), units.column_stride, 1},
       {p.groups, p.w.expert_stride, 1}};
   launcher.encode(map, {static_cast<char*>(units.data) + first_byte, kUnitElementBytes, dimensions,
                         Swizzle::none, Fetch::line});
@@ -71,8 +71,8 @@ void encode_weights(TensorMap& map, const GemmSpec& spec, const GemmParams& p, b
   if (spec.form.is_packed()) return encode_units(map, spec, p, 0, launcher);
   const Matrix& w = p.w.first;
   const int bytes = bytes_of(spec.weights());
-  const Dimension rows{p.n, w.row_stride * bytes, weight_box_rows(spec)};
-  const Dimension depth{p.k, w.column_stride * bytes, kRowBytes / bytes};
+  const Dimension rows{p.stored_rows(spec), w.row_stride * bytes, weight_box_rows(spec)};
+  const Dimension depth{p.stored_columns(spec), w.column_stride * bytes, kRowBytes / bytes};
   const bool row_major = spec.w_storage == Storage::row_major;
   const auto [low, high] = expert_dimensions(p.w, p.groups, bytes);
   const Dimension& outer = row_major ? rows : depth;

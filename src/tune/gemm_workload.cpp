@@ -41,7 +41,7 @@ GemmWorkload::GemmWorkload(const GemmProblem& problem)
     : Operands(problem.spec.accumulate), problem_(problem) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora] =
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] =
       problem.spec;  // a new field may need an operand
   const auto& [spec, rows, groups, n, k, max_sms, batch_invariant, expected_rows, shared] = problem;
   // The sums have a deviation of 1.
@@ -91,7 +91,7 @@ void GemmWorkload::add_input_scales(i32 rows) {
 // The codes fill their range, and the outermost scales bring them to `deviation`. The spec does not describe
 // the scales of plain weights, which get one for each row.
 void GemmWorkload::add_quantized_weights(float deviation) {
-  const auto& [spec, rows, groups, n, k, max_sms, batch_invariant, expected_rows, shared] = problem_;
+  const GemmSpec& spec = problem_.spec;
   const WeightForm form = spec.form;
   const float scale = deviation / code_magnitude(spec.codes, form.zeros != DType::none);
   if (form.arrangement == Arrangement::fp8_blocks) {
@@ -101,15 +101,16 @@ void GemmWorkload::add_quantized_weights(float deviation) {
   }
   const bool scaled = w_scales_.type != DType::none;
   if (form.is_packed()) return add_packed_weights(scaled ? 1 : scale);
-  w_ = filled(reserve(spec.codes, spec.w_storage, n, k, groups),
-              scaled ? codes(random(), spec.codes) : normal(random(), deviation));
+  w_ = filled(
+      reserve(spec.codes, spec.w_storage, problem_.stored_rows(), problem_.stored_columns(), problem_.groups),
+      scaled ? codes(random(), spec.codes) : normal(random(), deviation));
 }
 
 void GemmWorkload::add_weight_scales(Grid& grid, i32 block_rows, i32 block_columns, float typical) {
   const DType narrow = problem_.spec.form.narrow_scales;
   grid = {nullptr,
-          blocks_in(problem_.n, block_rows),
-          blocks_in(problem_.k, block_columns),
+          blocks_in(problem_.stored_rows(), block_rows),
+          blocks_in(problem_.stored_columns(), block_columns),
           block_rows,
           block_columns,
           narrow != DType::none ? narrow : DType::fp32};
@@ -121,10 +122,9 @@ void GemmWorkload::add_weight_scales(Grid& grid, i32 block_rows, i32 block_colum
 void GemmWorkload::add_packed_weights(float typical_scale) {
   constexpr i32 kPatternStrips = 13, kPatternRows = kPatternStrips * packed::kRows;
   const packed::Unit unit = problem_.spec.unit();
-  const i32 k = problem_.k;
+  const i32 n = problem_.stored_rows(), k = problem_.stored_columns();
   const i64 strip_bytes = i64{unit.bytes()} * blocks_in(k, packed::kDepth);
-  w_ = reserve(DType::uint8, Storage::row_major, blocks_in(problem_.n, packed::kRows), strip_bytes,
-               problem_.groups);
+  w_ = reserve(DType::uint8, Storage::row_major, blocks_in(n, packed::kRows), strip_bytes, problem_.groups);
 
   std::deque<std::vector<std::byte>> arrays;
   const auto plain = [&](DType type, i32 block, const Draw& draw) {
@@ -141,7 +141,7 @@ void GemmWorkload::add_packed_weights(float typical_scale) {
       plain(unit.form.zeros, unit.form.group, unit.form.zeros == DType::int16 ? point : added)};
 
   std::vector<std::byte> pattern(kPatternStrips * strip_bytes);
-  std::vector<i32> bounds(Bounds::kNanRows + blocks_in(std::max(kPatternRows, problem_.n), 32));
+  std::vector<i32> bounds(Bounds::kNanRows + blocks_in(std::max(kPatternRows, n), 32));
   const auto pack_array = [&](transfer::Pass pass, const Grid& from, i32 offset) {
     const Experts units{{pattern.data(), strip_bytes, unit.bytes()}};
     pack(pass, from, StoredArray::in_units(units, unit, k, offset, from.type),

@@ -43,7 +43,7 @@ std::string words_for(const GradientSpec& spec) {
 std::string words_for(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora] =
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] =
       spec;  // only the plain part of a GEMM is tuned
   return concat(
       "input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
@@ -53,10 +53,11 @@ std::string words_for(const GemmSpec& spec) {
       word_if_present("x_scale", x_scale), word_if_present("expert_activation", expert_activation),
       word_if_present("preactivation", preactivation), words_for(gradient),
       up_from_counts ? " up_from_counts=true" : "", word_if_present("codes", codes),
-      codes == DType::none ? ""
-                           : concat(" form=", describe(form), " x_scales=", describe(x_scales),
-                                    " fast_accumulation=", describe(fast_accumulation),
-                                    " requantizes=", describe(requantizes)));
+      codes == DType::none
+          ? ""
+          : concat(" form=", describe(form), " x_scales=", describe(x_scales),
+                   " fast_accumulation=", describe(fast_accumulation), " requantizes=", describe(requantizes),
+                   transposed ? " transposed=true" : ""));
 }
 
 std::string words_for(const GemmProblem& problem) {

@@ -12,7 +12,7 @@ from support.calls import separated
 from support.card import half
 from support.compare import assert_close, assert_exact, assert_rows_are, raises
 from support.formats import E4M3, FORMATS, same_bits
-from support.gradients import run_on
+from support.gradients import dequantizing_tactic, run_guarded, run_on
 from support.oracle import Activation
 
 import moiety
@@ -249,7 +249,8 @@ def test_weights_that_are_dequantized_in_several_turns(backend):
         "beta": powers_of_two(3).to(backend.device),
     }
     codes = w.to(E4M3).view(torch.uint8).repeat(1, 64, 1).view(E4M3)
-    assert_gradients(dglu(backend, reference | {"dy": call["dy"], "w": codes}), reference)
+    changes = {"dy": call["dy"], "w": codes, "tactic": dequantizing_tactic(backend.device)}
+    assert_gradients(run_guarded(moiety.grouped_dglu, backend.device, **reference | changes), reference)
 
 
 @pytest.mark.parametrize("swizzled", [False, True], ids=["plain", "swizzled"])

@@ -254,7 +254,8 @@ def test_each_expert_keeps_its_factors_when_a_few_are_dequantized_at_a_time(back
     for name in ("lora1", "lora2"):
         many[name] = each_factor(lambda factor: torch.cat([-factor] * 5 + [factor]), few[name])
     dout = gradients.random_like(few["x"])
-    ours, right = (gradients.backward(backend, call, dout, needs=["x"]).x for call in (many, few))
+    options = {"needs": ["x"], "tactic": gradients.dequantizing_tactic(backend.device)}
+    ours, right = (gradients.backward(backend, call, dout, **options).x for call in (many, few))
     assert_close(ours.cpu(), right.cpu().double())
 
 

@@ -12,6 +12,7 @@ from support.gradients import (
     backward,
     backward_steps,
     check_gradients,
+    dequantizing_tactic,
     expected_gradients,
     forward,
     random_like,
@@ -39,7 +40,8 @@ def test_gradients_flow_through_every_format(form):
 def test_gradients_flow_through_packed_weights(backend, form):
     call, values = quantized(random_layer(backend.device, hidden=264, width=200), form)
     check_gradients(backend, call, values=values)
-    assert backward_steps(call) == ["sort", "dequantize", "dglu", "d_weights", "dequantize", "dx", "combine"]
+    steps = ["sort", "dequantize", "dglu", "d_weights", "dequantize", "dx", "combine"]
+    assert backward_steps(call, tactic=dequantizing_tactic(backend.device)) == steps
 
 
 @every_device
@@ -75,11 +77,13 @@ def test_large_quantized_weights_are_dequantized_a_few_experts_at_a_time(backend
     repeated = [e % 4 for e in range(35)]
     call = few | {name: frozen[name][repeated] for name in ("w1", "w2", "expert_activation")}
     dout = random_like(call["x"])
-    gradients = backward(backend, call, dout)
+    tactic = dequantizing_tactic(backend.device)
+    gradients = backward(backend, call, dout, tactic)
     expected = expected_gradients(
         few | values | {"ids": torch.where(call["ids"] < 35, call["ids"] % 4, -1)}, dout
     )
     for name in ("x", "weights"):
         assert_gradient_close(getattr(gradients, name), expected[name], name)
     _, z = forward(backend, call)
-    assert moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z).workspace_bytes < 65 << 20
+    plan = moiety.explain(moiety.fused_moe_backward, dout, **call, preactivation=z, tactic=tactic)
+    assert plan.workspace_bytes < 65 << 20

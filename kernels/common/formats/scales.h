@@ -151,6 +151,9 @@ class RowScales {
   // All of its scales that hold for the whole row, if `scales` do.
   MOIETY_INLINE float factor() const { return all_.scales.present() ? of_group(0).scale : with_global(1); }
 
+  // The scale of its `block`th run of columns.
+  MOIETY_INLINE float of_block(i32 block) const { return of_group(block).scale; }
+
   // Calls `visit(from, to, affine)` for runs of columns that together are [first, end).
   template <class Visit>
   MOIETY_INLINE void for_each_run(i32 first, i32 end, const Visit& visit) const {

@@ -19,9 +19,33 @@ MOIETY_INLINE constexpr GateRows weight_rows_of(const GemmSpec& spec, i32 column
   return is_gated(spec.activation) ? gate_rows(spec.layout, column, columns) : GateRows{column, column};
 }
 
+// Bounds marks rows, but the sums of transposed weights run down their columns. So this looks along the
+// marked rows for a weight that the decoders would misread.
+MOIETY_INLINE bool column_has_nan(const GemmSpec& spec, const GemmParams& p, i32 expert, i32 column) {
+  const Bounds& bounds = p.w_scales.bounds;
+  if (!Bounds::marks_rows(spec.unit()) || !bounds.has_nan(expert)) return false;
+  const Matrix units = p.w.stacked(spec.codes, expert);
+  const auto exceeds = [](float value, float most) { return (bits_of(value) & ~kFloatSign) > bits_of(most); };
+  for (i32 row = 0; row < p.k; ++row) {
+    if (!bounds.has_nan(expert, row)) continue;
+    const packed::Unit unit = spec.unit();
+    const char* const start = packed::unit_at(units, row, column);
+    const int own_row = row % packed::kRows, own_column = column % packed::kDepth;
+    if (exceeds(decode(unit.codes, unit.code_at(start, own_row, own_column)), Bounds::kMostUnit)) return true;
+    if (unit.form.scales == DType::none) continue;
+    const int index = unit.index_of(own_row, own_column / unit.form.group);
+    if (exceeds(load_scale(unit.form.scales, start + unit.scales(), index), Bounds::kMostUnit)) return true;
+  }
+  return false;
+}
+
 // The tensor-core kernels leave out of their loops the scales that hold for a whole sum. This is their
 // product.
 MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 expert, i32 weight_row) {
+  if (spec.transposed) {  // where there are factors of rows, the weights have taken them and the unit
+    if (column_has_nan(spec, p, expert, weight_row)) return float_of(kFloatNan);
+    return spec.form.row_factors ? 1 : p.w_scales.bounds.unit_for(spec.input, spec.unit(), expert);
+  }
   float factor = spec.form.row_factors ? RowScales(p.w_scales, expert, weight_row).factor() : 1;
   if (spec.is_block_scaled()) return factor;  // the tensor cores read the codes and scales as they are
   factor *= p.w_scales.bounds.unit_for(spec.input, spec.unit(), expert);
@@ -33,6 +57,8 @@ MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 ex
 
 MOIETY_INLINE bool has_sum_factors(const GemmSpec& spec, const GemmParams& p, i32 expert) {
   if (spec.codes == DType::none) return false;
+  if (spec.transposed && spec.form.row_factors)
+    return Bounds::marks_rows(spec.unit()) && p.w_scales.bounds.has_nan(expert);
   if (spec.form.row_factors || spec.is_block_scaled()) return spec.form.row_factors;
   const Bounds& bounds = p.w_scales.bounds;
   if (!Bounds::marks_rows(spec.unit())) return sum_factor(spec, p, expert, 0) != 1;

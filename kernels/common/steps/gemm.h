@@ -44,6 +44,9 @@ struct GemmSpec {
   bool joins_shared;    // the launch also multiplies for a shared expert; see GemmParams::shared
   // Its product joins the sums before the epilogue. Its LoraParams are the GEMM's second argument.
   LoraSpec lora;
+  // The quantized weights lie as [k, n], as they do for dy @ w. `w_storage`, GemmParams::w and its scales
+  // describe them as they lie.
+  bool transposed;
 
   MOIETY_INLINE constexpr bool is_up() const { return gather || up_from_counts; }
   MOIETY_INLINE constexpr packed::Unit unit() const { return {codes, form}; }
@@ -119,6 +122,8 @@ struct GemmParams {
   MOIETY_INLINE i32 row_of_x(const GemmSpec& spec, i32 row) const {
     return spec.gather && (!spec.joins_shared || gather != nullptr) ? gather[row] : row;
   }
+  MOIETY_INLINE i32 stored_rows(const GemmSpec& spec) const { return spec.transposed ? k : n; }
+  MOIETY_INLINE i32 stored_columns(const GemmSpec& spec) const { return spec.transposed ? n : k; }
   MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows, continues, capacity}; }
 };
 

@@ -39,8 +39,15 @@ MOIETY_INLINE constexpr bool decodes(const GemmSpec& spec) {
   return spec.form.is_packed() && !spec.is_block_scaled();
 }
 
-// Beside those a stage has two sheets of token rows, one after the other.
-MOIETY_INLINE constexpr int token_sheets(const GemmSpec& spec) { return decodes(spec) ? 2 : 1; }
+// Beside those, and beside transposed FP8, a stage has two sheets of token rows, one after the other.
+MOIETY_INLINE constexpr int token_sheets(const GemmSpec& spec) {
+  return decodes(spec) || spec.transposed ? 2 : 1;
+}
+
+// Of four warps, each takes 16 rows of both blocks of a panel. These are the distances between their first
+// rows. If the weights are transposed, a warp's two runs are adjacent; see gemm/transposed.cuh.
+MOIETY_INLINE constexpr int warp_stride(const GemmSpec& spec) { return spec.transposed ? 32 : 16; }
+MOIETY_INLINE constexpr int block_stride(const GemmSpec& spec) { return spec.transposed ? 16 : kBlockRows; }
 
 MOIETY_INLINE constexpr int weight_bytes(const GemmSpec& spec, int rows) {
   return decodes(spec) ? rows / packed::kRows * spec.unit().bytes() : rows * kRowBytes;
@@ -55,11 +62,18 @@ MOIETY_INLINE constexpr bool has_token_scales(const GemmSpec& spec) {
   return spec.x_scales != ScaleSpan::none && !spec.is_block_scaled();
 }
 MOIETY_INLINE constexpr bool has_strip_scales(const GemmSpec& spec) {
-  return spec.form.arrangement == Arrangement::fp8_blocks;
+  return spec.form.arrangement == Arrangement::fp8_blocks && !spec.transposed;
+}
+
+// What a stage of transposed weights has instead; see gemm/transposed.cuh.
+MOIETY_INLINE constexpr int stage_factors(const GemmSpec& spec, int rows) {
+  if (spec.form.arrangement == Arrangement::fp8_blocks) return rows / kFp8StripRows;
+  return spec.form.row_factors ? packed::kDepth : 0;
 }
 
 // Of one stage; see StageScales.
 MOIETY_INLINE constexpr int scale_bytes(const GemmSpec& spec, int rows, int tokens) {
+  if (spec.transposed) return stage_factors(spec, rows) * static_cast<int>(sizeof(float));
   if (!has_token_scales(spec) && !has_strip_scales(spec)) return 0;
   return (tokens + rows / kFp8StripRows) * static_cast<int>(sizeof(float));
 }

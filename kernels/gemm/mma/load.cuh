@@ -3,7 +3,7 @@
 
 #include "configuration.h"  // generated: kSpec and kTactic
 #include "kernels/gemm/mma/plan.h"
-#include "kernels/gemm/stage_scales.cuh"
+#include "kernels/gemm/transposed.cuh"
 #include "kernels/gemm/warp_operands.cuh"
 
 namespace moiety::mma {
@@ -25,9 +25,15 @@ class Loader {
         rows_left_(tile.rows - own_row()) {
     const Matrix w = p.w.matrix(kSpec.weights(), tile.group);
     weight_bytes_per_k_ = kWeightsAreMMajor ? w.column_stride * kElementBytes : kElementBytes;
+    if constexpr (kSpec.transposed) weight_bytes_per_k_ = w.row_stride;  // if packed, for a strip of them
 #pragma unroll
     for (int i = 0; i < kWeightSources; ++i) {
-      if constexpr (kPacked) {
+      if constexpr (kSpec.transposed) {
+        const i32 row = position_of(i) % kPanelRows, column = tile.first_column + position_of(i) - row;
+        weights_[i] = kPacked ? packed::unit_at(w, row, lesser(column, p.n - 1))
+                              : w.address(kSpec.codes, row,
+                                          lesser(column + own_element() * kElementBytes, p.n - kVectorBytes));
+      } else if constexpr (kPacked) {
         const i32 row =
             lesser(weight_row(kSpec, p.columns, tile.first_column, own_unit() * packed::kRows), p.n - 1);
         weights_[i] = packed::unit_at(w, row, 0);
@@ -82,7 +88,7 @@ class Loader {
 #endif
 #pragma unroll
     for (const char*& source : weights_)
-      ptx::advance(source, kPacked ? kUnitBytes : kDepth * weight_bytes_per_k_);
+      ptx::advance(source, kPacked && !kSpec.transposed ? kUnitBytes : kStageStrides * weight_bytes_per_k_);
 #pragma unroll
     for (const char*& source : tokens_) ptx::advance(source, kSheets * kRowBytes);
     depth_left_ -= kSheets * kDepth;
@@ -101,6 +107,8 @@ class Loader {
   static constexpr int kPassRows = kTactic.threads() / kRowVectors;
   static constexpr int kSheets = token_sheets(kSpec);
   static constexpr int kUnitBytes = kSpec.unit().bytes();
+  static constexpr int kStageStrides =
+      kSpec.transposed ? packed::kDepth / (kPacked ? packed::kRows : 1) : kDepth;
   static constexpr int kUnitThreads = kTactic.threads() / (kTactic.weight_rows() / packed::kRows);
   static constexpr int kWeightCopies =
       kPacked ? ceil_div(kUnitBytes, kUnitThreads* kVectorBytes) : kTactic.weight_rows() / kPassRows;
@@ -115,6 +123,9 @@ class Loader {
   MOIETY_DEVICE int own_row() const { return thread_ / kRowVectors; }
   MOIETY_DEVICE int own_element() const { return thread_ % kRowVectors * kVectorLength; }
   MOIETY_DEVICE int own_unit() const { return thread_ / kUnitThreads; }
+  MOIETY_DEVICE int position_of(int copy) const {
+    return kPacked ? own_unit() * packed::kRows : own_row() + copy * kPassRows;
+  }
   MOIETY_DEVICE int byte_in_unit(int copy) const {
     return (thread_ % kUnitThreads + copy * kUnitThreads) * kVectorBytes;
   }
@@ -142,6 +153,7 @@ class Loader {
     const int along_k = depth_left_ - own_element();
     if (const int index = copy - kWeightCopies; index >= 0)
       return index % kTokenCopies * kPassRows < rows_left_ ? along_k - index / kTokenCopies * kDepth : 0;
+    if constexpr (kSpec.transposed) return position_of(copy) % kPanelRows < depth_left_ ? kVectorLength : 0;
     if constexpr (kPacked) return depth_left_ > 0 ? kVectorLength : 0;
     if constexpr (!kWeightsAreMMajor) return along_k;
     if (own_row() + copy * kPassRows % kDepth >= depth_left_) return 0;
@@ -154,7 +166,7 @@ class Loader {
   }
 
   int thread_ = ptx::fresh_thread_index();
-  ScaleLoader<kTactic.threads()> scales_;
+  AnyScaleLoader<kTactic.threads()> scales_;
   const char* weights_[kWeightSources];
   const char* tokens_[kTokenCopies];
   i64 weight_bytes_per_k_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/mma/load.cuh"
+#include "kernels/gemm/mma/transposed.cuh"
 #include "kernels/gemm/warp_products.cuh"
 
 namespace moiety::mma {
@@ -59,7 +60,9 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
 #pragma unroll 1
   for (i32 k = 0; k < p.k; k += stage_depth(kSpec)) {
     loader.start(spare);
-    if constexpr (kSpec.form.is_packed()) {
+    if constexpr (kSpec.transposed) {
+      add_transposed<kSteps>(sums, parts_of(current), share, divisor, p.k - k);
+    } else if constexpr (kSpec.form.is_packed()) {
       add_decoded<kSteps>(sums, parts_of(current), share, divisor, p.k - k,
                           [](int position) { return weight_bytes(kSpec, position); });
     } else {
@@ -77,7 +80,7 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Loa
 template <int kSteps = kWarpSteps>
 MOIETY_DEVICE void multiply_narrowest(Sums& sums, const Share& share, Loader& loader, const GemmParams& p,
                                       const Tile& tile) {
-  if constexpr (kSteps > 1 && !kSpec.form.is_fp8()) {
+  if constexpr (kSteps > 1 && !is_fp8(kSpec.input)) {
     if (tile.rows <= (kSteps - 1) * kTactic.token_warps * kTokenStep) {
       return multiply_narrowest<kSteps - 1>(sums, share, loader, p, tile);
     }

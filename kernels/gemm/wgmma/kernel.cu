@@ -42,7 +42,7 @@ MOIETY_DEVICE void wait_and_allow_next_kernel() {
 MOIETY_DEVICE void produce(const Launch& launch, int warp) {
   const GemmParams& p = launch.routed().params;
   if (warp == 0) {
-    if constexpr (kSpec.is_up()) prefetch_likely_weights(launch);
+    if constexpr (kSpec.is_up() && !kSpec.transposed) prefetch_likely_weights(launch);
     if (!p.only_x_pending) ptx::wait_for_previous_kernel();
     schedule_and_load_weights(launch);
   } else if constexpr (kSpec.gather) {
@@ -70,7 +70,7 @@ struct LoraShare {
   static constexpr int kFragments = kBlocks, kHalves = kTactic.max_tokens / lora::kHalfRows;
 
   static MOIETY_DEVICE int position(int block) {
-    return block * kBlockRows + ptx::fresh_thread_index() % kWarpgroupThreads / kWarpSize * 16;
+    return block * kBlockStride + ptx::fresh_thread_index() % kWarpgroupThreads / kWarpSize * kWarpStride;
   }
   static MOIETY_DEVICE int token(int half) { return half * lora::kHalfRows; }
 };

@@ -4,7 +4,7 @@
 #include "kernels/gemm/boxes.cuh"
 #include "kernels/gemm/gather.cuh"
 #include "kernels/gemm/schedule.cuh"
-#include "kernels/gemm/stage_scales.cuh"
+#include "kernels/gemm/transposed.cuh"
 #include "kernels/gemm/wgmma/handover.cuh"
 
 namespace moiety::wgmma {
@@ -47,7 +47,7 @@ MOIETY_DEVICE void load_weight_tile(const Arguments& args, const Tile& tile, Sta
     for (int box = 0; box < kBoxes; ++box) {
       const int position = first_position + box * kBoxRows;
       const i32 row = weight_row(kSpec, p.columns, tile.first_column, position);
-      const int4 at = box_at(row, k, expert);
+      const int4 at = kSpec.transposed ? transposed_box(tile, position, k, expert) : box_at(row, k, expert);
       const u32 to = stage.weights() + weight_offset(kSpec, position);
       if constexpr (kPaired) {
         ptx::multicast_box(to, args.weights, at, stage.full(), policy, 0b11);
@@ -108,7 +108,7 @@ MOIETY_DEVICE void load_scales(const Launch& launch, int warp) {
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
     const GemmParams& p = launch.of(tile).params;
     gate.wait_for(p, tile);
-    ScaleLoader<kScaleWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
+    AnyScaleLoader<kScaleWarps * kWarpSize> scales(p, tile, warp * kWarpSize + lane_index());
 #pragma unroll 1
     for (i32 k = 0; k < p.k; k += kStageDepth, stage.advance()) {
       stage.wait_until_empty();
@@ -123,7 +123,7 @@ MOIETY_DEVICE void gather_tokens(const Launch& launch, int warp) {
   TileQueue queue;
   Stage stage;
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
-    gather_tile<kGatherWarps, kTactic.max_tokens, ScaleLoader<kGatherWarps * kWarpSize>, OwnK>(
+    gather_tile<kGatherWarps, kTactic.max_tokens, AnyScaleLoader<kGatherWarps * kWarpSize>, OwnK>(
         launch.of(tile).params, tile, tile, warp, stage);
   }
   ptx::wait_for_copies();

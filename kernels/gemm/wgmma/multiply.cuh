@@ -3,6 +3,7 @@
 
 #include "kernels/device/either.cuh"
 #include "kernels/gemm/wgmma/flipped.cuh"
+#include "kernels/gemm/wgmma/transposed.cuh"
 
 namespace moiety::wgmma {
 
@@ -13,7 +14,7 @@ using Products = Either<kSpec.form.is_packed(), DecodedProducts<kTokens>,
 
 template <int kTokens>
 MOIETY_DEVICE void multiply_tile(Sums& sums, Stage& stage, int consumer, const GemmParams& p, float divisor) {
-  Products<kTokens> products(sums, consumer, divisor);
+  Either<kSpec.transposed, TransposedProducts<kTokens>, Products<kTokens>> products(sums, consumer, divisor);
   const OwnK own = OwnK::of(p);
   i32 k = own.first;
 #pragma unroll 1
@@ -44,10 +45,10 @@ MOIETY_DEVICE void multiply_narrowest(Sums& sums, Stage& stage, int consumer, co
 
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
   const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
-  const int own_row = thread / kWarpSize * 16 + thread % kWarpSize / 4;
+  const int own_row = thread / kWarpSize * kWarpStride + thread % kWarpSize / 4;
 #pragma unroll
   for (int row = 0; row < 2 * kBlocks; ++row) {
-    const float factor = sum_factor(p, tile, row / 2 * kBlockRows + row % 2 * 8 + own_row);
+    const float factor = sum_factor(p, tile, row / 2 * kBlockStride + row % 2 * 8 + own_row);
 #pragma unroll
     for (int i = 0; i < kTactic.max_tokens / 4; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
   }

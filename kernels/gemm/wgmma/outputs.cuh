@@ -29,7 +29,7 @@ class Outputs {
   MOIETY_DEVICE int strip_start(int strip) const {
     const int warp = thread_ % kWarpgroupThreads / kWarpSize;
     if constexpr (gates_alternate(kSpec)) return strip * kBlockRows / 2 + warp * 8;
-    return strip / 2 * kBlockRows + warp * 16 + strip % 2 * 8;
+    return strip / 2 * kBlockStride + warp * kWarpStride + strip % 2 * 8;
   }
 
   // In the thread's `index`th row. Called by whole warps. Outside the tile the result means nothing.
@@ -42,7 +42,6 @@ class Outputs {
 
   // Writes the rows from `first` on, transposed. One instruction stores 16 rows of a block's two strips.
   MOIETY_DEVICE void fill_slice(u32 slice, const Sums& sums, int first) const {
-    const u32 place = slice + swizzled(lane() / 16 * 8 + lane() % 8, strip_start(lane() / 8 % 2) / 8);
 #pragma unroll
     for (int row = 0; row < kSliceRows && first + row < kTactic.max_tokens; row += 16) {
 #pragma unroll
@@ -56,13 +55,22 @@ class Outputs {
           const float high = value(sums, strip, index + 1);
           matrices[matrix] = pack(kSpec.output, low, high);
         }
-        ptx::store_transposed(place + block * kSliceBlockBytes + row * kRowBytes, matrices);
+        ptx::store_transposed(place_in(slice, block) + row * kRowBytes, matrices);
       }
     }
   }
 
  private:
   MOIETY_DEVICE int lane() const { return thread_ % kWarpSize; }
+
+  // The lane's address for the first rows of a block's two strips.
+  MOIETY_DEVICE u32 place_in(u32 slice, int block) const {
+    const int row = lane() / 16 * 8 + lane() % 8, strip = lane() / 8 % 2;
+    if constexpr (!kSpec.transposed)
+      return slice + swizzled(row, strip_start(strip) / 8) + block * kSliceBlockBytes;
+    const int start = strip_start(2 * block + strip);
+    return slice + start / kBlockRows * kSliceBlockBytes + swizzled(row, start % kBlockRows / 8);
+  }
 
   // `upper` indexes the sum in weight row lane / 4 of the warp's 16; that of the row 8 below is 2 further.
   MOIETY_DEVICE float2 gate_and_up(const Sums& sums, int strip, int upper) const {

@@ -11,6 +11,7 @@ __device__ constexpr SharedPlan kShared = shared_plan(kSpec, kTactic);
 constexpr int kGatherWarps = kWarpgroupWarps - 1;
 constexpr int kOutputBlocks = output_blocks(kSpec);
 constexpr int kConsumerColumns = kOutputBlocks * kBlockRows;
+constexpr int kWarpStride = warp_stride(kSpec), kBlockStride = block_stride(kSpec);
 constexpr int kStageDepth = stage_depth(kSpec);
 constexpr bool kLoadsScales = kShared.scale_bytes > 0;
 constexpr int kScaleWarps = kGatherWarps - 1;  // unless rows are gathered
@@ -61,7 +62,8 @@ class Stage : public RingPlace<kTactic.stages, kTokenParts, kShared.full, kShare
   MOIETY_DEVICE u32 scales() const { return kShared.scales + index() * kShared.scale_bytes; }  // an offset
 
   MOIETY_DEVICE void release() const {
-    if constexpr (kSpec.form.is_packed()) __syncwarp();  // every lane reads codes for itself
+    if constexpr (kSpec.form.is_packed() || kSpec.transposed)
+      __syncwarp();  // every lane reads codes for itself
     RingPlace::release();
   }
 };

@@ -8,7 +8,7 @@ namespace moiety::wgmma {
 
 // Registers cannot be indexed at run time, so this has a case for every slice.
 MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_token, int thread) {
-  float* corner = &slice[thread % 4 * 2][thread / kWarpSize * 16 + thread % kWarpSize / 4];
+  float* corner = &slice[thread % 4 * 2][thread / kWarpSize * kWarpStride + thread % kWarpSize / 4];
 #pragma unroll
   for (int first = 0; first < kTactic.max_tokens; first += kRawSliceRows) {
     if (first != first_token) continue;
@@ -16,7 +16,7 @@ MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_
     for (int block = 0; block < kBlocks; ++block) {
 #pragma unroll
       for (int i = 0; i < kRawSliceRows / 2; ++i) {
-        corner[(i / 4 * 8 + i % 2) * kRawSlicePitch + block * kBlockRows + i / 2 % 2 * 8] =
+        corner[(i / 4 * 8 + i % 2) * kRawSlicePitch + block * kBlockStride + i / 2 % 2 * 8] =
             sums[block][first / 2 + i];
       }
     }

@@ -10,7 +10,7 @@ GroupedDglu::GroupedDglu(const Backend& backend, const Problem& problem, const O
   GemmProblem shape = problem.w.backward(problem.spec, rows);
   shape.spec.x_storage = dy_.storage();
   shape.max_sms = options.max_sms;
-  w_ = DequantizedGemm(shape);
+  w_ = TransposedGemm(backend, shape, options.tactic);
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
   size_t block_bytes = upload_bytes(problem.alpha_source, groups) + upload_bytes(problem.beta_source, groups);
@@ -18,7 +18,7 @@ GroupedDglu::GroupedDglu(const Backend& backend, const Problem& problem, const O
   if (gemm->wants_tile_counter()) block_bytes += w_.launches() * sizeof(u32);
   if (block_bytes > 0) upload_ = add("upload", backend.upload(block_bytes));
   if (dy_.needed()) dy_.take(add("rewrite_dy", dy_.make_step(backend, options.max_sms)));
-  if (w_.needed()) w_.take(add("dequantize", backend.dequantize(w_.problem())));
+  if (w_.dequantizes()) w_.take(add("dequantize", backend.dequantize(w_.problem())));
   gemm_ = add("gemm", std::move(gemm));
 
   WorkspaceLayout workspace;

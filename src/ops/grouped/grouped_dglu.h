@@ -4,9 +4,9 @@
 
 #include "src/ops/core/plan.h"
 #include "src/ops/core/workspace.h"
-#include "src/ops/inputs/dequantized_gemm.h"
 #include "src/ops/inputs/expert_scalars.h"
 #include "src/ops/inputs/plain_operand.h"
+#include "src/ops/inputs/transposed_gemm.h"
 #include "src/ops/projection/projection.h"
 
 namespace moiety::ops {
@@ -77,7 +77,7 @@ class GroupedDglu final : public Plan {
   Problem problem_;
   const Step<UploadParams>* upload_ = nullptr;
   PlainOperand dy_;
-  DequantizedGemm w_;
+  TransposedGemm w_;
   const GemmStep* gemm_;
   const Step<RowSumParams>* row_sums_ = nullptr;
   const Step<ColumnSumParams>* column_sums_ = nullptr;

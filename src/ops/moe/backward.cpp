@@ -142,8 +142,8 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
 FusedMoeBackward::Product FusedMoeBackward::add_product(const char* name, const Projection& w,
                                                         GemmProblem gemm, const char* argument,
                                                         const std::string& tactic) {
-  Product product{.weights = DequantizedGemm(gemm), .table_bytes = w.table_bytes()};
-  if (product.weights.needed())
+  Product product{.weights = TransposedGemm(backend(), gemm, tactic), .table_bytes = w.table_bytes()};
+  if (product.weights.dequantizes())
     product.weights.take(add("dequantize", backend().dequantize(product.weights.problem())));
   product.gemm = add(name, with_tactic(argument, tactic,
                                        [&](std::string_view named) { return backend().gemm(gemm, named); }));

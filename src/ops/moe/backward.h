@@ -16,7 +16,7 @@
 
 #include "src/ops/core/plan.h"
 #include "src/ops/inputs/aligned_input.h"
-#include "src/ops/inputs/dequantized_gemm.h"
+#include "src/ops/inputs/transposed_gemm.h"
 #include "src/ops/moe/lora_backward.h"
 #include "src/ops/moe/problem.h"
 #include "src/ops/moe/sort_scratch.h"
@@ -92,7 +92,7 @@ class FusedMoeBackward final : public Plan {
  private:
   // A GEMM with the transpose of the forward pass's weights.
   struct Product {
-    DequantizedGemm weights;
+    TransposedGemm weights;
     const GemmStep* gemm = nullptr;
     size_t table_bytes = 0;
 

@@ -109,9 +109,10 @@ struct Projection {
   }
 
   // The GEMM dy @ w. It has no bias, and takes any rounding of x for the identity. Run it as a
-  // DequantizedGemm, since no kernel reads codes along their columns.
+  // TransposedGemm, since not every kernel reads codes along their columns.
   GemmProblem backward(GemmSpec rest, i32 rows) const {
-    rest.w_storage = transposed(storage);
+    rest.transposed = quantized();
+    rest.w_storage = quantized() ? storage : transposed(storage);
     rest.codes = codes;
     rest.form = form;
     rest.lora = lora.spec(Side::a);

@@ -47,7 +47,8 @@ TEST(TuningKeys, ChangeWithEveryFieldOfTheProblemAndTheCard) {
   };
   auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w, out,
          x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes, preactivation,
-         gradient, up_from_counts, joins_shared, lora] = problem.spec;  // only the plain part is tuned
+         gradient, up_from_counts, joins_shared, lora, transposed] =
+      problem.spec;  // only the plain part is tuned
   for (DType* type :
        {&input, &output, &alpha, &bias, &row_bias, &row_scale, &x_scale, &expert_activation, &codes})
     change(*type, DType::fp16);

@@ -8,7 +8,7 @@ import torch
 import moiety
 from support import oracle
 from support.arrays import FP32, Guarded, place
-from support.backends import native
+from support.backends import TACTICS, native, tactics_of
 from support.card import wgrad_family
 
 NAMES = ("x", "w1", "w2", "weights", "bias1", "bias2")
@@ -63,12 +63,18 @@ def forward(backend, call):
     return run_guarded(moiety.fused_moe, backend.device, **call, tactic=tactic)
 
 
-def backward(backend, call, dout, **options):
+def dequantizing_tactic(device):
+    """One for which a backward pass dequantizes its weights first."""
+    others = [backend for backend in TACTICS[device] if backend not in tactics_of(device, "packed")]
+    return others[0].tactic if others else None
+
+
+def backward(backend, call, dout, tactic=None, **options):
     """Both passes, in the back end's family."""
     call = native(call) | options | {"dout": dout, "preactivation": forward(backend, call)[1]}
     explanation = moiety.explain(moiety.fused_moe_backward, **call)
     assert all((kernel.family == "cpu") == (backend.device == "cpu") for kernel in explanation.kernels)
-    tactic = tuple(tactic_in_family(backend, explanation, steps) for steps in TACTIC_STEPS)
+    tactic = tactic or tuple(tactic_in_family(backend, explanation, steps) for steps in TACTIC_STEPS)
     return run_guarded(moiety.fused_moe_backward, backend.device, **call, tactic=tactic)
 
 

@@ -92,6 +92,22 @@ Action reduce(Statement& s) {
   });
 }
 
+// Lane l holds two adjacent elements of row l / 4.
+Action transpose(Statement& s) {
+  s.expect({"sync", "aligned", "m8n8", "trans", "b16"});
+  s.needs_whole_warp();
+  const Value result = s.result(), source = s.value();
+  return [=](Warp& warp, Mask lanes) {
+    const Lanes pairs = warp[source];
+    const auto element = [&](u32 row, u32 column) {
+      return field(pairs[row * 4 + column / 2], column % 2 * 16, 16);
+    };
+    for (const u32 lane : LanesOf{lanes})
+      warp.at(result, lane) = element(lane % 4 * 2, lane / 4) | u64{element(lane % 4 * 2 + 1, lane / 4)}
+                                                                    << 16;
+  };
+}
+
 Action elect(Statement& s) {
   const std::array<Value, 2> results = s.results_with_predicate();
   const Value members = take_members(s);
@@ -111,6 +127,7 @@ Action decode_collective(Statement& s) {
   if (s.name() == "vote") return vote(s);
   if (s.name() == "match") return match(s);
   if (s.name() == "redux") return reduce(s);
+  if (s.name() == "movmatrix") return transpose(s);
   if (s.name() == "elect") return elect(s);
   if (s.name() != "bar" || !s.take("warp")) return {};
   take_members(s);

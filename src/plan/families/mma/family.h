@@ -34,6 +34,7 @@ inline constexpr Family kFamily{.name = "mma",
                                 .why_absent = why_absent,
                                 .gemm_tactics = gemm_tactics,
                                 .wgrad_tactics = wgrad_tactics,
-                                .adds_like_mma = true};
+                                .adds_like_mma = true,
+                                .takes_transposed = true};
 
 }  // namespace moiety::mma

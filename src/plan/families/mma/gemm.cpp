@@ -30,7 +30,7 @@ constexpr std::array kPackedTactics = {
 
 std::span<const Tactic> tactics_for(const GemmSpec& spec) {
   if (spec.codes == DType::none) return kTactics;
-  if (spec.form.is_fp8()) return kFp8Tactics;
+  if (spec.form.is_fp8() && !spec.transposed) return kFp8Tactics;
   return kPackedTactics;
 }
 
@@ -104,7 +104,7 @@ GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& d
   tactic.threads = kernel.threads();
   tactic.tile = tile_shape(spec, kernel);
   tactic.weight_rows = kernel.weight_rows();
-  tactic.fewest_tokens = spec.form.is_packed() ? kTokensPerDecoding : kTokenStep * kernel.token_warps;
+  tactic.fewest_tokens = token_sheets(spec) > 1 ? kTokensPerDecoding : kTokenStep * kernel.token_warps;
   tactic.row_sum_parts = ceil_div(problem.n, kernel.weight_rows()) * kernel.row_warps;
   return tactic;
 }

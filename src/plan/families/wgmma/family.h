@@ -29,6 +29,7 @@ inline constexpr Family kFamily{.name = "wgmma",
                                 .gemm_tactics = gemm_tactics,
                                 .wgrad_tactics = wgrad_tactics,
                                 .needs_specific_target = true,
-                                .adds_like_mma = true};
+                                .adds_like_mma = true,
+                                .takes_transposed = true};
 
 }  // namespace moiety::wgmma

@@ -41,7 +41,7 @@ constexpr std::array kPackedTactics = {
 
 std::span<const Tactic> tactics_for(const GemmSpec& spec) {
   if (spec.codes == DType::none) return kTactics;
-  if (spec.form.is_fp8()) return kFp8Tactics;
+  if (spec.form.is_fp8() && !spec.transposed) return kFp8Tactics;
   return kPackedTactics;
 }
 
@@ -104,7 +104,7 @@ bool gains_by_flipping(const GemmProblem& problem) {
 bool gains_by_scaling_sums(const Tactic& kernel, const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
   return kernel.max_tokens <= 64 && packed::can_scale_sums(spec.unit()) &&
-         spec.form.group == packed::kDepth && !problem.batch_invariant;
+         spec.form.group == packed::kDepth && !problem.batch_invariant && !spec.transposed;
 }
 
 // FP8 takes half the time, so a step of it is like a 16-bit one.
@@ -121,7 +121,7 @@ Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& de
 
 // Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does.
 int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
-  return kernel.flipped || (spec.form.is_packed() && !kernel.scales_sums) ? 64 : 48;
+  return kernel.flipped || spec.transposed || (spec.form.is_packed() && !kernel.scales_sums) ? 64 : 48;
 }
 
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {

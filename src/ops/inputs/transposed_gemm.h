@@ -1,6 +1,5 @@
-// A GEMM with transposed quantized weights, as a backward pass has. No kernel reads codes along their
-// columns, so a few experts at a time are dequantized into the workspace, and the GEMM runs on their groups.
-// With weights that are not quantized it is just the GEMM.
+// A GEMM with transposed weights, as a backward pass has. If they are quantized and no tactic reads them so,
+// a few experts at a time are dequantized into the workspace, and the GEMM runs on their groups.
 #pragma once
 
 #include "src/ops/core/host_block.h"
@@ -8,16 +7,16 @@
 
 namespace moiety::ops {
 
-class DequantizedGemm {
+class TransposedGemm {
  public:
   // Of the experts that are dequantized together, unless one alone is larger.
   static constexpr size_t kMostBytes = size_t{64} << 20;
 
-  DequantizedGemm() = default;
-  // If `gemm` has codes, they are those of weights [groups, k, n]. It then becomes the problem of one launch.
-  explicit DequantizedGemm(GemmProblem& gemm);
+  TransposedGemm() = default;
+  // If it dequantizes, `gemm` becomes the problem of one launch. An empty `tactic` means any.
+  TransposedGemm(const Backend& backend, GemmProblem& gemm, std::string_view tactic);
 
-  bool needed() const { return weights_.codes != DType::none; }
+  bool dequantizes() const { return weights_.codes != DType::none; }
   DequantizeStepProblem problem() const { return {experts_at_once_, rows_, columns_, max_sms_}; }
   void take(const Step<dequantize::Params>* step) { step_ = step; }
 
@@ -34,11 +33,12 @@ class DequantizedGemm {
            const LoraParams& lora = {}) const;
 
  private:
-  // Codes are dequantized as they lie.
-  Matrix as_read(const Matrix& stored) const { return needed() ? stored : transposed(stored); }
+  // Codes are described as they lie.
+  Matrix as_read(const Matrix& stored) const { return quantized_ ? stored : transposed(stored); }
   i64 stride() const;
   size_t expert_bytes() const { return static_cast<size_t>(rows_) * stride() * bytes_of(spec_.input); }
 
+  bool quantized_ = false;
   GemmSpec spec_{.input = DType::bf16};  // of a launch
   packed::Unit weights_{};
   i32 rows_ = 0, columns_ = 0;  // of an expert as it is stored

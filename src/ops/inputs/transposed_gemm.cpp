@@ -1,4 +1,4 @@
-#include "src/ops/inputs/dequantized_gemm.h"
+#include "src/ops/inputs/transposed_gemm.h"
 
 #include <algorithm>
 
@@ -7,12 +7,11 @@
 
 namespace moiety::ops {
 
-DequantizedGemm::DequantizedGemm(GemmProblem& gemm) {
-  if (gemm.spec.codes == DType::none) return;
+TransposedGemm::TransposedGemm(const Backend& backend, GemmProblem& gemm, std::string_view tactic)
+    : quantized_(gemm.spec.transposed) {
+  if (!quantized_ || backend.has_tensor_cores_for(gemm, tactic)) return;
   weights_ = gemm.spec.unit();
-  gemm.spec.codes = DType::none;
-  gemm.spec.form = {};
-  gemm.spec.w_storage = Storage::column_major;
+  gemm = gemm.dequantized();
   spec_ = gemm.spec;
   rows_ = gemm.k;
   columns_ = gemm.n;
@@ -26,23 +25,23 @@ DequantizedGemm::DequantizedGemm(GemmProblem& gemm) {
   gemm.groups = experts_at_once_;
 }
 
-i64 DequantizedGemm::stride() const { return padded_stride(spec_.input, columns_, kVectorBytes); }
+i64 TransposedGemm::stride() const { return padded_stride(spec_.input, columns_, kVectorBytes); }
 
-const Matrix* DequantizedGemm::append_table(HostBlock& block, std::span<const Matrix> stored) const {
+const Matrix* TransposedGemm::append_table(HostBlock& block, std::span<const Matrix> stored) const {
   const auto* const table = reinterpret_cast<const Matrix*>(block.end());
   for (const Matrix& matrix : stored) block.append_one(as_read(matrix));
   return stored.empty() ? nullptr : table;
 }
 
-u32* DequantizedGemm::append_counters(HostBlock& block) const {
+u32* TransposedGemm::append_counters(HostBlock& block) const {
   auto* const counters = reinterpret_cast<u32*>(block.end());
   for (i32 launch = 0; launch < launches_; ++launch) block.append_one(u32{0});
   return counters;
 }
 
-void DequantizedGemm::run(const GemmStep& gemm, const GemmParams& params, std::byte* room, Stream stream,
-                          const LoraParams& lora) const {
-  if (!needed()) return gemm.run_adapted(params, lora, stream);
+void TransposedGemm::run(const GemmStep& gemm, const GemmParams& params, std::byte* room, Stream stream,
+                         const LoraParams& lora) const {
+  if (!dequantizes()) return gemm.run_adapted(params, lora, stream);
   if (params.rows == 0 || params.columns == 0) return;
   const i64 expert_stride = rows_ * stride();
   for (i32 launch = 0; launch < launches_; ++launch) {
