@@ -1,4 +1,4 @@
-"""vLLM's life cycle on a GPU, under torch.compile and CUDA graphs. Each engine has a process of its own."""
+"""vLLM's life cycle on a GPU, under CUDA graphs. Each engine has a process of its own."""
 
 import json
 from contextlib import contextmanager
@@ -14,9 +14,10 @@ pytestmark = pytest.mark.gpu
 every_kind_of_memory = pytest.mark.parametrize("format", ["plain", "fp8-block", "w4a16"])
 SETTINGS = {
     "attention_backend": "TRITON_ATTN",
-    "compilation_config": {"cudagraph_capture_sizes": [1, 2, 4, 8]},
     "kernel_config": {"enable_jit_warmup": False},  # of vLLM's own kernels, most of which no test needs
 }
+GRAPHS = {"cudagraph_capture_sizes": [1, 2, 4, 8]}
+ONLY_GRAPHS = GRAPHS | {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
 # In nats. On a CPU, rounding gives errors under 0.01, and the wrong experts give over 0.15.
 LIMIT = 0.05
 
@@ -31,8 +32,10 @@ def kernels(monkeypatch, tmp_path):
 
 
 @contextmanager
-def engine_on(folder, **settings):
-    engine = LLM(**models.arguments(folder, **SETTINGS | settings))
+def engine_on(folder, compiled=True, **settings):
+    """torch.compile takes half of an engine's start, and sees every format as the same opaque operator."""
+    settings |= SETTINGS | {"compilation_config": GRAPHS if compiled else ONLY_GRAPHS}
+    engine = LLM(**models.arguments(folder, **settings))
     try:
         yield engine
     finally:
@@ -89,7 +92,7 @@ def reload(engine, folder):
 @every_kind_of_memory
 def test_graphs_follow_a_reload_and_a_sleep_and_no_request_compiles(format, kernels, tmp_path):
     first, second = (saved(tmp_path / name, format) for name in ("first", "second"))
-    with engine_on(tmp_path / "first", enable_sleep_mode=True) as engine:
+    with engine_on(tmp_path / "first", compiled=format == "w4a16", enable_sleep_mode=True) as engine:
         at_start, before = kernels(), one_by_one(engine)
         assert error(before, first) < LIMIT < error(before, second)
         assert error(answers(engine), first) < LIMIT
@@ -113,7 +116,7 @@ def test_graphs_follow_a_reload_and_a_sleep_and_no_request_compiles(format, kern
 def test_a_prompts_bits_do_not_depend_on_its_batch(format, kernels, tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     model = saved(tmp_path / "model", format)
-    with engine_on(tmp_path / "model") as engine:
+    with engine_on(tmp_path / "model", compiled=False) as engine:
         alone = one_by_one(engine)
         assert answers(engine, models.PROMPTS * 2) == alone * 2
     assert error(alone, model) < LIMIT
