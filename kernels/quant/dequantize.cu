@@ -1,8 +1,13 @@
 // Dequantizes weights. A warp takes the 8 rows by 128 columns of a packed unit. Four lanes share a row, and
 // take its runs in turn, so that each store fills whole sectors and a lane finds its row's scales once.
+//
+// Of sorted weights a block takes a window of out. It decodes those rows as they lie, and scatters the values
+// to their columns in shared memory.
 #include "kernels/common/formats/dequantize.h"
 #include "kernels/device/elements.cuh"
+#include "kernels/device/shared.cuh"
 #include "kernels/device/tasks.cuh"
+#include "kernels/quant/dequantize_plan.h"
 
 namespace moiety::dequantize {
 
@@ -34,20 +39,6 @@ MOIETY_DEVICE void store(DType type, const Matrix& out, i32 row, i32 column, con
   }
 }
 
-// The columns of a run of sorted weights lie anywhere in their row, each under a scale of its own. Those
-// loads mostly come from L1, since the neighbouring warps read the same strip.
-MOIETY_DEVICE Run gathered(const Params& p, const Matrix& codes, i32 expert, i32 row, i32 column) {
-  const RowScales scales(p.scales, expert, row);
-  Run run{};
-#pragma unroll 1
-  for (int i = 0; i < kRun; ++i) {
-#pragma unroll
-    for (int next = 1; next < kRun; ++next) run.values[next - 1] = run.values[next];
-    run.values[kRun - 1] = scales.weight(p.unit(), codes, row, column + i);
-  }
-  return run;
-}
-
 // `first` is the column of the lane's first run.
 MOIETY_DEVICE void convert_runs(const Params& p, i32 expert, i32 row, i32 first) {
   const Matrix codes = p.codes.matrix(DType::uint8, expert);
@@ -55,11 +46,7 @@ MOIETY_DEVICE void convert_runs(const Params& p, i32 expert, i32 row, i32 first)
   const bool by_words = has_words(p, codes) && takes_vectors(out, p.output);
   const int whole = by_words ? lesser((p.k - first + kStep - kRun) / kStep, int{kRuns}) : 0;
 
-  if (p.form.sorted) {
-#pragma unroll 1
-    for (i32 column = first; column < first + whole * kStep; column += kStep)
-      store(p.output, out, row, column, gathered(p, codes, expert, row, column));
-  } else if (whole > 0) {
+  if (whole > 0) {
     // The codes are all in flight while the scales are found.
     Words words[kRuns];
 #pragma unroll
@@ -81,8 +68,75 @@ MOIETY_DEVICE void convert_runs(const Params& p, i32 expert, i32 row, i32 first)
     by_elements(p, codes, expert, row, column, lesser(column + kRun, p.k));
 }
 
+// Some rows and columns of an expert.
+struct Window {
+  i32 expert, first_row, first_column;
+  u32 rows, columns;
+
+  MOIETY_DEVICE Matrix staged() const { return {shared_memory, round_up<u32>(columns, kRun), 1}; }
+};
+
+MOIETY_DEVICE void scatter(const Params& p, const Window& window) {
+  const Matrix codes = p.codes.matrix(DType::uint8, window.expert);
+  const auto* const order = reinterpret_cast<const uint4*>(p.scales.order.column_of_place(window.expert));
+  const u32 runs = p.scales.order.places / kRun;
+#pragma unroll 1
+  for (u32 task = threadIdx.x; task < window.rows * runs; task += kThreads) {
+    const i32 row = window.first_row + static_cast<i32>(task / runs),
+              place = static_cast<i32>(task % runs) * kRun;
+    const uint4 vector = order[task % runs];
+    const u32 entries[] = {vector.x, vector.y, vector.z, vector.w};
+    Words words;
+    words.load(p, codes, row, place);
+    const Run run =
+        decoded(p.codes_type, words, RowScales(p.scales, window.expert, row).at(p.unit(), codes, row, place));
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const u32 column =
+          ColumnOrder::index_in(static_cast<ColumnOrder::Entry>(entries[i / 2] >> i % 2 * 16)) -
+          window.first_column;
+      if (column < window.columns) window.staged().store(p.output, task / runs, column, run.values[i]);
+    }
+  }
+}
+
+// Copies the columns from `first` on that make whole units. Returns where they stop.
+template <class Unit>
+MOIETY_DEVICE u32 copy_out(const Params& p, const Window& window, const Matrix& out, u32 first) {
+  const u32 length = sizeof(Unit) / bytes_of(p.output), units = (window.columns - first) / length;
+#pragma unroll 1
+  for (u32 task = threadIdx.x; task < window.rows * units; task += kThreads) {
+    const u32 row = task / units, column = first + task % units * length;
+    *reinterpret_cast<Unit*>(out.address(p.output, window.first_row + row, window.first_column + column)) =
+        *reinterpret_cast<const Unit*>(window.staged().address(p.output, row, column));
+  }
+  return first + units * length;
+}
+
+MOIETY_DEVICE void convert_sorted(const Params& p) {
+  const u32 room = kWindowBytes / bytes_of(p.output);
+  const u32 width = lesser(round_up<u32>(p.k, kRun), room), height = lesser<u32>(room / width, packed::kRows);
+  const u32 across = ceil_div<u32>(p.k, width), down = ceil_div<u32>(p.n, height);
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+  for (u64 task = blockIdx.x; task < u64{across} * down * p.experts; task += gridDim.x) {
+    const auto expert = static_cast<i32>(task / across / down);
+    const auto row = static_cast<i32>(task / across % down * height),
+               column = static_cast<i32>(task % across * width);
+    const Window window{p.first_expert + expert, row, column, lesser<u32>(p.n - row, height),
+                        lesser<u32>(p.k - column, width)};
+    scatter(p, window);
+    __syncthreads();
+    const Matrix out = p.out.matrix(p.output, expert);
+    const u32 rest = takes_vectors(out, p.output) ? copy_out<uint4>(p, window, out, 0) : 0;
+    p.output == DType::fp32 ? copy_out<u32>(p, window, out, rest) : copy_out<u16>(p, window, out, rest);
+    __syncthreads();
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads, 3)
     moiety_dequantize(const __grid_constant__ Params p) {
+  if (p.form.sorted) return convert_sorted(p);
   const u32 strips = ceil_div(p.n, packed::kRows);
   const u32 depth = ceil_div(p.k, packed::kDepth);
   for_each_warp_task(u64{depth} * strips * p.experts, [&](u64 unit) {

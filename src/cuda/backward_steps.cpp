@@ -1,4 +1,5 @@
 // The small steps of a backward pass.
+#include "kernels/quant/dequantize_plan.h"
 #include "src/cuda/plain_step.h"
 #include "src/cuda/steps.h"
 
@@ -24,6 +25,24 @@ class ColumnSums final : public PlainStep<ColumnSumParams> {
   ColumnSumProblem planned_;
 };
 
+class Dequantize final : public PlainStep<dequantize::Params> {
+ public:
+  Dequantize(const Device& device, const DequantizeStepProblem& problem)
+      : PlainStep(device, dequantize_source(), launch_shape(problem, device.profile()),
+                  {dequantize::kWindowBytes}),
+        max_sms_(problem.max_sms) {}
+
+  void run(const dequantize::Params& params, Stream stream) const override {
+    LaunchShape shape =
+        launch_shape(DequantizeStepProblem{params.experts, params.n, params.k, max_sms_}, profile());
+    if (params.form.sorted) shape.shared_bytes = dequantize::kWindowBytes;
+    launch(shape, &params, stream);
+  }
+
+ private:
+  int max_sms_;
+};
+
 }  // namespace
 
 std::unique_ptr<Step<ColumnSumParams>> make_column_sums(const Device& device,
@@ -44,9 +63,7 @@ std::unique_ptr<Step<RouteGradientParams>> make_route_gradient(const Device& dev
 
 std::unique_ptr<Step<dequantize::Params>> make_dequantize(const Device& device,
                                                           const DequantizeStepProblem& problem) {
-  return make_sized<dequantize::Params>(device, dequantize_source(), problem, [](auto& call, const auto& p) {
-    call.experts = p.experts, call.n = p.n, call.k = p.k;
-  });
+  return std::make_unique<Dequantize>(device, problem);
 }
 
 }  // namespace moiety::cuda
