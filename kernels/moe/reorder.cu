@@ -12,6 +12,7 @@
 namespace moiety::reorder {
 
 constexpr u32 kLength = ColumnOrder::kVectorPlaces;
+constexpr u32 kLineLength = kCacheLineBytes / sizeof(u16);
 
 class Team {
  public:
@@ -27,11 +28,16 @@ class Team {
   MOIETY_DEVICE u32 first_task() const { return blockIdx.x * (blockDim.x / threads_) + index_; }
   MOIETY_DEVICE u32 all_teams() const { return gridDim.x * (blockDim.x / threads_); }
 
+  // Of a contiguous row of x.
+  MOIETY_DEVICE void prefetch(i32 row) const {
+    if (thread_ * kLineLength < row_.columns)
+      ptx::prefetch_line(p_.x.address(DType::bf16, row, thread_ * kLineLength));
+  }
+
   // Stages a row of x. Meanwhile it asks for the order of the expert that it will be written for first.
   MOIETY_DEVICE void read(i32 row, i32 expert) const {
-    constexpr u32 kLinePlaces = kCacheLineBytes / sizeof(ColumnOrder::Entry);
-    if (thread_ * kLinePlaces < static_cast<u32>(p_.order.places))
-      ptx::prefetch_line(p_.order.column_of_place(expert) + thread_ * kLinePlaces);
+    if (thread_ * kLineLength < static_cast<u32>(p_.order.places))
+      ptx::prefetch_line(p_.order.column_of_place(expert) + thread_ * kLineLength);
     const auto* const from = reinterpret_cast<const u16*>(p_.x.address(DType::bf16, row, 0));
     const bool aligned = p_.x.column_stride == 1 && reinterpret_cast<u64>(from) % kVectorBytes == 0;
     const u32 whole = aligned ? row_.columns / kLength : 0;
@@ -79,7 +85,7 @@ class Team {
 };
 
 // A task is a run of one token's slots. Each warp looks them up for itself, a lane for each.
-MOIETY_DEVICE void take_slots(const Params& p, u32 run, const Team& team) {
+MOIETY_DEVICE void take_tokens(const Params& p, u32 run, const Team& team) {
   const u32 top_k = p.slots.top_k, runs = ceil_div(top_k, run);
   for (u32 task = team.first_task(); task < p.slots.tokens * runs; task += team.all_teams()) {
     const u32 token = task / runs, choice = task % runs * run + lane_index();
@@ -92,8 +98,30 @@ MOIETY_DEVICE void take_slots(const Params& p, u32 run, const Team& team) {
       const int lane = __ffs(static_cast<int>(left)) - 1;
       const i32 own_row = __shfl_sync(kAllLanes, row, lane),
                 own_expert = __shfl_sync(kAllLanes, expert, lane);
-      if (left == local) team.read(p.x_has_tokens ? static_cast<i32>(token) : own_row, own_expert);
+      if (left == local) team.read(static_cast<i32>(token), own_expert);
       team.write(own_row, own_expert);
+    }
+  }
+}
+
+// A task is a run of rows, whose groups the lanes search for. The last rows come first: the GEMM before has
+// left those in L2, and the one after starts with the first.
+MOIETY_DEVICE void take_sorted(const Params& p, u32 run, const Team& team) {
+  const auto* const ends = static_cast<const i32*>(p.groups.source.data);
+  for (u32 task = team.first_task(); task < ceil_div<u32>(p.groups.rows, run); task += team.all_teams()) {
+    const i32 last = p.groups.rows - 1 - static_cast<i32>(task * run), row = last - lane_index();
+    i32 group = 0;
+    for (i32 step = 1 << (kWarpSize - 1 - __clz(p.groups.count)); step > 0; step /= 2) {
+      if (group + step <= p.groups.count && ends[group + step - 1] <= row) group += step;
+    }
+    const bool used = static_cast<u32>(lane_index()) < run && row >= 0 && group < p.groups.count;
+#pragma unroll 1
+    for (u32 left = __ballot_sync(kAllLanes, used); left != 0; left &= left - 1) {
+      const int lane = __ffs(static_cast<int>(left)) - 1;
+      const i32 expert = __shfl_sync(kAllLanes, group, lane);
+      if (left >> lane > 1) team.prefetch(last - lane - 1);
+      team.read(last - lane, expert);
+      team.write(last - lane, expert);
     }
   }
 }
@@ -123,10 +151,10 @@ extern "C" __global__ void __launch_bounds__(kMostThreads)
   const Team team(args);
   if (!p.only_x_pending) ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  if (p.row_of_slot != nullptr) {
-    take_slots(p, args.teams.slots, team);
-  } else {
-    take_groups(p.groups, team);
+  switch (p.rows) {
+    case Rows::groups: take_groups(p.groups, team); break;
+    case Rows::sorted: take_sorted(p, args.teams.run, team); break;
+    case Rows::tokens: take_tokens(p, args.teams.run, team);
   }
   ptx::wait_for_previous_kernel();
 }

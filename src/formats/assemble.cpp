@@ -105,7 +105,7 @@ StoredArrays gathered(Mover& mover, std::span<const Origin> origins) {
   char* const* const table = mover.upload<char*>(tables);
   for (size_t part = 0; part < kPlainParts; ++part) {
     arrays[part].table = table + part * origins.size();
-    arrays[part].order.table = table + kOrders * origins.size();
+    arrays[part].order_table = table + kOrders * origins.size();
   }
   return arrays;
 }

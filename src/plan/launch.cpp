@@ -89,34 +89,37 @@ LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& devi
 }
 
 // While the SMs have threads to spare, each takes one vector of one row, which has the least latency. Beyond
-// that a thread takes a batch of vectors, and then a team takes more of its token's slots.
+// that a thread takes a batch of vectors, and then a team takes a run of rows at a time.
 reorder::Teams teams_of(const ReorderProblem& problem, const DeviceProfile& device) {
   using namespace reorder;
+  constexpr i32 kLongestRun = 4;  // of sorted rows, so that those in flight are a small part of L2
   const i64 vectors = problem.places / ColumnOrder::kVectorPlaces;
   const i64 resident = i64{is_capped(problem.max_sms, device) ? problem.max_sms : device.sms} * kMostThreads;
   const i64 per_thread = std::max<i64>(ceil_div(vectors * problem.rows, resident), 1);
   const i64 threads = round_up<i64>(ceil_div(vectors, std::min<i64>(per_thread, kBatch)), kWarpSize);
-  const i64 most_slots = std::clamp<i64>(ceil_div<i64>(per_thread, kBatch), 1, kWarpSize);
-  const i64 top_k = std::max(problem.top_k, 1);
+  const auto most_run = static_cast<i32>(std::min<i64>(ceil_div<i64>(per_thread, kBatch), kWarpSize));
+  const i32 top_k = std::max(problem.top_k, 1);
   return {static_cast<i32>(std::min<i64>(threads, kMostThreads)),
-          static_cast<i32>(ceil_div(top_k, ceil_div(top_k, most_slots)))};
+          problem.kind == Rows::sorted ? std::min(most_run, kLongestRun)
+                                       : ceil_div(top_k, ceil_div(top_k, most_run))};
 }
 
 // A warp walks all the groups to find its rows, so by groups there are no more blocks than run at once.
 LaunchShape launch_shape(const ReorderProblem& problem, const DeviceProfile& device) {
   using namespace reorder;
   constexpr int kUsualThreads = 256;
-  const auto [threads, slots] = teams_of(problem, device);
+  const auto [threads, run] = teams_of(problem, device);
   const int top_k = std::max(problem.top_k, 1), row_bytes = staged_row_bytes(problem.columns);
-  const i64 tasks = i64{problem.rows} / top_k * ceil_div(top_k, slots);
+  const i64 tasks = problem.kind == Rows::sorted ? ceil_div<i64>(problem.rows, run)
+                                                 : i64{problem.rows} / top_k * ceil_div(top_k, run);
   const bool capped = is_capped(problem.max_sms, device);
   const int most_teams = std::min(
       {(capped ? kMostThreads : kUsualThreads) / threads, kMostTeams, device.shared_limit(1) / row_bytes});
   const int teams =
       static_cast<int>(std::clamp<i64>(capped ? tasks : tasks / device.sms, 1, std::max(most_teams, 1)));
-  const i64 most = capped              ? problem.max_sms
-                   : problem.by_groups ? device.sms * (kMostThreads / (teams * threads))
-                                       : tasks;
+  const i64 most = capped                         ? problem.max_sms
+                   : problem.kind == Rows::groups ? device.sms * (kMostThreads / (teams * threads))
+                                                  : tasks;
   return {std::min(ceil_div<i64>(tasks, teams), most), teams * threads, teams * row_bytes};
 }
 

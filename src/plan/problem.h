@@ -7,6 +7,7 @@
 #include "kernels/common/formats/recode.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
+#include "kernels/common/steps/reorder.h"
 #include "kernels/common/steps/small_batch.h"
 #include "kernels/common/steps/sums.h"
 #include "kernels/common/steps/wgrad.h"
@@ -136,8 +137,8 @@ struct RecodeProblem {
 struct ReorderProblem {
   i32 rows, columns, places;
   int max_sms = 0;
-  i32 top_k = 1;          // the rows that are written from each of x's
-  bool by_groups = true;  // and not by slots
+  reorder::Rows kind = reorder::Rows::groups;
+  i32 top_k = 1;  // of tokens
 };
 
 struct FilledRowsProblem {

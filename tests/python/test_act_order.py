@@ -117,6 +117,13 @@ def test_a_layout_holds_any_order_of_its_kind(backend):
 
 
 @pytest.mark.gpu
+def test_rows_longer_than_a_window_are_dequantized():
+    w, values = weights(11, random_groups(2, 8203, size=128), "cuda", size=128)
+    for dtype in (FP32, BF16):
+        assert torch.equal(w.dequantize(dtype).float(), values)
+
+
+@pytest.mark.gpu
 def test_uneven_groups_that_the_caller_wrote_are_not_packed_as_even_ones():
     w, _ = weights(8, random_groups(2, 256), "cpu")
     w.tensors()["groups"][1, 0, :40] = 0
@@ -195,7 +202,7 @@ def test_a_small_batch_takes_no_pass(even):
     """On one SM a warp has more pieces than lanes."""
     for activation, rows_per_column in (("swiglu", 2), ("gelu", 1)):
         coded, values = expert_weights(6, 1064, 200, even, rows_per_column)
-        for tokens, cap in ((1, None), (3, 1), (8, None)):
+        for tokens, cap in ((1, None), (2, 1), (8, None)):
             call = rows_and_routing(tokens, hidden=1064) | {"activation": activation}
             call["ids"][0, 0] = 2
             out = SMALL_BATCH.fused_moe(**call, **coded, max_sms=cap)
@@ -278,6 +285,16 @@ def test_a_block_with_a_shared_expert(routed, shared, even):
     kernels = moiety.explain(layer, x).kernels
     assert "simt" not in {kernel.family for kernel in kernels if kernel.step.endswith(("up", "down"))}
     assert ("shared up" in steps_of(layer, x)) == (routed != shared)
+
+
+@pytest.mark.gpu
+def test_a_shared_expert_with_more_padding():
+    """It has the routed experts' form, but more steps of K."""
+    coded, values = block(even=False)
+    w1, dense = weights(320, random_groups(1, 136, False, 8), "cuda", 8)
+    x = rows_and_routing(2, hidden=136)["x"]
+    out = guarded(make(coded | {"shared": coded["shared"] | {"w1": w1}}), x)
+    assert_layer_close(out, oracle.moe(x, **values | {"shared": values["shared"] | {"w1": dense[0]}}))
 
 
 @pytest.mark.gpu

@@ -22,7 +22,6 @@ struct ColumnOrder {
   using Entry = u16;
 
   Entry* data;
-  char* const* table;  // each expert's address, in place of `data` and a stride
   i32 columns, places, groups;
 
   static MOIETY_INLINE constexpr i64 places_for(i32 columns, i32 groups, bool pads) {
@@ -39,9 +38,7 @@ struct ColumnOrder {
   }
 
   // The parts of an expert's row. The first starts on a 16-byte boundary, and the last holds plain counts.
-  MOIETY_INLINE Entry* column_of_place(i32 expert) const {
-    return table != nullptr ? reinterpret_cast<Entry*>(table[expert]) : data + i64{expert} * entries();
-  }
+  MOIETY_INLINE Entry* column_of_place(i32 expert) const { return data + i64{expert} * entries(); }
   MOIETY_INLINE Entry* place_of_column(i32 expert) const { return column_of_place(expert) + places; }
   MOIETY_INLINE Entry* group_of_run(i32 expert) const { return place_of_column(expert) + columns; }
   MOIETY_INLINE Entry* start_of_group(i32 expert) const { return group_of_run(expert) + places / kRun; }

@@ -24,13 +24,14 @@ struct StoredArray {
   DType type;                             // `none` if absent
   i32 columns;                            // of the weights; or if `indexed`, its own
   i32 block_rows = 1, block_columns = 1;  // of the weights, under one element
-  i32 group_size = 1;  // from one group to the next; a unit repeats the scale of a larger one
-  bool indexed;        // its columns are not runs of the weights' columns
-  u8 bits;             // words: of one integer
-  u32 added;           // words: to each, as a whole
-  packed::Unit unit;   // units
-  i32 offset;          // units: of the scales or the zeros, or 0 for the codes
-  ColumnOrder order;   // units: if it is present, `columns` counts its places
+  i32 group_size = 1;        // from one group to the next; a unit repeats the scale of a larger one
+  bool indexed;              // its columns are not runs of the weights' columns
+  u8 bits;                   // words: of one integer
+  u32 added;                 // words: to each, as a whole
+  packed::Unit unit;         // units
+  i32 offset;                // units: of the scales or the zeros, or 0 for the codes
+  ColumnOrder order;         // units: if it is present, `columns` counts its places
+  char* const* order_table;  // like `table`
 
   static MOIETY_INLINE StoredArray dense(const Grid& grid, i32 k) {
     const i64 bytes = bytes_of(grid.type);
@@ -67,6 +68,14 @@ struct StoredArray {
 
   MOIETY_INLINE Matrix of_expert(i32 expert) const {
     return {table != nullptr ? table[expert] : data + expert * expert_stride, row_stride, column_stride};
+  }
+
+  // With only that expert.
+  MOIETY_INLINE ColumnOrder order_of(i32 expert) const {
+    ColumnOrder own = order;
+    own.data = order_table != nullptr ? reinterpret_cast<ColumnOrder::Entry*>(order_table[expert])
+                                      : order.column_of_place(expert);
+    return own;
   }
 
   // Below, rows and columns count its own elements, and `matrix` is an expert's.

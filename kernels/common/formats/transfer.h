@@ -75,7 +75,8 @@ struct Params {
     if (to.order.present()) column = to.order.column_of_place(expert)[column] - 1;
     if (column < 0) return -1;
     column += window.first_column;
-    return from.order.present() ? from.order.place_in(from.order.place_of_column(expert)[column]) : column;
+    return from.order.present() ? from.order.place_in(from.order_of(expert).place_of_column(0)[column])
+                                : column;
   }
 
   // Of the value that starts at this column of the destination. It is past the source's if there is none.
@@ -85,7 +86,8 @@ struct Params {
                           ? column
                           : ColumnOrder::index_in(to.order.group_of_run(expert)[column / ColumnOrder::kRun]);
     if (!from.order.present()) return group * from.group_size;
-    return ColumnOrder::index_in(group < from.order.groups ? from.order.start_of_group(expert)[group] : 0);
+    return ColumnOrder::index_in(group < from.order.groups ? from.order_of(expert).start_of_group(0)[group]
+                                                           : 0);
   }
 };
 

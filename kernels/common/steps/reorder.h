@@ -6,23 +6,27 @@
 
 namespace moiety::reorder {
 
+enum class Rows : u8 {
+  groups,  // each of the groups' rows goes to the same row of out
+  sorted,  // likewise, where the groups come from the offsets of Moiety's own sort
+  tokens,  // each token goes to the rows of its slots
+};
+
 struct Params {
   Matrix x;
   Matrix out;  // Storage::row_major, with `order.places` columns. Unless x has tokens, it may be x
   ColumnOrder order;
-  // Either each of the groups' rows goes to the same row of out,
+  Rows rows;
   Groups groups;
-  // or, if this is not null, the rows are those of a sort's slots.
-  const i32* row_of_slot;
+  const i32* row_of_slot;  // this and `slots` only for Rows::tokens
   Slots slots;
-  bool x_has_tokens;    // a slot reads its token's row of x, and not its own
   bool only_x_pending;  // as in GemmParams
 };
 
 // How a GPU's launch is divided. A team of warps takes one row of x at a time.
 struct Teams {
   i32 threads;
-  i32 slots;  // of a token, that a team writes for one reading of its row
+  i32 run;  // the rows of out in one task, but for Rows::groups
 };
 
 constexpr int kMostThreads = 1024;

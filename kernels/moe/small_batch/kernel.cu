@@ -82,11 +82,13 @@ MOIETY_DEVICE void fill_ring(Ring& ring, const Load& own, u32 pieces) {
 }
 
 // Takes a warp's whole run through its ring. `guess` serves if it has the right number of groups.
-MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remainder guess) {
+MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remainder guess,
+                              const OrderedTokens& tokens) {
   const u32 lane = own_lane();
   Totals totals;
   Sums products = {};  // of the present group, not yet weighted
-  for (u32 done = 0;; done += kTurns, guess = {.groups = ~0U}) {
+  OrderedTokens::Batch loaded = OrderedTokens::kNeeded ? tokens.load() : OrderedTokens::Batch{};
+  for (u32 done = 0;; done += kTurns, guess = {.groups = ~0U}, loaded = {}) {
     const Remainder rest =
         guess.groups == table().groups ? guess : Remainder::of(params, table().groups, done);
     if (kUp && rest.length <= kLead) ptx::allow_next_kernel();
@@ -99,12 +101,15 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
     const PieceBounds bounds(params, load.piece, lane < rest.length);
     if (done == 0) {
       fill_ring(ring, load, rest.length);
+      if (OrderedTokens::kNeeded) {
+        tokens.store(loaded);
+        __syncthreads();
+      }
       if (rest.length == 0) return totals;
       if (kVariant.has_shared && !kStoresSlots) totals.load_gates(params);
       totals.inherits = !first_lane(load.piece.starts_unit());
     }
     const float own_unit = bounds.unit();
-    const u32 own_picked = holds_for(kVariant.sorted_up, load.piece) ? load.piece.tokens : 0;
     const u32 with_nans = PieceBounds::kMarksRows ? __ballot_sync(kAllLanes, bounds.any_nan()) : 0;
 #pragma unroll 1
     for (u32 turn = 0; turn < kTurns; ++turn) {
@@ -115,7 +120,8 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       const float unit = PieceBounds::kUnitVaries ? of_lane(own_unit, turn) : own_unit;
       const bool shared = kVariant.mixed && __any_sync(kAllLanes, lane == turn && load.piece.is_shared());
       if (OutputPlaces::kVary && weighs) totals.places = {params, of_lane(load.piece, turn)};
-      ring.multiply(products, shared, unit, StagedTokens::kNeeded ? of_lane(own_picked, turn) : 0);
+      ring.multiply(products, shared, unit,
+                    OrderedTokens::kNeeded ? __shfl_sync(kAllLanes, tokens.of(load.piece), turn) : 0);
       if (left > kStages) {
         const Load ahead = of_lane(load, turn + kStages);
         ring.load_weights(ahead);
@@ -147,21 +153,23 @@ extern "C" __global__ void __launch_bounds__(kRings.most_warps* kWarpSize, ptx::
   // of groups, unless slots are skipped.
   const u32 groups = lesser(slots.tokens * slots.top_k, slots.experts);
   const Remainder guess = computed_here(Remainder::of(params, groups, 0));
+  OwnGroups own_groups = OrderedTokens::kNeeded ? computed_here(OwnGroups::of(params, groups)) : OwnGroups{};
   const Prefetch first = kPrefetchedSlots > 0
                              ? computed_here(Prefetch::of<kRouted>(params.gemms[0], kPrefetchedBytes))
                              : Prefetch{};
   const OwnSlot own = source.own_slot([&] {
     if (kUp) ptx::wait_for_previous_kernel();
-    if (StagedTokens::kNeeded) StagedTokens(params).load();
     if (kUp && kVariant.has_shared && is_last_warp()) start_shared(params);
   });
+  OrderedTokens::prefetch(params, own.expert);
   if (kPrefetchedSlots > 0 && threadIdx.x < kPrefetchedSlots && own.expert >= 0)
     first.ask(kRouted.weights(), params.gemms[0].w.matrix(kRouted.weights(), own.expert));
-  if (StagedTokens::kNeeded) ptx::wait_for_copies();
   fill_table(slots, own);
   if (kUp && kVariant.adapted) ptx::allow_next_kernel();  // which works on the adapter meanwhile
+  if (OrderedTokens::kNeeded && table().groups != groups) own_groups = OwnGroups::of(params, table().groups);
+  const OrderedTokens tokens(params, own_groups);
   Ring ring(params, warp_index());
-  take_run(params, ring, guess).finish(params, ring);
+  take_run(params, ring, guess, tokens).finish(params, ring);
   if (kVariant.sorted_down.routed) zero_padding(params, false);
   if (kVariant.sorted_down.shared) zero_padding(params, true);
   if (!kUp && (kVariant.in_order || (!kVariant.has_shared && table().groups == 0)))

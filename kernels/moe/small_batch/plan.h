@@ -8,7 +8,7 @@ namespace moiety::small_batch {
 
 struct Variant {
   bool has_shared;
-  bool mixed;                     // the shared expert's spec differs from the routed experts'
+  bool mixed;                     // the shared expert's spec, or its depth in the up GEMM, is its own
   bool in_order;                  // every sum has the order and the roundings that it has in a sorted layer
   Sorted sorted_up, sorted_down;  // only the up GEMM has either; see order.cuh
   bool adapted;                   // the routed experts have an adapter; see SlotLoraSpec

@@ -52,7 +52,7 @@ struct Remainder {
 class Ring {
  public:
   MOIETY_DEVICE Ring(const SmallBatchParams& params, int warp)
-      : params_(params), first_(kRings.shared_bytes(warp, params.slots.tokens)), present_(first_) {}
+      : params_(params), first_(kRings.shared_bytes(warp, tokens())), present_(first_) {}
 
   MOIETY_DEVICE void load_weights(const Load& load) const {
     if (kVariant.mixed && load.piece.is_shared()) {
@@ -63,9 +63,8 @@ class Ring {
   }
 
   MOIETY_DEVICE void load_tokens(Piece piece) const {
+    if (OrderedTokens::kNeeded) return;
     const GemmParams& p = piece.gemm(params_);
-    if (holds_for(kVariant.sorted_up, piece))
-      return StagedTokens::load_entries(p, piece, present_ + kRings.weight_bytes);
     const i32 k = piece.first_k + own_lane() * (kVectorBytes / kElementBytes);
 #pragma unroll 1
     for (u32 tokens = piece.tokens; tokens != 0;) {
@@ -78,29 +77,34 @@ class Ring {
   }
 
   // Waits for the present stage, and adds its products to `sums`. On return it may be loaded again.
-  // `picked` has a bit for each token that is yet to be picked from the StagedTokens.
-  MOIETY_DEVICE void multiply(Sums& sums, bool shared, float divisor, u32 picked) const {
+  // `ordered` is the offset of its OrderedTokens, if those are needed.
+  MOIETY_DEVICE void multiply(Sums& sums, bool shared, float divisor, u32 ordered) const {
     ptx::wait_for_copy_groups<kStages - 1>();
-    if (StagedTokens::kNeeded) StagedTokens(params_).pick(picked, present_ + kRings.weight_bytes);
     __syncwarp();
     if (kVariant.mixed && shared) {
-      SharedWeights::multiply(sums, stage(), divisor);
+      SharedWeights::multiply(sums, stage(ordered), divisor);
     } else {
-      RoutedWeights::multiply(sums, stage(), divisor);
+      RoutedWeights::multiply(sums, stage(ordered), divisor);
     }
     __syncwarp();
   }
 
   MOIETY_DEVICE void advance() {
-    present_ += kRings.stage_bytes(params_.slots.tokens);
-    if (present_ == first_ + kRings.ring_bytes(params_.slots.tokens)) present_ = first_;
+    present_ += kRings.stage_bytes(tokens());
+    if (present_ == first_ + kRings.ring_bytes(tokens())) present_ = first_;
   }
 
   // Once the ring has drained, it holds a lane's sums for another warp.
   MOIETY_DEVICE Sums& mailbox() const { return reinterpret_cast<Sums*>(shared_memory + first_)[own_lane()]; }
 
  private:
-  MOIETY_DEVICE Stage stage() const { return {present_, static_cast<u32>(params_.slots.tokens - 1)}; }
+  // That a stage has room for.
+  MOIETY_DEVICE int tokens() const { return OrderedTokens::kNeeded ? 0 : params_.slots.tokens; }
+
+  MOIETY_DEVICE Stage stage(u32 ordered = 0) const {
+    return {present_, OrderedTokens::kNeeded ? ordered : present_ + kRings.weight_bytes,
+            static_cast<u32>(params_.slots.tokens - 1)};
+  }
 
   const SmallBatchParams& params_;
   u32 first_, present_;  // offsets of stages

@@ -65,13 +65,12 @@ class Position {
 
 // Where a stage lies in shared memory, as offsets. It starts on a multiple of 128 bytes.
 struct Stage {
-  u32 weights;
+  u32 weights, token_rows;
   u32 last_token;
 
   // `vector` has a part that varies by lane, below 8. Kept out of the swizzle, the rest becomes an immediate.
   MOIETY_DEVICE u32 token_vector(u32 token, u32 vector, u32 lane_part) const {
-    return weights + kRings.weight_bytes +
-           swizzled<kRowBytes>(lesser(token, last_token), vector % 8 + lane_part) +
+    return token_rows + swizzled<kRowBytes>(lesser(token, last_token), vector % 8 + lane_part) +
            vector / 8 * kCacheLineBytes;
   }
 

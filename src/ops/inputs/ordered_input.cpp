@@ -22,6 +22,11 @@ OrderedInput::OrderedInput(const Backend& backend, const Projection& w, GemmProb
   gemm = ordered;
 }
 
+void OrderedInput::follow_sort(i32 top_k) {
+  problem_.kind = gathers_ ? reorder::Rows::tokens : reorder::Rows::sorted;
+  problem_.top_k = top_k;
+}
+
 size_t OrderedInput::bytes(const Projection& w, size_t rows) {
   return w.form.sorted ? rows * stride_for(w.places) * bytes_of(kRowType) : 0;
 }
@@ -33,12 +38,12 @@ void OrderedInput::run(GemmParams& gemm, const Matrix& out, Stream stream, const
   reorder::Params params{.x = gemm.x,
                          .out = out,
                          .order = gemm.w_scales.order,
+                         .rows = problem_.kind,
                          .groups = gemm.grouping(),
                          .only_x_pending = gemm.only_x_pending};
   if (sort != nullptr) {
     params.row_of_slot = sort->row_of_slot;
     params.slots = sort->slots;
-    params.x_has_tokens = gathers_;
   }
   step_->run(params, stream);
   gemm.x = out;

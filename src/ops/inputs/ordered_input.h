@@ -27,13 +27,15 @@ class OrderedInput {
   static size_t bytes(const Projection& w, size_t rows);
 
   bool needed() const { return problem_.places > 0; }
+  // Its rows are the GEMM's groups, unless `follow_sort` was called.
   const ReorderProblem& problem() const { return problem_; }
+  void follow_sort(i32 top_k);
   void take(const Step<reorder::Params>* step) { step_ = step; }
 
   // Aligned rows in `room`, which has their `bytes`.
   Matrix rows_in(std::byte* room) const;
-  // If it is needed: writes `out`, which may be x unless that was gathered, and points `gemm` at it. The rows
-  // are those of `sort`, or if that is null of the GEMM's own groups.
+  // If it is needed: writes `out`, which may be x unless that was gathered, and points `gemm` at it. Gathered
+  // rows need their `sort`.
   void run(GemmParams& gemm, const Matrix& out, Stream stream, const SortParams* sort = nullptr) const;
 
  private:

@@ -38,6 +38,8 @@ SortedPipeline::SortedPipeline(const Backend& backend, const MoeProblem& problem
     : routed_(backend, problem.experts, gemms.routed, {options.up_tactic, options.down_tactic}),
       x_storage_(gemms.routed.up.spec.x_storage) {
   if (problem.weight_on_input) routed_.up.spec.x_scale = DType::fp32;
+  routed_.ordered_x.follow_sort(problem.top_k);
+  routed_.ordered_hidden.follow_sort(problem.top_k);
   if (!gemms.shared) return;
   ExpertGemms& shared =
       shared_.emplace(backend, problem.shared, *gemms.shared, UpAndDown<std::string_view>{});
@@ -70,11 +72,8 @@ void SortedPipeline::add_steps(Steps& steps, const MoeProblem& problem, const Mo
   const auto add_pass = [&](const char* name, RecodedInput& input, i32 rows) {
     input.take(steps.add(name, backend.recode(input.problem(rows, options.max_sms))));
   };
-  const auto add_order = [&](const char* name, OrderedInput& input, bool by_groups, i32 top_k = 1) {
-    if (!input.needed()) return;
-    ReorderProblem pass = input.problem();
-    pass.by_groups = by_groups, pass.top_k = top_k;
-    input.take(steps.add(name, backend.reorder(pass)));
+  const auto add_order = [&](const char* name, OrderedInput& input) {
+    if (input.needed()) input.take(steps.add(name, backend.reorder(input.problem())));
   };
   const auto add_shrink = [&](const char* name, const Lora& lora, Storage storage) -> const LoraStep* {
     if (!lora.present()) return nullptr;
@@ -97,22 +96,22 @@ void SortedPipeline::add_steps(Steps& steps, const MoeProblem& problem, const Mo
 
   if (shared_ && !joins_shared()) {
     if (shared_->x.needed()) add_pass("shared recode", shared_->x, tokens);
-    add_order("shared order", shared_->ordered_x, true);
+    add_order("shared order", shared_->ordered_x);
     shared_gemms_.up = steps.add("shared up", backend.gemm(shared_->up, {}));
     if (shared_->has_pass_between()) add_pass("shared requantize", shared_->hidden, tokens);
-    add_order("shared order activations", shared_->ordered_hidden, true);
+    add_order("shared order activations", shared_->ordered_hidden);
     shared_gemms_.down = steps.add("shared down", backend.gemm(shared_->down, {}));
   }
   shrinks_.up = add_shrink("shrink by lora1.a", problem.experts.up.lora, x_storage_);
-  if (shared_ && joins_shared()) add_order("shared order", shared_->ordered_x, true);
-  add_order("order", routed_.ordered_x, false, problem.top_k);
+  if (shared_ && joins_shared()) add_order("shared order", shared_->ordered_x);
+  add_order("order", routed_.ordered_x);
   gemms_.up = add_gemm("up", routed_.up, "up_tactic", options.up_tactic);
   shrinks_.down = add_shrink("shrink by lora2.a", problem.experts.down.lora, Storage::row_major);
   if (routed_.has_pass_between()) add_pass("requantize", routed_.hidden, routed_.down.rows);
   if (shared_ && joins_shared() && shared_->has_pass_between())
     add_pass("shared requantize", shared_->hidden, tokens);
-  if (shared_ && joins_shared()) add_order("shared order activations", shared_->ordered_hidden, true);
-  add_order("order activations", routed_.ordered_hidden, false);
+  if (shared_ && joins_shared()) add_order("shared order activations", shared_->ordered_hidden);
+  add_order("order activations", routed_.ordered_hidden);
   gemms_.down = add_gemm("down", routed_.down, "down_tactic", options.down_tactic);
   const CombineSpec combine{problem.input, problem.weights, problem.output,
                             combines_vectors(Storage::row_major, problem.out_storage, problem.hidden()),
@@ -181,7 +180,7 @@ void SortedPipeline::run(const MoeProblem& problem, Chunk& chunk, const ChunkScr
     shared_->hidden.run(chunk.shared.down, slots.tokens, shared_hidden, stream);
     shared_->ordered_hidden.run(chunk.shared.down, chunk.shared.up.out, stream);
   }
-  routed_.ordered_hidden.run(down, up.out, stream, &sort);
+  routed_.ordered_hidden.run(down, up.out, stream);
   finish(problem, chunk, sort, expansion, scratch.slab_columns, stream);
 }
 

@@ -39,20 +39,46 @@ Rings rings_of(const SmallBatchProblem& problem) {
   return Rings::of(problem.gemm.spec, shared_spec(problem));
 }
 
-// Beside the rings.
-int staged_bytes(const SmallBatchProblem& problem) {
-  return problem.sorted_up.any() ? problem.tokens * staged_row_bytes(problem.x_columns) : 0;
+i64 blocks_for(const SmallBatchProblem& problem, const DeviceProfile& device) {
+  const GemmProblem& gemm = problem.gemm;
+  const i64 most = gemm.spec.gather
+                       ? i64{gemm.rows} * ceil_div(gemm.n, kRows) +
+                             (problem.shared ? ceil_div(problem.shared->n, kRows) : 0)
+                       : ceil_div(gemm.n, gemm.spec.form.is_packed() ? packed::kRows : kFewestDownColumns);
+  return std::clamp<i64>(most, 1, is_capped(gemm.max_sms, device) ? gemm.max_sms : device.sms);
 }
 
-int shared_bytes(const SmallBatchProblem& problem, int warps) {
-  return rings_of(problem).shared_bytes(warps, problem.tokens) + staged_bytes(problem);
+// Of OrderedTokens, for the most groups that a block of the up GEMM can have pieces of: those that lie wholly
+// within its run, and one at each end. UpWork lengthens a run by less than two units.
+i64 ordered_bytes(const SmallBatchProblem& problem, const DeviceProfile& device) {
+  if (!problem.sorted_up.any()) return 0;
+  const GemmProblem &routed = problem.gemm, shared = problem.shared.value_or(GemmProblem{});
+  const i64 steps = ceil_div(routed.k, kDepth),
+            shared_steps = ceil_div(shared.k, rings_of(problem).shared_depth);
+  const i64 group_pieces = std::max<i64>(ceil_div(routed.n, kRows) * steps, 1);
+  const i64 pieces = routed.rows * group_pieces + ceil_div(shared.n, kRows) * shared_steps;
+  const i64 run = ceil_div(pieces, blocks_for(problem, device)) + 2 * std::max(steps, shared_steps);
+  const i64 groups = std::min<i64>(run / group_pieces + 2, routed.rows + shared.groups);
+  return groups * ceil_div(std::max(routed.k, shared.k), kDepth) * problem.tokens * kRowBytes;
 }
 
+// That a stage has room for.
+int staged_tokens(const SmallBatchProblem& problem) { return problem.sorted_up.any() ? 0 : problem.tokens; }
+
+i64 shared_bytes(const SmallBatchProblem& problem, const DeviceProfile& device, int warps) {
+  return rings_of(problem).shared_bytes(warps, staged_tokens(problem)) + ordered_bytes(problem, device);
+}
+
+// Tokens in order may leave room for too few warps in half an SM. The up GEMM then takes all of it.
 int warps_that_fit(const SmallBatchProblem& problem, const DeviceProfile& device) {
-  const int limit =
-      device.has_dependent_launch() ? device.shared_limit(2) - kPastHalf : device.shared_limit(1);
   const Rings rings = rings_of(problem);
-  return std::min((limit - shared_bytes(problem, 0)) / rings.ring_bytes(problem.tokens), rings.most_warps);
+  const auto within = [&](int limit) {
+    return static_cast<int>(
+        std::clamp<i64>((limit - shared_bytes(problem, device, 0)) / rings.ring_bytes(staged_tokens(problem)),
+                        0, rings.most_warps));
+  };
+  const int whole = within(device.shared_limit(1)), half = within(device.shared_limit(2) - kPastHalf);
+  return !device.has_dependent_launch() || (problem.sorted_up.any() && 4 * half < 3 * whole) ? whole : half;
 }
 
 // A sorted layer quantizes x for FP8 weights, and may fuse a row's factor with its bias.
@@ -94,13 +120,12 @@ std::string why_not(const SmallBatchProblem& problem, const DeviceProfile& devic
 
   const Rings rings = rings_of(problem);
   const int warps = warps_that_fit(problem, device);
-  if (warps < 1) return concat("needs ", shared_bytes(problem, 1), " bytes of shared memory");
+  if (warps < 1) return concat("needs ", shared_bytes(problem, device, 1), " bytes of shared memory");
   if (const int most = std::min(warps * kWarpSize, kMaxSlots); gemm.rows > most)
     return concat("takes at most ", most, " slots");
-  // Staged tokens lie just past the rings, which are smaller in a call with fewer tokens.
   const int routing_bytes =
       std::min(warps, problem.tokens) * route_warp_bytes(route_experts_per_lane(problem.router_experts));
-  if (routing_bytes > warps * rings.ring_bytes(problem.sorted_up.any() ? 1 : problem.tokens))
+  if (routing_bytes > warps * rings.ring_bytes(staged_tokens(problem)))
     return "has no room to route among so many experts";
   return {};
 }
@@ -157,11 +182,14 @@ double seconds_of_passes(const SmallBatchProblem& problem) {
 
 KernelSource small_batch_source(const SmallBatchProblem& problem) {
   const GemmSpec routed = compiled(problem.gemm.spec), shared = compiled(shared_spec(problem));
+  // Padding can make sorted weights deeper than others of their spec.
+  const bool mixed =
+      shared != routed || (routed.gather && problem.shared && problem.shared->k != problem.gemm.k);
   return {"kernels/moe/small_batch/kernel.cu", "moiety_small_batch",
           configuration("kernels/moe/small_batch/plan.h",
                         constant(routed, "GemmSpec kRouted") + constant(shared, "GemmSpec kShared") +
-                            constant("small_batch::Variant kVariant", problem.shared.has_value(),
-                                     shared != routed, problem.gemm.batch_invariant, problem.sorted_up.routed,
+                            constant("small_batch::Variant kVariant", problem.shared.has_value(), mixed,
+                                     problem.gemm.batch_invariant, problem.sorted_up.routed,
                                      problem.sorted_up.shared, problem.sorted_down.routed,
                                      problem.sorted_down.shared, problem.gemm.spec.lora.present()) +
                             router_constant(problem.router_experts) + constant(problem.gate))};
@@ -188,17 +216,11 @@ Verdict judge(const SmallBatchProblem& problem, const DeviceProfile& device) {
 }
 
 LaunchShape launch_shape(const SmallBatchProblem& problem, const DeviceProfile& device) {
-  const GemmProblem& gemm = problem.gemm;
-  const bool up = gemm.spec.gather;
-  const i64 most_blocks =
-      up ? i64{gemm.rows} * ceil_div(gemm.n, kRows) +
-               (problem.shared ? ceil_div(problem.shared->n, kRows) : 0)
-         : ceil_div(gemm.n, gemm.spec.form.is_packed() ? packed::kRows : kFewestDownColumns);
   const int warps = warps_that_fit(problem, device);
-  return {std::clamp<i64>(most_blocks, 1, is_capped(gemm.max_sms, device) ? gemm.max_sms : device.sms),
-          warps * kWarpSize,
-          !up && device.has_dependent_launch() ? device.shared_limit(2) + kPastHalf
-                                               : shared_bytes(problem, warps)};
+  return {blocks_for(problem, device), warps * kWarpSize,
+          !problem.gemm.spec.gather && device.has_dependent_launch()
+              ? device.shared_limit(2) + kPastHalf
+              : static_cast<int>(shared_bytes(problem, device, warps))};
 }
 
 // Both are bound by what one SM can read. A sorted layer gives each step of the rank an SM of its own, and
