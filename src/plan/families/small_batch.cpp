@@ -157,9 +157,13 @@ double seconds_saved(const SmallBatchProblem& problem, const DeviceProfile& devi
   const bool quantized = gemm.spec.codes != DType::none;
   if (!quantized && !gemm.batch_invariant) return kFixedSeconds - slowdown;
 
+  // Tokens in order leave room for more warps, but those gain only about half of what their number says.
+  SmallBatchProblem unsorted = problem;
+  unsorted.sorted_up = {};
+  const double warps = (warps_that_fit(problem, device) + warps_that_fit(unsorted, device)) / 2.0;
   // In order, no warp has less than a whole pass.
-  const double warp_stages = std::max(stages / (device.sms * warps_that_fit(problem, device)),
-                                      gemm.batch_invariant ? 1.0 * gemm.k / kDepth : 0);
+  const double warp_stages =
+      std::max(stages / (device.sms * warps), gemm.batch_invariant ? 1.0 * gemm.k / kDepth : 0);
   const double multiplying = warp_stages *
                              (gemm.spec.form.is_fp8() ? kFp8Cycles
                               : quantized             ? kPackedCycles
