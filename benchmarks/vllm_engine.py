@@ -8,7 +8,6 @@ import argparse
 import faulthandler
 import json
 import multiprocessing
-import operator
 import os
 import signal
 import statistics
@@ -16,7 +15,11 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
+
+import numpy as np
+from numpy.linalg import norm
 
 ARMS = "stock", "moiety"
 FORMATS = "bf16", "fp8_block", "int4"
@@ -37,8 +40,8 @@ MODEL = {
 KV_BYTES = 4 * MODEL["num_key_value_heads"] * MODEL["head_dim"]  # of a token in a layer
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128}
 PROMPT, LONG_PROMPT, FEW_STEPS, RUNS = 32, 1024, 8, 3
-# The sizes of the weights. A token's embedding outweighs what the layers add, and the experts add the most.
-EMBEDDINGS, EXPERTS, OTHERS = 1, 0.02, 0.004
+COMPARED = 128  # tokens of each case
+EMBEDDINGS, EXPERTS, OTHERS = 1, 0.02, 0.004  # the weights' sizes: an embedding outweighs what the layers add
 
 
 def quantization(format, layers):
@@ -162,14 +165,14 @@ def cached_tokens(options):
     return 5 * max(decoded, options.prefill, 2 * LONG_PROMPT) // 4
 
 
-def generate(engine, batch, length, steps, temperature=1):
+def generate(engine, batch, length, steps):
     """Milliseconds, and the last tokens. They are sampled, so that a batch's do not fall together."""
     import torch
     from vllm import SamplingParams
 
     prompts = torch.randint(100_000, (batch, length), generator=torch.Generator().manual_seed(batch))
     prompts = [{"prompt_token_ids": prompt} for prompt in prompts.tolist()]
-    sampling = SamplingParams(temperature=temperature, max_tokens=steps, ignore_eos=True, detokenize=False)
+    sampling = SamplingParams(max_tokens=steps, ignore_eos=True, detokenize=False)
     begun = time.perf_counter()
     requests = engine.generate(prompts, sampling, use_tqdm=False)
     return 1e3 * (time.perf_counter() - begun), [request.outputs[0].token_ids[-1] for request in requests]
@@ -189,17 +192,41 @@ def milliseconds(engine, options, steps, runs):
     return times | {f"prefill of {options.prefill:,}": least(options.prefill // LONG_PROMPT, LONG_PROMPT, 1)}
 
 
+def outputs(engine, options):
+    """Of the last MoE block, for each case. Tokens would not do: one tie in a router changes them."""
+    import torch
+    from vllm.forward_context import set_forward_context
+
+    @torch.inference_mode()
+    def of_block(model, tokens):
+        block, generator = model.model.layers[-1].mlp, torch.Generator().manual_seed(tokens)
+        x = torch.randn(max(tokens, COMPARED), MODEL["hidden_size"], generator=generator)
+        with set_forward_context(None, engine.llm_engine.vllm_config, num_tokens=tokens):
+            found = [block(batch) for batch in x.to(block.gate.weight).split(tokens)]
+        return torch.cat(found)[:COMPARED].float().cpu().numpy()
+
+    cases = *options.batches, options.prefill
+    return [engine.apply_model(partial(of_block, tokens=tokens))[0] for tokens in cases]
+
+
+def difference(stock, ours):
+    """A token's relative L2 error: the median, which leaves the ties out, in the worst case."""
+    errors = norm(np.subtract(ours, stock), axis=2) / norm(stock, axis=2)
+    return np.median(errors, axis=1).max()
+
+
 def serve(pipe, format, arm, folder, options):
     """Says when it is warm, and measures when it is asked to."""
-    facts = {}
+    facts = {"started": True}
     set_up(arm, folder, options)
     if arm == "moiety":
         time_the_plug_in(lambda seconds: facts.update(cold=seconds))
     engine = engine_on(format, folder, options)
     milliseconds(engine, options, steps=1, runs=1)
-    pipe.send(facts | {"greedy": generate(engine, max(options.batches), PROMPT, 2, temperature=0)[1]})
+    pipe.send(facts)
     pipe.recv()
     pipe.send({"times": milliseconds(engine, options, options.steps, RUNS)})
+    pipe.send({"outputs": outputs(engine, options)})
 
 
 def load_again(pipe, format, arm, folder, options):
@@ -267,8 +294,9 @@ def run(root, stack, options):
     for key, facts in results.items():
         engines[key].ask()
         facts |= engines[key].answer(deadline())
+        print(*key, facts, flush=True)
+        facts |= engines[key].answer(deadline())
         engines[key].end()
-        print(*key, {name: value for name, value in facts.items() if name != "greedy"}, flush=True)
     print("Loading again", flush=True)
     for key in loaders.keys() & results.keys():
         loaders[key].ask()
@@ -291,8 +319,9 @@ def report(results, formats):
             notes.append(f"{format}: Moiety loads in {ours['cold']:.1f} s cold, {ours['warm']:.2f} s warm.")
         if stock and ours:
             gains |= {f"{format}, {case}": stock["times"][case] / ours["times"][case] for case in cases}
-            same = sum(map(operator.eq, stock["greedy"], ours["greedy"]))
-            notes.append(f"{format}: {same} of {len(ours['greedy'])} greedy answers are stock's.")
+        if all(arm and "outputs" in arm for arm in arms):
+            error = difference(stock["outputs"], ours["outputs"])
+            notes.append(f"{format}: a block's output differs from stock's by {error:.1e}.")
     if gains:
         worst, mean = min(gains, key=gains.get), statistics.geometric_mean(gains.values())
         notes.append(f"Geometric mean: {mean:.2f}x stock; at worst {gains[worst]:.2f}x ({worst}).")
@@ -318,10 +347,10 @@ def main():
 
     with tempfile.TemporaryDirectory() as root, ExitStack() as stack:
         results = run(root, stack, options)
-    timed = sum("times" in facts for facts in results.values())
-    if timed:
+    if any("times" in facts for facts in results.values()):
         report(results, options.formats)
-    sys.exit(timed < len(options.formats) * len(ARMS[options.no_stock :]))
+    finished = sum("outputs" in facts for facts in results.values())
+    sys.exit(finished < len(options.formats) * len(ARMS[options.no_stock :]))
 
 
 if __name__ == "__main__":
