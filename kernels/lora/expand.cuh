@@ -20,20 +20,23 @@ class Expansion {
   MOIETY_DEVICE Expansion(const Argument& lora, const GemmParams& p, const Tile& tile, const Part& part)
       : lora_(lora), p_(p), tile_(tile), part_(part) {}
 
-  // Call it before the main loop. The lanes take two diagonals of each 16 by 16 elements, which cross all its
-  // sectors in either major order. Which adapters a tile's rows name is not known so early.
+  // Call it before the main loop, once the tile is known. The lanes take two diagonals of each 16 by 16
+  // elements, which cross all its sectors in either major order.
   MOIETY_DEVICE void prefetch() const {
-    if constexpr (kPresent && !kSpec.lora.by_row) {
-      for_each_factor(0, [&](int part, const LoraFactor& factor, const Matrix& matrix) {
-        const int lane = fresh_lane(), row = lane % kRankStep, own_rank = row ^ lane / kRankStep * kHalfRows;
-#pragma unroll
-        for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
-          const i32 column = column_at(part, fragment, row);
+    if constexpr (kPresent) {
+      for (Walk walk = start_walk(); walk.next();) {
+        for_each_factor(walk.adapter(), [&](int part, const LoraFactor& factor, const Matrix& matrix) {
+          const int lane = fresh_lane(), row = lane % kRankStep,
+                    own_rank = row ^ lane / kRankStep * kHalfRows;
+#pragma unroll 2
+          for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
+            const i32 column = column_at(part, fragment, row);
 #pragma unroll 1
-          for (i32 rank = own_rank; column >= 0 && rank < factor.rank; rank += kRankStep)
-            ptx::prefetch_line(matrix.address(kSpec.lora.factors[part], rank, column));
-        }
-      });
+            for (i32 rank = own_rank; column >= 0 && rank < factor.rank; rank += kRankStep)
+              ptx::prefetch_line(matrix.address(factor_type(part), rank, column));
+          }
+        });
+      }
     }
   }
 
@@ -42,11 +45,7 @@ class Expansion {
   MOIETY_DEVICE void add_to(const SumsOf& sums_of) const {
     if constexpr (kPresent) {
       ptx::wait_for_previous_kernel();  // which may be the shrink
-      Walk walk(lora_, fresh_lane(), [&](int index) {
-        const int half = index / kHalfRows, token = part_.token(half) + index % kHalfRows;
-        return half < Part::kHalves && token < tile_.rows ? tile_.first_row + token : -1;
-      });
-      while (walk.next()) {
+      for (Walk walk = start_walk(); walk.next();) {
         for_each_factor(walk.adapter(), [&](int part, const LoraFactor& factor, const Matrix& matrix) {
 #pragma unroll 1
           for (i32 rank = 0; rank < factor.rank; rank += kRankStep) {
@@ -64,19 +63,27 @@ class Expansion {
   static constexpr bool kPresent = kSpec.lora.present() && Part::kFragments > 0;
   using Lora = Either<kPresent, LoraParams, NoLora>;
   using Walk = AdapterWalk<ceil_div(Part::kHalves, kRowLanes)>;
+  static constexpr bool kHasSpareRegisters = Part::kHalves * Part::kFragments <= 16;
+  static constexpr int kBatch = 2 * kWarpSize / kHalfRows;  // of halves, which are two words of the walk
   using Weights = Quad[Part::kFragments][2];
 
   // What follows from it is worked out where it is used. The sums leave no registers to hold that through a
   // loop.
   static MOIETY_DEVICE int fresh_lane() { return ptx::fresh_thread_index() % kWarpSize; }
 
+  MOIETY_DEVICE Walk start_walk() const {
+    return {lora_, fresh_lane(), [&](int index) {
+              const int half = index / kHalfRows, token = part_.token(half) + index % kHalfRows;
+              return half < Part::kHalves && token < tile_.rows ? tile_.first_row + token : -1;
+            }};
+  }
+
   template <class Body>
   MOIETY_DEVICE void for_each_factor(i32 adapter, const Body& body) const {
 #pragma unroll
     for (int part = 0; part < kLoraParts; ++part) {
       const LoraFactor& factor = lora_.factors[part];
-      if (kSpec.lora.has(part))
-        body(part, factor, factor.matrix(kSpec.lora.factors[part], adapter, tile_.group));
+      if (has_part(part)) body(part, factor, factor.matrix(factor_type(part), adapter, tile_.group));
     }
   }
 
@@ -90,18 +97,29 @@ class Expansion {
   MOIETY_DEVICE void load(Weights& weights, int part, const Matrix& matrix, i32 step, i32 ranks) const {
     const int lane = fresh_lane();
     const i32 first_rank = step + lane % kRowLanes * 4;
-    const DType type = kSpec.lora.factors[part];
+    const DType type = factor_type(part);
+    const char* const first = matrix.address(type, first_rank, 0);
+    const auto load_all = [&](bool adjacent) {
 #pragma unroll
-    for (int i = 0; i < 2 * Part::kFragments; ++i) {
-      const i32 column = column_at(part, i / 2, i % 2 * kHalfRows + lane / kRowLanes);
-      weights[i / 2][i % 2] = Quad::of(type, [&](int k) {
-        return column >= 0 && first_rank + k < ranks ? load_bits(type, matrix, first_rank + k, column) : 0;
-      });
-    }
+      for (int i = 0; i < 2 * Part::kFragments; ++i) {
+        const i32 column = column_at(part, i / 2, i % 2 * kHalfRows + lane / kRowLanes);
+        weights[i / 2][i % 2] =
+            load_ranks(type, adjacent, first + column * matrix.column_stride * bytes_of(type),
+                       matrix.row_stride, column >= 0 ? ranks - first_rank : 0);
+      }
+    };
+    kHasSpareRegisters&& has_adjacent_ranks(type, matrix, ranks) ? load_all(true) : load_all(false);
   }
 
-  // Tokens past the tile's repeat its last, which leaves no branch between the loads. The bound is on offsets
-  // that change with each step. One on the tokens would be worked out once, and held in 40 registers.
+  // Whether the batch from that half on has any of the present adapter's.
+  MOIETY_DEVICE bool has_tokens(const Walk& walk, int half) const {
+    if constexpr (!kSpec.lora.by_row) return part_.token(half) < tile_.rows;
+    const int second = half + kBatch / 2;
+    return (walk.rows_from(half) | (second < Part::kHalves ? walk.rows_from(second) : 0)) != 0;
+  }
+
+  // Tokens past the tile's repeat its last, which leaves no branch among a batch's loads. The bound is on
+  // offsets that change with each step. One on the tokens would be worked out once, and held in 40 registers.
   template <class SumsOf>
   MOIETY_DEVICE void add_step(const SumsOf& sums_of, const Walk& walk, const Weights& weights,
                               i32 shrunk_column) const {
@@ -111,17 +129,21 @@ class Expansion {
     const u32 in_row = (shrunk_column + lane % kRowLanes * 4) * bytes_of(kShrunk);
     const u32 first = in_row + lane / kRowLanes * row_bytes, last = in_row + (tile_.rows - 1) * row_bytes;
 #pragma unroll
-    for (int half = 0; half < Part::kHalves; ++half) {
-      const u32 offset = lesser(first + part_.token(half) * row_bytes, last);
-      const uint2 words = *reinterpret_cast<const uint2*>(rows + offset);
-      const u32 own_tokens = kSpec.lora.by_row ? walk.rows_from(half) >> lane % kRowLanes * 2 : ~0U;
+    for (int start = 0; start < Part::kHalves; start += kBatch) {
+      if (Part::kHalves > kBatch && !has_tokens(walk, start)) continue;
 #pragma unroll
-      for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
-        float* const sums = sums_of(half, fragment);
-        float added[] = {sums[0], sums[1], sums[2], sums[3]};
-        multiply(added, weights[fragment][0], weights[fragment][1], {{words.x, words.y}});
+      for (int half = start; half < lesser(start + kBatch, int{Part::kHalves}); ++half) {
+        const u32 offset = lesser(first + part_.token(half) * row_bytes, last);
+        const uint2 words = *reinterpret_cast<const uint2*>(rows + offset);
+        const u32 own_tokens = kSpec.lora.by_row ? walk.rows_from(half) >> lane % kRowLanes * 2 : ~0U;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[i] = has_bit(own_tokens, i % 2) ? added[i] : sums[i];
+        for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
+          float* const sums = sums_of(half, fragment);
+          float added[] = {sums[0], sums[1], sums[2], sums[3]};
+          multiply(added, weights[fragment][0], weights[fragment][1], {{words.x, words.y}});
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[i] = has_bit(own_tokens, i % 2) ? added[i] : sums[i];
+        }
       }
     }
   }

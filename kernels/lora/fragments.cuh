@@ -6,7 +6,9 @@
 #include "configuration.h"  // generated: kSpec
 #include "kernels/device/reduce.cuh"
 #include "kernels/device/warp.cuh"
+#include "kernels/lora/argument.cuh"
 #include "kernels/lora/plan.h"
+#include "kernels/ptx/cache.cuh"
 #include "kernels/ptx/mma.cuh"
 
 namespace moiety::lora {
@@ -20,9 +22,33 @@ constexpr int kBlocksPerSm = kHasMma && kSpec.x_storage == Storage::row_major ? 
 constexpr int kRowLanes = 4;
 constexpr int kHalfRows = kWarpSize / kRowLanes;
 
-MOIETY_DEVICE u32 load_bits(DType type, const Matrix& matrix, i32 row, i32 column) {
-  const void* const from = matrix.address(type, row, column);
-  return type == DType::fp32 ? *static_cast<const u32*>(from) : *static_cast<const u16*>(from);
+// Of the element that lies `distance` elements after `start`.
+MOIETY_DEVICE u32 load_bits(DType type, const void* start, i64 distance) {
+  return type == DType::fp32 ? static_cast<const u32*>(start)[distance]
+                             : static_cast<const u16*>(start)[distance];
+}
+
+// Whether the matrix's rows can be read in aligned runs of `run` elements, up to `length`.
+MOIETY_DEVICE bool has_runs(DType type, const Matrix& matrix, i32 length, int run) {
+  const u64 row_bytes = matrix.row_stride * bytes_of(type);
+  const u64 alignment = lesser(run * bytes_of(type), int{kVectorBytes});
+  return matrix.column_stride == 1 && length % run == 0 &&
+         (reinterpret_cast<u64>(matrix.data) | row_bytes) % alignment == 0;
+}
+
+// The whole block asks L2 for the share of a dense factor that its ranks from `first` up to `end` take. If
+// its rows are contiguous, those are their own elements.
+MOIETY_DEVICE void prefetch_factor(DType type, const Matrix& factor, i32 ranks, i32 width, i32 first,
+                                   i32 end) {
+  constexpr u32 kPieceBytes = 2048;
+  const i64 rank_bytes = i64{width} * bytes_of(type);
+  const bool is_dense = factor.index(ranks - 1, width - 1) + 1 == i64{ranks} * width;
+  if (!is_dense || (reinterpret_cast<u64>(factor.data) | rank_bytes) % kVectorBytes != 0) return;
+#pragma unroll 1
+  for (i64 byte = first * rank_bytes + i64{threadIdx.x} * kPieceBytes; byte < end * rank_bytes;
+       byte += i64{blockDim.x} * kPieceBytes)
+    ptx::prefetch_bytes(static_cast<const char*>(factor.data) + byte,
+                        lesser<i64>(end * rank_bytes - byte, kPieceBytes), true);
 }
 
 // A lane's four values of a row: rounded to the type of the shrunk rows, or floats if mma.sync has no such.
@@ -48,6 +74,23 @@ struct Quad {
     return quad;
   }
 };
+
+// Whether one load takes four ranks of a factor's column, as it does for the usual b.
+MOIETY_DEVICE bool has_adjacent_ranks(DType type, const Matrix& factor, i32 ranks) {
+  return has_runs(type, {factor.data, factor.column_stride, factor.row_stride}, ranks, 4);
+}
+
+// The four from `start` on, with zeros after the first `count`.
+MOIETY_DEVICE Quad load_ranks(DType type, bool adjacent, const char* start, i64 stride, i32 count) {
+  if (!adjacent)
+    return Quad::of(type, [&](int k) { return k < count ? load_bits(type, start, k * stride) : 0; });
+  if (type == DType::fp32) {
+    const uint4 floats = count > 0 ? *reinterpret_cast<const uint4*>(start) : uint4{};
+    return Quad::of(type, [&](int k) { return (&floats.x)[k]; });
+  }
+  const uint2 pairs = count > 0 ? *reinterpret_cast<const uint2*>(start) : uint2{};
+  return Quad::of(type, [&](int k) { return (k < 2 ? pairs.x : pairs.y) >> k % 2 * 16 & 0xffff; });
+}
 
 // Adds to `sums` as ptx::mma does. A lane has row lane / 4 of `right`, and of each half of the left operand.
 template <DType kType = kShrunk>
@@ -81,14 +124,16 @@ class RowRun {
   MOIETY_DEVICE void load(DType type, Storage storage, const Matrix& matrix, i32 row, i32 first, i32 end,
                           const PlaceOf& place_of) {
     type_ = type;
+    const char* const start = matrix.address(type, row, 0);
     if (storage != Storage::row_major) {
 #pragma unroll
       for (int i = 0; i < kRunLength; ++i) {
-        const u32 bits = first + i < end ? load_bits(type, matrix, row, place_of(first + i)) : 0;
+        const u32 bits =
+            first + i < end ? load_bits(type, start, place_of(first + i) * matrix.column_stride) : 0;
         words_[is_wide() ? i : i / 2] |= is_wide() ? bits : bits << i % 2 * 16;
       }
     } else if (first < end) {
-      const char* const from = matrix.address(type, row, 0) + i64{place_of(first)} * bytes_of(type);
+      const char* const from = start + i64{place_of(first)} * bytes_of(type);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (i > 0 && !is_wide()) break;
@@ -115,13 +160,26 @@ class RowRun {
 template <int kWords>
 class AdapterWalk {
  public:
-  // `row_at(index)` is -1 where there is no row.
+  // `row_at(index)` is -1 where there is no row. With a branch among the loads, each would wait for the last.
   template <class RowAt>
   MOIETY_DEVICE AdapterWalk(const LoraParams& lora, int lane, const RowAt& row_at) {
+    if constexpr (kSpec.lora.by_row) {
+      i32 tokens[kWords];
 #pragma unroll
-    for (int word = 0; word < kWords && kSpec.lora.by_row; ++word) {
-      const i32 row = row_at(word * kWarpSize + lane);
-      numbers_[word] = row >= 0 ? lora.adapter_of(kSpec.lora, row) + 1 : 0;
+      for (int word = 0; word < kWords; ++word) {
+        const i32 row = row_at(word * kWarpSize + lane);
+        tokens[word] = row >= 0 && lora.token_of_row != nullptr ? lora.token_of_row[row] : row;
+      }
+      const auto look_up = [&](DType type) {
+        const LoraParams by_token{.adapter_count = lora.adapter_count,
+                                  .adapters = {lora.adapters.data, lora.adapters.stride, type}};
+#pragma unroll
+        for (int word = 0; word < kWords; ++word) {
+          const u32 number = by_token.adapter_of(kSpec.lora, greater(tokens[word], 0)) + 1;
+          numbers_[word] = number & (tokens[word] >= 0 ? ~0U : 0);
+        }
+      };
+      lora.adapters.type == DType::int64 ? look_up(DType::int64) : look_up(DType::int32);
     }
   }
 

@@ -1,9 +1,9 @@
 // The gradient of an adapter's factor: shrunk.T @ x over each expert's rows, for any card.
 //
-// All warps have one role. A block takes a strip of one matrix's columns by one step of its rank, and its
-// warps share out the rows. Their sums meet in shared memory and are added in order. Another adapter's rows
-// are not read. The rows are mma.sync's K, so a lane loads a run of each of four rows, and takes a quad
-// across them.
+// All warps have one role. A block takes a few strips of one matrix's columns by one step of its rank, and
+// the warps of a strip share out the rows. Their sums meet in shared memory and are added in order. Another
+// adapter's rows are not read. The rows are mma.sync's K, so a lane loads a run of each of four rows, and
+// takes a quad across them.
 #include "kernels/device/groups.cuh"
 #include "kernels/device/shared.cuh"
 #include "kernels/lora/fragments.cuh"
@@ -19,18 +19,26 @@ using Sums = float[kRunLength][4];
 
 struct Strip {
   i32 shrunk_column, first_column, expert, adapter;
+  int row_warps;
 
   // Strips that read the same x follow each other, and so meet it in L2.
-  MOIETY_DEVICE Strip(const LoraStepParams& p, i64 task) {
+  MOIETY_DEVICE Strip(const LoraStepParams& p, i64 task, int warps) : row_warps(warps) {
     const auto take = [&](i32 count) {
       const auto index = static_cast<i32>(task % count);
       task /= count;
       return index;
     };
     shrunk_column = take(p.lora.shrunk_columns() / kRankStep) * kRankStep;
-    first_column = take(ceil_div(p.lora.width, kGradientColumns)) * kGradientColumns;
+    first_column = take(ceil_div(p.lora.width, block_columns(warps))) * block_columns(warps);
     expert = take(p.most_matrices());
     adapter = static_cast<i32>(task);
+  }
+
+  // The block's `index`th.
+  MOIETY_DEVICE Strip operator+(int index) const {
+    Strip strip = *this;
+    strip.first_column += index * kGradientColumns;
+    return strip;
   }
 };
 
@@ -39,6 +47,8 @@ MOIETY_DEVICE void add_rows(Sums& sums, const LoraStepParams& p, const Strip& st
                             i32 own_source) {
   constexpr int kSteps = kWarpSize / kStepRows;
   const int own_row = lane_index() / kRowLanes;
+  const char* const first_shrunk =
+      p.lora.shrunk.address(kShrunk, first, 0) + (strip.shrunk_column + own_row) * bytes_of(kShrunk);
   RowRun x[kSteps][4];
   u32 shrunk[kSteps][2][4];
 #pragma unroll
@@ -50,8 +60,8 @@ MOIETY_DEVICE void add_rows(Sums& sums, const LoraStepParams& p, const Strip& st
                         [&](i32 column) { return p.lora.place_of(kSpec.lora, part, column); });
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const i32 column = strip.shrunk_column + half * kHalfRows + own_row;
-      shrunk[step][half][i % 4] = source >= 0 ? load_bits(kShrunk, p.lora.shrunk, first + row, column) : 0;
+      const i32 distance = row * p.lora.shrunk_columns() + half * kHalfRows;
+      shrunk[step][half][i % 4] = source >= 0 ? load_bits(kShrunk, first_shrunk, distance) : 0;
     }
   }
 #pragma unroll
@@ -66,21 +76,32 @@ MOIETY_DEVICE void add_rows(Sums& sums, const LoraStepParams& p, const Strip& st
 }
 
 // Neighbouring threads go along whichever dimension is closer in memory.
-MOIETY_DEVICE void store_strip(const GradientSums& shares, const LoraParams& lora, const Strip& strip,
-                               int part) {
-  const DType type = kSpec.lora.factors[part];
+MOIETY_DEVICE void store_strip(const GradientSums& shares, int first_warp, const LoraParams& lora,
+                               const Strip& strip, int part) {
+  const DType type = factor_type(part);
   const LoraFactor& factor = lora.factors[part];
   const Matrix out = factor.matrix(type, strip.adapter, strip.expert);
   const bool along_rank = llabs(out.row_stride) < llabs(out.column_stride);
+  const int thread = static_cast<int>(threadIdx.x);
+  const int rank = along_rank ? thread % kRankStep : thread / kGradientColumns;
+  const int column = along_rank ? thread / kRankStep : thread % kGradientColumns;
+  const int rank_step = along_rank ? 0 : kThreads / kGradientColumns,
+            column_step = along_rank ? kThreads / kRankStep : 0;
+
+  constexpr int kTurns = kGradientColumns * kRankStep / kThreads;
+  float sums[kTurns] = {};
 #pragma unroll 1
-  for (int index = static_cast<int>(threadIdx.x); index < kGradientColumns * kRankStep; index += kThreads) {
-    const int rank = along_rank ? index % kRankStep : index / kGradientColumns;
-    const int column = along_rank ? index / kRankStep : index % kGradientColumns;
-    if (!factor.holds(strip.shrunk_column + rank) || strip.first_column + column >= lora.width) continue;
-    float sum = 0;
+  for (int warp = first_warp; warp < first_warp + strip.row_warps; ++warp) {
 #pragma unroll
-    for (const auto& share : shares) sum += share[column][rank];
-    out.store(type, strip.shrunk_column + rank - factor.offset, strip.first_column + column, sum);
+    for (int i = 0; i < kTurns; ++i) sums[i] += shares[warp][column + i * column_step][rank + i * rank_step];
+  }
+  const Matrix own{out.address(type, strip.shrunk_column + rank - factor.offset, strip.first_column + column),
+                   out.index(rank_step, column_step)};
+#pragma unroll
+  for (int i = 0; i < kTurns; ++i) {
+    if (factor.holds(strip.shrunk_column + rank + i * rank_step) &&
+        strip.first_column + column + i * column_step < lora.width)
+      own.store(type, i, 0, sums[i]);
   }
 }
 
@@ -93,11 +114,18 @@ MOIETY_DEVICE void differentiate_strip(const LoraStepParams& p, const Strip& str
 
   const int lane = lane_index(), warp = warp_index();
   Sums sums = {};
+  const Strip own = strip + warp / strip.row_warps;
+  const i32 step = strip.row_warps * kWarpSize, end = own.first_column < p.lora.width ? rows.end : 0;
+  const auto source_of = [&](i64 row) {
+    const bool counts = row < end && p.lora.adapter_of(kSpec.lora, static_cast<i32>(row)) == strip.adapter;
+    return counts ? p.row_of_x(static_cast<i32>(row)) : -1;
+  };
+  i64 first = rows.begin + i64{warp % strip.row_warps} * kWarpSize;
 #pragma unroll 1
-  for (i32 first = rows.begin + warp * kWarpSize; first < rows.end; first += kThreads) {
-    const i32 row = first + lane;
-    const bool counts = row < rows.end && p.lora.adapter_of(kSpec.lora, row) == strip.adapter;
-    if (__any_sync(kAllLanes, counts)) add_rows(sums, p, strip, part, first, counts ? p.row_of_x(row) : -1);
+  for (i32 source = source_of(first + lane); first < end; first += step) {
+    const i32 next = source_of(first + step + lane);  // which is in flight with these rows
+    if (__any_sync(kAllLanes, source >= 0)) add_rows(sums, p, own, part, static_cast<i32>(first), source);
+    source = next;
   }
 
   auto& shares = *reinterpret_cast<GradientSums*>(shared_memory);
@@ -107,7 +135,9 @@ MOIETY_DEVICE void differentiate_strip(const LoraStepParams& p, const Strip& str
     shares[warp][column][i / 2 % 2 * kHalfRows + lane / kRowLanes] = sums[i / 4][i % 4];
   }
   __syncthreads();
-  store_strip(shares, p.lora, strip, part);
+#pragma unroll 1
+  for (int index = 0; index * strip.row_warps < kWarps; ++index)
+    store_strip(shares, index * strip.row_warps, p.lora, strip + index, part);
   __syncthreads();  // before the next strip's sums replace these
 }
 
@@ -115,13 +145,16 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     moiety_lora_gradient(const __grid_constant__ LoraStepParams p) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
-  const i64 tasks =
-      gradient_tasks(p.lora.adapter_count, p.most_matrices(), p.lora.width, p.lora.shrunk_columns());
+  const bool any_shared = (kSpec.lora.has(0) && p.lora.factors[0].expert_stride == 0) ||
+                          (kSpec.lora.has(1) && p.lora.factors[1].expert_stride == 0);
+  const int row_warps = row_warps_for(p.rows, any_shared ? 1 : p.most_matrices());
+  const i64 tasks = gradient_tasks(p.lora.adapter_count, p.most_matrices(), p.lora.width,
+                                   p.lora.shrunk_columns(), row_warps);
   for (i64 task = blockIdx.x; task < tasks; task += gridDim.x) {
-    const Strip strip(p, task);
+    const Strip strip(p, task, row_warps);
 #pragma unroll
     for (int part = 0; part < kLoraParts; ++part) {
-      if (kSpec.lora.has(part) && p.lora.factors[part].holds(strip.shrunk_column))
+      if (has_part(part) && p.lora.factors[part].holds(strip.shrunk_column))
         differentiate_strip(p, strip, part);
     }
   }

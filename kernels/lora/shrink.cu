@@ -18,7 +18,7 @@ static_assert(kShrinkRows == kWarpSize && kShrinkRows * kRankStep == 2 * kThread
 // The warp's share of the sums, with the rank on the M side, for the tokens whose bits are set.
 MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p, const Tile& tile, int part,
                              i32 adapter, u32 tokens) {
-  const DType type = kSpec.lora.factors[part];
+  const DType type = factor_type(part);
   const LoraFactor& factor = p.lora.factors[part];
   const Matrix matrix = factor.matrix(type, adapter, tile.group);
   const int own_row = lane_index() / kRowLanes;
@@ -59,32 +59,65 @@ MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p,
   }
 }
 
-MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int part) {
+// With few tiles, several blocks take turns at each one's adapters. The first also has the rows with none.
+struct Turn {
+  u32 own, count;
+};
+
+// Calls `body(adapter, tokens)` for the block's own. Returns a bit for each of the rows that it is to write.
+template <class Body>
+MOIETY_DEVICE u32 for_own_adapters(AdapterWalk<1> walk, const Tile& tile, Turn turn, const Body& body) {
+  const u32 all = kAllLanes >> (kShrinkRows - tile.rows);
+  u32 own = 0, unnamed = all;
+  for (u32 wait = turn.own; walk.next(); wait = (wait == 0 ? turn.count : wait) - 1) {
+    const u32 tokens = walk.rows_from(0) & all;
+    unnamed &= ~tokens;
+    if (wait != 0) continue;
+    own |= tokens;
+    body(walk.adapter(), tokens);
+  }
+  return turn.own == 0 ? own | unnamed : own;
+}
+
+MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int part, Turn turn) {
   auto& shares = *reinterpret_cast<ShrinkSums*>(shared_memory);
   auto& own = shares[warp_index()];
   const int lane = lane_index();
-  for (AdapterWalk<1> walk(p.lora, lane,
-                           [&](int token) { return token < tile.rows ? tile.first_row + token : -1; });
-       walk.next();) {
+  const LoraFactor& factor = p.lora.factors[part];
+  const AdapterWalk<1> walk(p.lora, lane,
+                            [&](int token) { return token < tile.rows ? tile.first_row + token : -1; });
+
+  // A warp takes its share in several trips, of which then only the first waits for memory.
+  for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
+    const DType type = factor_type(part);
+    const i32 first = tile.first_column - factor.offset;
+    prefetch_factor(type, factor.matrix(type, adapter, tile.group), factor.rank, p.lora.width, first,
+                    lesser(first + kRankStep, factor.rank));
+    const bool whole_rows = kSpec.x_storage == Storage::row_major && !kSpec.lora.split && p.gather == nullptr;
+    if (whole_rows && warp_index() == kWarps - 1 && has_bit(tokens, lane))
+      ptx::prefetch_bytes(p.x.address(kShrunk, tile.first_row + lane, 0), p.lora.width * bytes_of(kShrunk),
+                          true);
+  });
+  u32 summed = 0;
+  const u32 written = for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
     float sums[kHalves][4] = {};
-    const u32 tokens = walk.rows_from(0) & kAllLanes >> (kShrinkRows - tile.rows);
-    sum_share(sums, p, tile, part, walk.adapter(), tokens);
+    sum_share(sums, p, tile, part, adapter, tokens);
+    summed |= tokens;
 #pragma unroll
     for (int i = 0; i < 4 * kHalves; ++i) {
       const int half = i / 4, token = half * kHalfRows + lane % kRowLanes * 2 + i % 2;
       if (has_bit(tokens, token)) own[token][i / 2 % 2 * kHalfRows + lane / kRowLanes] = sums[half][i % 4];
     }
-  }
+  });
   __syncthreads();
 
-  const LoraFactor& factor = p.lora.factors[part];
 #pragma unroll
   for (int index = static_cast<int>(threadIdx.x); index < kShrinkRows * kRankStep; index += kThreads) {
     const int token = index / kRankStep, rank = index % kRankStep;
-    if (token >= tile.rows) break;
+    if (!has_bit(written, token)) continue;
     const i32 row = tile.first_row + token, column = tile.first_column + rank;
     float sum = 0;
-    if (factor.holds(column) && p.lora.adapter_of(kSpec.lora, row) >= 0) {
+    if (factor.holds(column) && has_bit(summed, token)) {
 #pragma unroll
       for (const auto& share : shares) sum += share[token][rank];
     }
@@ -101,12 +134,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const GemmParams grouped{
       .offsets = p.offsets, .rows = p.rows, .groups = p.groups, .columns = p.lora.shrunk_columns()};
   Schedule schedule(grouped, {.max_rows = kShrinkRows, .columns = kRankStep, .band = 1});
-  for (u32 number = blockIdx.x;; number += gridDim.x) {
-    const Tile tile = schedule.tile(number);
+  const i64 tiles = shrink_tiles(p.rows, p.groups, p.lora.shrunk_columns());
+  const u32 turns = kSpec.lora.by_row && tiles < gridDim.x ? gridDim.x / static_cast<u32>(tiles) : 1;
+  for (u32 task = blockIdx.x;; task += gridDim.x) {
+    const Tile tile = schedule.tile(task / turns);
     if (tile.group < 0) return;
 #pragma unroll
     for (int part = 0; part < kLoraParts; ++part) {
-      if (kSpec.lora.has(part) && p.lora.factors[part].holds(tile.first_column)) shrink_tile(p, tile, part);
+      if (has_part(part) && p.lora.factors[part].holds(tile.first_column))
+        shrink_tile(p, tile, part, {task % turns, turns});
     }
   }
 }

@@ -1,217 +1,239 @@
-// The adapters of a layer that is not sorted, for SM80 and later; see SlotLoraSpec.
+// The adapters of a layer that is not sorted, for SM80 and later; see SlotLoraSpec. A block takes a slot.
 //
-// A block takes a slot, so every product is of one row, and CUDA cores keep up with the loads. From SM90 on
-// it starts beside the up GEMM, and has the up adapter's product ready when that ends. The down GEMM starts
-// at once too, and fills its rings. So only the activation and the down adapter lie between the two.
-#include "configuration.h"  // generated: kSpec, with the up GEMM's activation, and kLora
-#include "kernels/device/elements.cuh"
-#include "kernels/device/reduce.cuh"
+// From SM90 on it starts beside the up GEMM, and has the up adapter's product ready when that ends. The down
+// GEMM starts at once too, and fills its rings. So only the activation and the down adapter lie between the
+// two. Both adapters take the same instructions, which the first brings into the SM.
 #include "kernels/device/shared.cuh"
-#include "kernels/device/warp.cuh"
-#include "kernels/ptx/cache.cuh"
+#include "kernels/lora/fragments.cuh"
 #include "kernels/ptx/grid.cuh"
 
-namespace moiety::small_batch {
+namespace moiety::lora {
 
-constexpr int kRunLength = 8;
-constexpr int kBatch = 4;  // of a thread's loads that are in flight together
+using small_batch::kLoraThreads;
+
+constexpr int kSlotWarps = kLoraThreads / kWarpSize;
+constexpr int kChunk = kRowLanes * kRunLength;  // of a's width, for two instructions
+constexpr int kColumns = 2 * kHalfRows;         // of b's, for one
+
+MOIETY_DEVICE small_batch::LoraSums& sums_of_block() {
+  return *reinterpret_cast<small_batch::LoraSums*>(shared_memory);
+}
 
 struct Slot {
   i32 index, token, expert;
-  i32 up_adapter, down_adapter;  // -1 for none, as in a slot with no expert
-  float weight;                  // of its input
+  float weight;  // of its input
 
   MOIETY_DEVICE Slot(const SlotLoraParams& p, i32 slot) : index(slot), token(slot / p.slots.top_k) {
     const i32 choice = slot - token * p.slots.top_k;
     expert = p.slots.expert(token, choice);
     weight = p.weight_on_input ? p.slots.weight(token, choice) : 1;
-    up_adapter = kLora.up_a.present() ? p.up_a.adapter_of(kLora.up_a, token) : -1;
-    down_adapter = kLora.down_a.present() ? p.down_a.adapter_of(kLora.down_a, token) : -1;
-    if (expert < 0) up_adapter = down_adapter = -1;
+  }
+
+  MOIETY_DEVICE float* row_of(const Matrix& floats) const {
+    return static_cast<float*>(floats.data) + index * floats.row_stride;
   }
 };
 
-// Whether the matrix's rows can be read in runs, up to `length`.
-MOIETY_DEVICE bool has_runs(DType type, const Matrix& matrix, i32 length) {
-  const u64 row_bytes = matrix.row_stride * bytes_of(type);
-  return matrix.column_stride == 1 && length % kRunLength == 0 &&
-         (reinterpret_cast<u64>(matrix.data) | row_bytes) % kVectorBytes == 0;
+// Calls `body(type)` with a constant, and compiles it only for the types that some factor has.
+template <class Body>
+MOIETY_DEVICE void with_type(DType type, const Body& body) {
+  const auto has = [](DType wanted) {
+    const auto in = [&](const LoraSpec& spec) {
+      return spec.factors[0] == wanted || spec.factors[1] == wanted;
+    };
+    return in(kLora.up_a) || in(kLora.up_b) || in(kLora.down_a) || in(kLora.down_b);
+  };
+  has(DType::fp32) && (type == DType::fp32 || !has(kShrunk)) ? body(DType::fp32) : body(kShrunk);
 }
 
-MOIETY_DEVICE ShrunkRow& shrunk() { return *reinterpret_cast<ShrunkRow*>(shared_memory); }
+// One part of a factor, [rank, width].
+struct Factor {
+  Matrix matrix;
+  i32 offset, rank, width;
 
-// One part of one factor, as a slot sees it. The whole block makes each call. A part that is left out does
-// nothing.
-template <DType kType>
-class Factor {
- public:
-  MOIETY_DEVICE Factor(const LoraParams& lora, int part, i32 adapter, i32 expert)
-      : factor_(lora.factors[part]), matrix_(factor_.matrix(kType, adapter, expert)), width_(lora.width) {}
-
-  // Beside a GEMM each trip to memory is long, so a dense factor is asked for all at once.
-  MOIETY_DEVICE void prefetch() const {
-    if constexpr (kType != DType::none) {
-      constexpr int kSectorBytes = 32;
-      if (matrix_.index(factor_.rank - 1, width_ - 1) + 1 != i64{factor_.rank} * width_) return;
-      const i64 bytes = i64{factor_.rank} * width_ * bytes_of(kType);
+  // The warp's share of one step of the shrunk row, in the first column of ptx::mma's sums. A GEMM has
+  // checked that x can be read in runs.
+  template <int kBatch>
+  MOIETY_DEVICE void add_share(float (&sums)[4], DType type, Storage storage, i32 step,
+                               const Matrix& x) const {
+    const auto in_place = [](i32 column) { return column; };
 #pragma unroll 1
-      for (i64 byte = i64{threadIdx.x} * kSectorBytes; byte < bytes; byte += kLoraThreads * kSectorBytes)
-        ptx::prefetch_line(static_cast<const char*>(matrix_.data) + byte);
-    }
-  }
-
-  // Writes its columns of the shrunk row, a warp for each. A GEMM has checked that x can be read in runs.
-  MOIETY_DEVICE void shrink(const Matrix& x, i32 row) const {
-    if constexpr (kType != DType::none) {
-      const bool in_runs = has_runs(kType, matrix_, width_);
-#pragma unroll 1
-      for (i32 rank = warp_index(); rank < round_up(factor_.rank, kRankStep); rank += kRankStep) {
-        const float share = rank >= factor_.rank ? 0
-                            : in_runs            ? dot<kRunLength>(rank, x, row)
-                                                 : dot<1>(rank, x, row);
-        const u16 rounded = pack(kSpec.input, factor_.scale * sum_of_lanes(share), 0);
-        if (lane_index() == 0)
-          shrunk()[factor_.offset + rank] =
-              kSpec.input == DType::bf16 ? bf16_to_float(rounded) : fp16_to_float(rounded);
-      }
-    }
-  }
-
-  // Calls `store(column, product)`, a thread for each column.
-  template <class Store>
-  MOIETY_DEVICE void expand(const Store& store) const {
-    if constexpr (kType != DType::none) {
-      const Matrix by_column{matrix_.data, matrix_.column_stride, matrix_.row_stride};
-      const bool in_runs = has_runs(kType, by_column, factor_.rank);
-#pragma unroll 1
-      for (i32 first = static_cast<i32>(threadIdx.x); first < width_; first += kLoads * kLoraThreads) {
-        float sums[kLoads] = {};
-        in_runs ? add_columns<kRunLength>(sums, by_column, first) : add_columns<1>(sums, by_column, first);
+    for (i32 start = warp_index() * kChunk; start < width; start += kBatch * kSlotWarps * kChunk) {
+      RowRun ranks[kBatch][2], values[kBatch];
 #pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          if (const i32 column = first + i * kLoraThreads; column < width_) store(column, sums[i]);
+      for (int chunk = 0; chunk < kBatch; ++chunk) {
+        const i32 first = start + chunk * kSlotWarps * kChunk + lane_index() % kRowLanes * kRunLength;
+        values[chunk].load(kShrunk, Storage::row_major, x, 0, first, width, in_place);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const i32 own = step + half * kHalfRows + lane_index() / kRowLanes;
+          ranks[chunk][half].load(type, storage, matrix, own, first, own < rank ? width : 0, in_place);
         }
       }
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i)
+        multiply(sums, ranks[i / 2][0].quad(i % 2), ranks[i / 2][1].quad(i % 2), values[i / 2].quad(i % 2));
     }
   }
 
- private:
-  static constexpr int kLoads = kType == DType::fp32 ? kBatch / 2 : kBatch;
-
-  // The lane's share.
-  template <int kLength>
-  MOIETY_DEVICE float dot(i32 rank, const Matrix& x, i32 row) const {
-    constexpr int kStep = kWarpSize * kLength;
-    float sum = 0;
+  // Writes its columns of the shrunk row. Called by the whole block.
+  MOIETY_DEVICE void shrink(DType type, float scale, const Matrix& x) const {
+    auto& [shares, shrunk] = sums_of_block();
 #pragma unroll 1
-    for (i32 first = lane_index() * kLength; first < width_; first += kLoads * kStep) {
-      Elements<kType, kLength> weights[kLoads];
-      Elements<kSpec.input, kLength> values[kLoads];
-#pragma unroll
-      for (int i = 0; i < kLoads; ++i) {
-        if (first + i * kStep >= width_) continue;
-        weights[i].load(matrix_, rank, first + i * kStep);
-        values[i].load(x, row, first + i * kStep);
+    for (i32 step = 0; step < rank; step += kRankStep) {
+      float sums[4] = {};
+      if (!has_runs(type, matrix, width, kRunLength)) {
+        add_share<1>(sums, type, Storage::strided, step, x);
+      } else if (type == DType::fp32) {
+        add_share<2>(sums, type, Storage::row_major, step, x);
+      } else {
+        add_share<4>(sums, type, Storage::row_major, step, x);
       }
+      float* const share = shares[warp_index()] + lane_index() / kRowLanes;
+      if (lane_index() % kRowLanes == 0) share[0] = sums[0], share[kHalfRows] = sums[2];
+      __syncthreads();
+      if (const i32 own = static_cast<i32>(threadIdx.x); own < kRankStep) {
+        float sum = 0;
 #pragma unroll
-      for (int i = 0; i < kLoads * kLength; ++i)
-        sum += weights[i / kLength][i % kLength] * values[i / kLength][i % kLength];
+        for (const auto& warp : shares) sum += warp[own];
+        shrunk[offset + step + own] = step + own < rank ? pack(kShrunk, scale * sum, 0) : 0;
+      }
+      __syncthreads();
     }
-    return sum;
   }
 
-  // Two runs at a time, which fill a sector. Columns past the last repeat it.
-  template <int kLength>
-  MOIETY_DEVICE void add_columns(float (&sums)[kLoads], const Matrix& by_column, i32 first) const {
+  // Calls `store(column, product)` once for each column.
+  template <int kBatch, class Store>
+  MOIETY_DEVICE void expand_by(DType type, bool adjacent, const Store& store) const {
+    const int in_row = lane_index() % kRowLanes;
 #pragma unroll 1
-    for (i32 rank = 0; rank < factor_.rank; rank += 2 * kLength) {
-      Elements<kType, kLength> weights[kLoads][2];
+    for (i32 start = warp_index() * kBatch * kColumns; start < width;
+         start += kSlotWarps * kBatch * kColumns) {
+      const auto column_of = [&](int half) { return start + half * kHalfRows + lane_index() / kRowLanes; };
+      float sums[kBatch / 2] = {};  // all four lanes of a row get its sum, so they take turns to keep it
+#pragma unroll 1
+      for (i32 first = 4 * in_row; first < round_up(rank, kRankStep); first += kRankStep) {
+        Quad halves[2 * kBatch];
+        const char* start_of_quad = matrix.address(type, first, column_of(0));
 #pragma unroll
-      for (int i = 0; i < 2 * kLoads; ++i) {
-        if (const i32 own = rank + i % 2 * kLength; own < factor_.rank)
-          weights[i / 2][i % 2].load(by_column, lesser(first + i / 2 * kLoraThreads, width_ - 1), own);
+        for (int half = 0; half < 2 * kBatch; ++half) {
+          halves[half] = load_ranks(type, adjacent, start_of_quad, matrix.row_stride,
+                                    column_of(half) < width ? rank - first : 0);
+          start_of_quad += kHalfRows * matrix.column_stride * bytes_of(type);
+        }
+        __syncwarp();  // or the compiler starts on the first products before it has asked for the last
+        const uint2 words = *reinterpret_cast<const uint2*>(sums_of_block().shrunk + offset + first);
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          float step[4] = {};
+          multiply(step, halves[2 * i], halves[2 * i + 1], {{words.x, words.y}});
+          if (in_row / 2 == i % 2) sums[i / 2] += in_row % 2 == 0 ? step[0] : step[2];
+        }
       }
 #pragma unroll
-      for (int k = 0; k < 2 * kLength; ++k) {
-        const float value = shrunk()[factor_.offset + rank + k];
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) sums[i] += weights[i][k / kLength][k % kLength] * value;
+      for (int i = 0; i < kBatch / 2; ++i) {
+        if (const i32 column = column_of(kRowLanes * i + in_row); column < width) store(column, sums[i]);
       }
     }
   }
 
-  const LoraFactor& factor_;
-  Matrix matrix_;
-  i32 width_;
+  template <class Store>
+  MOIETY_DEVICE void expand(DType type, const Store& store) const {
+    if (!has_adjacent_ranks(type, matrix, rank)) {
+      expand_by<2>(type, false, store);
+    } else if (type == DType::fp32) {
+      expand_by<6>(type, true, store);
+    } else {
+      expand_by<12>(type, true, store);
+    }
+  }
 };
 
-// An adapter's factors, as a slot sees them.
-template <LoraSpec kA, LoraSpec kB>
+// The up or the down adapter of a slot. The whole block makes each call.
 class Adapter {
  public:
-  MOIETY_DEVICE Adapter(const LoraParams& a, const LoraParams& b, i32 adapter, i32 expert)
-      : b_(b),
-        first_a_(a, 0, adapter, expert),
-        second_a_(a, 1, adapter, expert),
-        first_b_(b, 0, adapter, expert),
-        second_b_(b, 1, adapter, expert) {}
-
-  MOIETY_DEVICE void prefetch() const {
-    first_a_.prefetch(), second_a_.prefetch();
-    first_b_.prefetch(), second_b_.prefetch();
+  MOIETY_DEVICE Adapter(const SlotLoraParams& p, const Slot& slot, bool down)
+      : a_(down ? p.down_a : p.up_a), b_(down ? p.down_b : p.up_b), down_(down), expert_(slot.expert) {
+    const i32 named = spec_of(false).present() ? a_.adapter_of(spec_of(false), slot.token) : -1;
+    adapter_ = slot.expert >= 0 ? named : -1;
   }
 
-  // Writes `weight` times its product with a row of x.
-  MOIETY_DEVICE void multiply(const Matrix& x, i32 row, float weight, float* products) const {
-    const auto store = [&](int part, i32 column, float product) {
-      constexpr LoraSpec kProduct = kB;
-      products[b_.place_of(kProduct, part, column)] = weight * product;
-    };
-    first_a_.shrink(x, row), second_a_.shrink(x, row);
-    __syncthreads();
-    first_b_.expand([&](i32 column, float product) { store(0, column, product); });
-    second_b_.expand([&](i32 column, float product) { store(1, column, product); });
+  MOIETY_DEVICE bool present() const { return adapter_ >= 0; }
+
+  MOIETY_DEVICE void prefetch() const {
+#pragma unroll 1
+    for (int i = 0; i < 2 * kLoraParts && present(); ++i) {
+      const DType type = type_of(i >= kLoraParts, i % kLoraParts);
+      if (type == DType::none) continue;
+      const Factor own = factor(i >= kLoraParts, i % kLoraParts, type);
+      prefetch_factor(type, own.matrix, own.rank, own.width, 0, own.rank);
+    }
+  }
+
+  // Writes `weight` times its product with the first row of x.
+  MOIETY_DEVICE void multiply(const Matrix& x, float weight, float* products) const {
+    for_each_part(false, [&](int part, DType type) {
+      factor(false, part, type).shrink(type, a_.factors[part].scale, x);
+    });
+    for_each_part(true, [&](int part, DType type) {
+      factor(true, part, type).expand(type, [&](i32 column, float product) {
+        products[down_ ? column : b_.place_of(kLora.up_b, part, column)] = weight * product;
+      });
+    });
     __syncthreads();
   }
 
  private:
-  const LoraParams& b_;
-  Factor<kA.factors[0]> first_a_;
-  Factor<kA.factors[1]> second_a_;
-  Factor<kB.factors[0]> first_b_;
-  Factor<kB.factors[1]> second_b_;
+  MOIETY_DEVICE LoraSpec spec_of(bool is_b) const {
+    constexpr SlotLoraSpec kAll = kLora;
+    if (down_) return is_b ? kAll.down_b : kAll.down_a;
+    return is_b ? kAll.up_b : kAll.up_a;
+  }
+  MOIETY_DEVICE DType type_of(bool is_b, int part) const {
+    return part == 0 ? spec_of(is_b).factors[0] : spec_of(is_b).factors[1];
+  }
+  MOIETY_DEVICE Factor factor(bool is_b, int part, DType type) const {
+    const LoraParams& lora = is_b ? b_ : a_;
+    const LoraFactor& own = lora.factors[part];
+    return {own.matrix(type, adapter_, expert_), own.offset, own.rank, lora.width};
+  }
+
+  template <class Body>
+  MOIETY_DEVICE void for_each_part(bool is_b, const Body& body) const {
+#pragma unroll 1
+    for (int part = 0; part < (kLora.up_a.has(1) ? kLoraParts : 1); ++part) {
+      if (const DType type = type_of(is_b, part); type != DType::none)
+        with_type(type, [&](DType constant) { body(part, constant); });
+    }
+  }
+
+  const LoraParams &a_, &b_;
+  bool down_;
+  i32 expert_, adapter_;
 };
 
-using UpAdapter = Adapter<kLora.up_a, kLora.up_b>;
-using DownAdapter = Adapter<kLora.down_a, kLora.down_b>;
-
-MOIETY_DEVICE float* products_of(const SlotLoraParams& p, const Slot& slot) {
-  return reinterpret_cast<float*>(p.products.address(DType::fp32, slot.index, 0));
-}
-
-MOIETY_DEVICE float activation_of(const SlotLoraParams& p, const Slot& slot, i32 column) {
-  const EpilogueColumn terms = load_column(kSpec, p.up, slot.expert, column);
+// Called by the whole block. `adapted` says whether the slot's products are there.
+MOIETY_DEVICE void activate_slot(const SlotLoraParams& p, const Slot& slot, bool adapted) {
+  constexpr int kBatch = 4;  // of a thread's columns, whose loads are in flight together
+  const float *const sums = slot.row_of(p.up.preactivation), *const products = slot.row_of(p.products);
   const auto input = [&](i32 place, int part) {
-    const bool adapted = slot.up_adapter >= 0 && (!kLora.up_b.split || kLora.up_b.has(part));
-    return p.up.preactivation.load(DType::fp32, slot.index, place) +
-           (adapted ? products_of(p, slot)[place] : 0);
+    return sums[place] + (adapted && (!kLora.up_b.split || kLora.up_b.has(part)) ? products[place] : 0);
   };
-  return finish(kSpec, p.up, terms, slot.index,
-                {input(terms.weight_rows.gate, 0), input(terms.weight_rows.up, 1)});
-}
-
-MOIETY_DEVICE void activate_slot(const SlotLoraParams& p, const Slot& slot) {
-  const i32 columns = p.up.columns;
+  u16* const out = reinterpret_cast<u16*>(p.up.out.address(kShrunk, slot.index, 0));
 #pragma unroll 1
-  for (i32 first = static_cast<i32>(threadIdx.x); first < columns; first += kBatch * kLoraThreads) {
+  for (i32 first = static_cast<i32>(threadIdx.x); first < p.up.columns; first += kBatch * kLoraThreads) {
     float values[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i)
-      values[i] = activation_of(p, slot, lesser(first + i * kLoraThreads, columns - 1));
+    for (int i = 0; i < kBatch; ++i) {
+      const EpilogueColumn terms =
+          load_column(kSpec, p.up, slot.expert, lesser(first + i * kLoraThreads, p.up.columns - 1));
+      values[i] = finish(kSpec, p.up, terms, slot.index,
+                         {input(terms.weight_rows.gate, 0), input(terms.weight_rows.up, 1)});
+    }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (const i32 column = first + i * kLoraThreads; column < columns)
-        p.up.out.store(kSpec.input, slot.index, column, values[i]);
+      if (const i32 column = first + i * kLoraThreads; column < p.up.columns)
+        out[column] = pack(kShrunk, values[i], 0);
     }
   }
   __syncthreads();
@@ -221,29 +243,31 @@ MOIETY_DEVICE void activate_slot(const SlotLoraParams& p, const Slot& slot) {
 extern "C" __global__ void __launch_bounds__(kLoraThreads, 2)
     moiety_lora_slots(const __grid_constant__ SlotLoraParams p) {
   ptx::allow_next_kernel();
-  const u32 slots = p.slots.tokens * p.slots.top_k;
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < slots; index += gridDim.x) {
-    const Slot slot(p, static_cast<i32>(index));
-    const UpAdapter up(p.up_a, p.up_b, slot.up_adapter, slot.expert);
-    if (slot.up_adapter >= 0) up.prefetch();
-    if (slot.down_adapter >= 0) DownAdapter(p.down_a, p.down_b, slot.down_adapter, slot.expert).prefetch();
-    if (slot.up_adapter >= 0) up.multiply(p.up.x, slot.token, slot.weight, products_of(p, slot));
-  }
+  for (int down = 0; down < 2; ++down) {
 #pragma unroll 1
-  for (u32 index = blockIdx.x; index < slots; index += gridDim.x) {
-    const Slot slot(p, static_cast<i32>(index));
-    ptx::wait_for_previous_kernel();
-    if (kLora.up_a.present() && slot.expert >= 0) activate_slot(p, slot);
-    if (slot.down_adapter >= 0) {
-      DownAdapter(p.down_a, p.down_b, slot.down_adapter, slot.expert)
-          .multiply(p.up.out, slot.index, 1, products_of(p, slot));
-    } else if (kLora.down_a.present()) {
-      for (u32 column = threadIdx.x; column < p.down_b.width; column += kLoraThreads)
-        products_of(p, slot)[column] = 0;
+    for (u32 index = blockIdx.x; index < p.slots.tokens * p.slots.top_k; index += gridDim.x) {
+      const Slot slot(p, static_cast<i32>(index));
+      const Adapter own(p, slot, down != 0), other(p, slot, down == 0);
+      if (down == 0) {
+        // Beside a GEMM each trip to memory is long, so all the factors are asked for at once.
+        own.prefetch(), other.prefetch();
+      } else {
+        ptx::wait_for_previous_kernel();
+        if (kLora.up_a.present() && slot.expert >= 0) activate_slot(p, slot, other.present());
+      }
+      float* const products = slot.row_of(p.products);
+      if (own.present()) {
+        char* const row =
+            down == 0 ? p.up.x.address(kShrunk, slot.token, 0) : p.up.out.address(kShrunk, slot.index, 0);
+        own.multiply({row, 0, 1}, down == 0 ? slot.weight : 1, products);
+      } else if (down != 0 && kLora.down_a.present()) {
+#pragma unroll 1
+        for (u32 column = threadIdx.x; column < p.down_b.width; column += kLoraThreads) products[column] = 0;
+      }
     }
   }
   ptx::wait_for_previous_kernel();
 }
 
-}  // namespace moiety::small_batch
+}  // namespace moiety::lora

@@ -22,11 +22,12 @@ struct CachePolicy {
   }
 };
 
-// Starts to bring whole 16-byte vectors into L2, which they leave first. Before SM90 it does nothing.
-MOIETY_DEVICE void prefetch_bytes(const void* from, u32 bytes) {
+// Starts to bring whole 16-byte vectors into L2, which they leave first unless they `stay`. Before SM90 it
+// does nothing.
+MOIETY_DEVICE void prefetch_bytes(const void* from, u32 bytes, bool stay = false) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
-               "l"(CachePolicy::evict_first().bits)
+               "l"((stay ? CachePolicy::normal() : CachePolicy::evict_first()).bits)
                : "memory");
 #endif
 }

@@ -27,11 +27,15 @@ LaunchShape launch_shape(const LoraProblem& problem, const DeviceProfile& device
   const auto& [product, spec, rows, groups, adapters, width, shrunk_columns, max_sms] = problem;
   const i64 most = is_capped(max_sms, device) ? max_sms : kMostBlocksPerSm * device.sms;
   if (product == LoraProduct::gradient) {
-    return {std::min(lora::gradient_tasks(adapters, std::max(groups, 1), width, shrunk_columns), most),
+    const i32 matrices = std::max(groups, 1);
+    const int row_warps = lora::row_warps_for(rows, matrices);
+    return {std::min(lora::gradient_tasks(adapters, matrices, width, shrunk_columns, row_warps), most),
             lora::kThreads, sizeof(lora::GradientSums)};
   }
-  const i64 bands = std::min(groups, rows) + rows / lora::kShrinkRows;
-  return {std::min(bands * (shrunk_columns / kRankStep), most), lora::kThreads, sizeof(lora::ShrinkSums)};
+  // A shrink's tiles are alike, and a block's first costs it a search through the offsets.
+  const i64 resident = std::min<i64>(most, 2 * i64{device.sms});
+  return {std::min(lora::shrink_tiles(rows, groups, shrunk_columns) * adapters, resident), lora::kThreads,
+          sizeof(lora::ShrinkSums)};
 }
 
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device) {

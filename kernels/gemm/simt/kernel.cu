@@ -152,7 +152,7 @@ MOIETY_DEVICE void expand_row(float (&sums)[2][kOwnColumns], const LoraParams& l
   const i32 adapter = lora.adapter_of(kSpec.lora, row);
   if (adapter < 0) return;
   const LoraFactor& factor = lora.factors[part];
-  const Matrix matrix = factor.matrix(kSpec.lora.factors[part], adapter, tile.group);
+  const Matrix matrix = factor.matrix(lora::factor_type(part), adapter, tile.group);
 #pragma unroll
   for (int i = 0; i < 2 * kOwnColumns; ++i) {
     const int block = i / kOwnColumns, own = i % kOwnColumns;
@@ -161,7 +161,7 @@ MOIETY_DEVICE void expand_row(float (&sums)[2][kOwnColumns], const LoraParams& l
 #pragma unroll 1
     for (i32 rank = 0; column >= 0 && rank < factor.rank; ++rank) {
       sums[block][own] += lora.shrunk.load(kSpec.lora.shrunk, row, factor.offset + rank) *
-                          matrix.load(kSpec.lora.factors[part], rank, column);
+                          matrix.load(lora::factor_type(part), rank, column);
     }
   }
 }
@@ -170,7 +170,7 @@ MOIETY_DEVICE void add_lora(Sums& sums, const LoraParams& lora, const GemmParams
 #pragma unroll
   for (int i = 0; i < kLoraParts * kOwnTokens; ++i) {
     const int part = i / kOwnTokens, token = first_own_token() + i % kOwnTokens;
-    if (kSpec.lora.has(part) && token < tile.rows)
+    if (lora::has_part(part) && token < tile.rows)
       expand_row(sums[i % kOwnTokens], lora, part, p, tile, tile.first_row + token);
   }
 }

@@ -91,7 +91,8 @@ MOIETY_DEVICE void finish_tile(const GemmParams& p, const lora::Argument& lora, 
     if constexpr (kSpec.lora.present()) add_lora(raw, lora, p, panel, first, {thread});
   };
 
-  lora::Expansion(lora, p, panel, LoraShare{finisher.thread}).prefetch();
+  // A share has the tokens of only one slice, and so not all the adapters that rows name.
+  if constexpr (!kSpec.lora.by_row) lora::Expansion(lora, p, panel, LoraShare{finisher.thread}).prefetch();
   sums.wait(p, tile);
   if constexpr (kSpec.requantizes) {
     requantize_slices(p, tile, finisher, fill);

@@ -17,7 +17,6 @@
 #include "kernels/gemm/wgmma/thread_store.cuh"
 #include "kernels/gemm/wgmma/tma_store.cuh"
 #include "kernels/gemm/zero_tail.cuh"
-#include "kernels/lora/expand.cuh"
 #include "kernels/ptx/grid.cuh"
 #include "kernels/ptx/registers.cuh"
 
@@ -39,7 +38,7 @@ MOIETY_DEVICE void wait_and_allow_next_kernel() {
   ptx::allow_next_kernel();
 }
 
-MOIETY_DEVICE void produce(const Launch& launch, int warp) {
+MOIETY_DEVICE void produce(const Launch& launch, const lora::Argument& lora, int warp) {
   const GemmParams& p = launch.routed().params;
   if (warp == 0) {
     if constexpr (kSpec.is_up() && !kSpec.transposed) prefetch_likely_weights(launch);
@@ -47,13 +46,13 @@ MOIETY_DEVICE void produce(const Launch& launch, int warp) {
     schedule_and_load_weights(launch);
   } else if constexpr (kSpec.gather) {
     wait_and_allow_next_kernel();
-    gather_tokens(launch, warp - 1);
+    gather_tokens(launch, lora, warp - 1);
   } else if (warp == 1 || kLoadsScales) {
     // A down GEMM allows the combine only when few tiles are left. Its small blocks would otherwise all crowd
     // onto the first SM that falls free.
     if (kSpec.is_up() || p.progress == nullptr) wait_and_allow_next_kernel();
     if (warp == 1) {
-      load_tokens(launch);
+      load_tokens(launch, lora);
     } else if constexpr (kLoadsScales) {
       load_scales(launch, warp - 2);
     }
@@ -89,7 +88,6 @@ MOIETY_DEVICE void consume(const Launch& launch, const lora::Argument& lora, int
     const Arguments& args = launch.of(tile);
     const GemmParams& p = args.params;
     tile.first_column += consumer * kConsumerColumns;
-    lora::Expansion(lora, p, tile, LoraShare{}).prefetch();
     multiply(sums, stage, consumer, p, tile);
     if constexpr (kKParts > 1) {
       add_split_sums(sums, queue.popped() - 1);
@@ -129,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     if constexpr (kMovesRegisters) ptx::shrink_registers<kLoaderRegisters>();
-    produce(launch, warp);
+    produce(launch, lora, warp);
   } else {
     if constexpr (kMovesRegisters) ptx::grow_registers<kConsumerRegisters>();
     consume(launch, lora, warp - kWarpgroupWarps);

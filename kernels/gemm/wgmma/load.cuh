@@ -6,6 +6,7 @@
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/gemm/transposed.cuh"
 #include "kernels/gemm/wgmma/handover.cuh"
+#include "kernels/lora/expand.cuh"
 
 namespace moiety::wgmma {
 
@@ -80,13 +81,29 @@ MOIETY_DEVICE void schedule_and_load_weights(const Launch& launch) {
   }
 }
 
-MOIETY_DEVICE void load_tokens(const Launch& launch) {
+// One of `kWarps` warps' part of a tile, for which it asks L2 for an adapter's factor. Finding the rows'
+// adapters takes two trips to memory, which the loaders of the tokens can spare at a tile's start, and the
+// consumers not.
+template <int kWarps>
+struct LoaderShare {
+  static constexpr int kAll = kTactic.weight_rows() / 16;
+  static constexpr int kFragments = ceil_div(kAll, kWarps), kHalves = kTactic.max_tokens / lora::kHalfRows;
+  int warp;
+
+  MOIETY_DEVICE int position(int fragment) const {
+    return lesser(warp * kFragments + fragment, kAll - 1) * 16;
+  }
+  static MOIETY_DEVICE int token(int half) { return half * lora::kHalfRows; }
+};
+
+MOIETY_DEVICE void load_tokens(const Launch& launch, const lora::Argument& lora) {
   TileQueue queue;
   Stage stage;
   InputGate gate(launch.routed().params);
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
     const Arguments& args = launch.of(tile);
     const OwnK own = OwnK::of(args.params);
+    lora::Expansion(lora, args.params, tile, LoaderShare<1>{0}).prefetch();
     gate.wait_for(args.params, tile);
     const int rows = round_up<int>(tile.rows, kTokenStep);
 #pragma unroll 1
@@ -119,10 +136,11 @@ MOIETY_DEVICE void load_scales(const Launch& launch, int warp) {
   ptx::wait_for_copies();
 }
 
-MOIETY_DEVICE void gather_tokens(const Launch& launch, int warp) {
+MOIETY_DEVICE void gather_tokens(const Launch& launch, const lora::Argument& lora, int warp) {
   TileQueue queue;
   Stage stage;
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
+    lora::Expansion(lora, launch.of(tile).params, tile, LoaderShare<kGatherWarps>{warp}).prefetch();
     gather_tile<kGatherWarps, kTactic.max_tokens, AnyScaleLoader<kGatherWarps * kWarpSize>, OwnK>(
         launch.of(tile).params, tile, tile, warp, stage);
   }

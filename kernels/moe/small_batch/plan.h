@@ -21,9 +21,12 @@ constexpr int kMaxTokens = 8;
 constexpr int kMaxWarps = 12;
 constexpr int kMaxSlots = 192;  // a thread for each
 
-// Of the adapters' kernel: a warp for each rank of a step.
-constexpr int kLoraThreads = kRankStep * kWarpSize;
-using ShrunkRow = float[kLoraParts * kMaxLoraRank];
+// Of the adapters' kernel.
+constexpr int kLoraThreads = 256;
+struct LoraSums {
+  float shares[kLoraThreads / kWarpSize][kRankStep];  // each warp's, of one step of the rank
+  u16 shrunk[kLoraParts * kMaxLoraRank];
+};
 
 // Each warp has a ring of stages. A stage is its weight rows, then a row for each token.
 constexpr int kStages = 3;

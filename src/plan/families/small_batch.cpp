@@ -255,7 +255,8 @@ KernelSource slot_lora_source(const SlotLoraProblem& problem) {
   const GemmSpec up{.input = problem.up.input,
                     .activation = problem.up.activation,
                     .layout = problem.up.layout,
-                    .expert_activation = problem.up.expert_activation};
+                    .expert_activation = problem.up.expert_activation,
+                    .lora = {.shrunk = problem.up.input}};
   return {"kernels/lora/slots.cu", "moiety_lora_slots",
           configuration("kernels/moe/small_batch/plan.h",
                         constant(up) + constant("SlotLoraSpec kLora", up_a, up_b, down_a, down_b))};
@@ -263,7 +264,7 @@ KernelSource slot_lora_source(const SlotLoraProblem& problem) {
 
 LaunchShape launch_shape(const SlotLoraProblem& problem, const DeviceProfile& device) {
   return {is_capped(problem.max_sms, device) ? std::min(problem.slots, problem.max_sms) : problem.slots,
-          kLoraThreads, sizeof(ShrunkRow)};
+          kLoraThreads, sizeof(LoraSums)};
 }
 
 }  // namespace moiety

@@ -65,8 +65,8 @@ def forward(backend, call):
 
 def dequantizing_tactic(device):
     """One for which a backward pass dequantizes its weights first."""
-    others = [backend for backend in TACTICS[device] if backend not in tactics_of(device, "packed")]
-    return others[0].tactic if others else None
+    others = set(TACTICS[device]) - set(tactics_of(device, "packed"))
+    return min((other.tactic for other in others if other.family == TACTICS[device][0].family), default=None)
 
 
 def backward(backend, call, dout, tactic=None, **options):
