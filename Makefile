@@ -80,6 +80,8 @@ test-simulated: build-tests test-packages newest-packages
 	$(RUN) python -m pytest --simulate B200 -m gpu tests/python/test_lora.py -k 'pairs_of and 256x256'
 	$(RUN) python -m pytest --simulate 'RTX 5090' -m gpu tests/python/test_lora.py -k 'pairs_of and 128x192'
 	$(RUN) python -m pytest --simulate T4 -m gpu -k 'mma_128x32 and not backward' tests/python/test_sanitizer.py
+	$(RUN) python -m pytest --simulate L40S -m gpu -k 'mma_256x128 and (direct_stores or alternate)' \
+	  tests/python/test_sanitizer.py tests/python/test_gemm_tiles.py
 	$(RUN) python -m pytest $(PYTEST_ARGS) --simulate 'RTX 5090' -m 'gpu or simulator' \
 	  -k 'scaled_mma and (test_mutants or 128x192 or 128x32 or backward_pass or swizzled_scales)' \
 	  tests/python/simulated/test_mutants.py tests/python/test_sanitizer.py tests/python/test_block_scaled.py

@@ -61,7 +61,7 @@ class Schedule {
   MOIETY_DEVICE Tile tile(u32 number) {
     if (kSpec.joins_shared && number < shared_.count()) return shared_[number];
     number -= shared_.count();
-    while (number >= window_end_) {
+    while (is_past_window(number)) {
       if (is_last_window()) return {.group = -1, .first_row = last_lane(rows_end_)};
       slide();
     }
@@ -77,6 +77,12 @@ class Schedule {
 
  private:
   MOIETY_DEVICE u32 tiles_in(i32 rows) const { return row_tiles(shape_, rows) * column_tiles_; }
+
+  // Before SM90 it takes a vote to show ptxas that the lanes agree. It would otherwise use no uniform
+  // register in any loop over tiles.
+  MOIETY_DEVICE bool is_past_window(u32 number) const {
+    return __CUDA_ARCH__ < 900 ? __any_sync(kAllLanes, number >= window_end_) != 0 : number >= window_end_;
+  }
 
   MOIETY_DEVICE bool is_last_window() const { return first_group_ + kWarpSize >= params_.groups; }
 

@@ -21,6 +21,13 @@ constexpr int kInstructionDepth = 16;
 constexpr int kWarpRows = kTactic.warp_rows();
 constexpr int kRowFragments = kBlocks * kWarpRows / kInstructionRows;
 constexpr int kWarpSteps = kTactic.max_tokens / kTokenStep / kTactic.token_warps;
+constexpr int kSheetDepth = kTactic.row_bytes / kElementBytes;
+
+// Like `swizzled`, for the tactic's K-major rows. Two of half the length count as one.
+MOIETY_DEVICE u32 sheet_place(u32 row, u32 vector) {
+  if constexpr (kTactic.row_bytes == kRowBytes) return swizzled(row, vector);
+  return row * kTactic.row_bytes + (vector ^ row / 2 % 4) * kVectorBytes;
+}
 
 // [step of tokens][its two halves][fragment of weight rows]; see ptx::mma.
 using Sums = float[kWarpSteps][2][kRowFragments][4];
@@ -56,22 +63,24 @@ MOIETY_DEVICE ptx::Fragment load_weights(u32 weights, const Share& share, int fr
   const u32 lane = share.lane;
   const int row = fragment * kInstructionRows;
   if constexpr (kWeightsAreMMajor) {
-    const u32 block = share.first_position / kBlockRows * kBlockBytes;
+    constexpr int kBytes = kSheetDepth * kRowBytes;  // of a block
+    const u32 block = share.first_position / kBlockRows * kBytes;
     const u32 first =
         swizzled(lane / 16 * 8 + lane % 8, share.first_position % kBlockRows / 8 + lane / 8 % 2);
-    const u32 place = block + (first ^ row % kWarpRows * kElementBytes) + row / kWarpRows * kBlockBytes;
+    const u32 place = block + (first ^ row % kWarpRows * kElementBytes) + row / kWarpRows * kBytes;
     return ptx::load_fragment<true>(shared_at(weights + place + k * kRowBytes));
   } else {
-    const u32 first = swizzled(share.first_position + lane % 16, lane / 16);
-    const u32 place = (first ^ k * kElementBytes) + (share.position(row) - share.first_position) * kRowBytes;
+    const u32 first = sheet_place(share.first_position + lane % 16, lane / 16);
+    const u32 place =
+        (first ^ k * kElementBytes) + (share.position(row) - share.first_position) * kTactic.row_bytes;
     return ptx::load_fragment<false>(shared_at(weights + place));
   }
 }
 
 MOIETY_DEVICE ptx::Fragment load_tokens(u32 tokens, const Share& share, int step, int k) {
   const u32 lane = share.lane;
-  const u32 first = swizzled(share.first_token + lane / 16 * 8 + lane % 8, lane / 8 % 2);
-  const u32 place = (first ^ k * kElementBytes) + (share.token(step) - share.first_token) * kRowBytes;
+  const u32 first = sheet_place(share.first_token + lane / 16 * 8 + lane % 8, lane / 8 % 2);
+  const u32 place = (first ^ k * kElementBytes) + (share.token(step) - share.first_token) * kTactic.row_bytes;
   return ptx::load_fragment<false>(shared_at(tokens + place));
 }
 

@@ -34,8 +34,13 @@ MOIETY_DEVICE void add_decoded(Sums& sums, const StageParts& stage, const Share&
   }
 }
 
+// On 9.x and 10.x, ptxas makes two 16-bit instructions of each FP8 one, and each needs registers for its
+// sums.
+constexpr bool kWidensFp8 = __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1100;
+
 // FP8: each 128 of K is summed by itself, and then scaled and added in FP32. A step of tokens at a time, so
 // that the partial sums take few registers: the branch keeps the compiler from starting them all at once.
+// Where FP8 is widened it takes half a step.
 // `Mma::add` is called like ptx::mma_fp8.
 template <class Mma>
 MOIETY_DEVICE void add_promoted(Sums& sums, const StageParts& stage, const Share& share, int tokens) {
@@ -53,21 +58,27 @@ MOIETY_DEVICE void add_promoted(Sums& sums, const StageParts& stage, const Share
 #pragma unroll
   for (int step = 0; step < kWarpSteps; ++step) {
     if (share.token(step) >= tokens) break;
-    float partial[2][kRowFragments][4] = {};
+    ptx::Fragment rows[kInstructions];
 #pragma unroll
-    for (int i = 0; i < kInstructions; ++i) {
-      const ptx::Fragment rows = load_tokens(stage.tokens, share, step, i * kInstructionDepth);
-#pragma unroll
-      for (int j = 0; j < 2 * kRowFragments; ++j)
-        Mma::add(partial[j % 2][j / 2], weights[j / 2][i], rows.matrices + j % 2 * 2);
-    }
+    for (int i = 0; i < kInstructions; ++i)
+      rows[i] = load_tokens(stage.tokens, share, step, i * kInstructionDepth);
     const float4 four = scales.of_tokens(share.token(step));
     const float by_token[2][2] = {{four.x, four.y}, {four.z, four.w}};
 #pragma unroll
-    for (int j = 0; j < 2 * kRowFragments; ++j) {
+    for (int half = 0; half < 2; ++half) {
+      if (kWidensFp8 && half == 1 && share.token(step) + kTokenStep / 2 >= tokens) break;
+      float partial[kRowFragments][4] = {};
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        sums[step][j % 2][j / 2][i] += partial[j % 2][j / 2][i] * (by_token[j % 2][i % 2] * strips[j / 2]);
+      for (int i = 0; i < kInstructions * kRowFragments; ++i) {
+        const int fragment = i % kRowFragments, k = i / kRowFragments;
+        Mma::add(partial[fragment], weights[fragment][k], rows[k].matrices + half * 2);
+      }
+#pragma unroll
+      for (int fragment = 0; fragment < kRowFragments; ++fragment) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[step][half][fragment][i] += partial[fragment][i] * (by_token[half][i % 2] * strips[fragment]);
+      }
     }
   }
 }
@@ -78,7 +89,10 @@ MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& ti
     const float factor =
         sum_factor(p, tile, share.position(8 * row) + ptx::fresh_thread_index() % kWarpSize / 4);
 #pragma unroll
-    for (int i = 0; i < 4 * kWarpSteps; ++i) sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2] *= factor;
+    for (int i = 0; i < 4 * kWarpSteps; ++i) {
+      float& sum = sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2];
+      sum = __fmul_rn(sum, factor);  // never fused with a bias, so that every epilogue gives the same bits
+    }
   }
 }
 

@@ -1,5 +1,5 @@
 // The epilogue of a warp that multiplies by mma.sync. Its sums are the output transposed, so it turns them
-// through a slice of shared memory, one step of tokens at a time. A lane then finishes and stores 8 adjacent
+// through a slice of shared memory, a few tokens at a time. A lane then finishes and stores 8 adjacent
 // columns.
 #pragma once
 
@@ -9,23 +9,27 @@
 
 namespace moiety::warp_tile {
 
+// A slice lies in a stage, and so has half a step if that has half the depth.
+constexpr int kSliceTokens = kTokenStep * kTactic.row_bytes / kRowBytes;
+constexpr int kStepSlices = kTokenStep / kSliceTokens;
+
 // The padding spreads the four rows that a warp writes at once over all banks.
 struct alignas(kVectorBytes) Slice {
-  float sums[kTokenStep][kBlocks * kWarpRows + 4];
+  float sums[kSliceTokens][kBlocks * kWarpRows + 4];
 };
 
-// Registers cannot be indexed at run time, so this has a case for every step.
-MOIETY_DEVICE void write_slice(Slice& slice, const Sums& sums, int wanted_step) {
+// Registers cannot be indexed at run time, so this has a case for every slice.
+MOIETY_DEVICE void write_slice(Slice& slice, const Sums& sums, int wanted) {
   const int lane = ptx::fresh_thread_index() % kWarpSize;
 #pragma unroll
-  for (int step = 0; step < kWarpSteps; ++step) {
-    if (step != wanted_step) continue;
+  for (int index = 0; index < kWarpSteps * kStepSlices; ++index) {
+    if (index != wanted) continue;
 #pragma unroll
     for (int fragment = 0; fragment < kRowFragments; ++fragment) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
+      for (int i = 0; i < kSliceTokens / 2; ++i) {
         slice.sums[i / 4 * 8 + lane % 4 * 2 + i % 2][fragment * kInstructionRows + i / 2 % 2 * 8 + lane / 4] =
-            sums[step][i / 4][fragment][i % 4];
+            sums[index / kStepSlices][index % kStepSlices + i / 4][fragment][i % 4];
       }
     }
   }
@@ -41,15 +45,16 @@ MOIETY_DEVICE void store_tile(const Sums& sums, const GemmParams& p, const Tile&
   const i32 part = tile.first_column / kTactic.weight_rows() * kTactic.row_warps + share.row_warp;
 
 #pragma unroll 1
-  for (int step = 0; step < share.steps(tile); ++step) {
+  for (int index = 0; index < share.steps(tile) * kStepSlices; ++index) {
     __syncwarp();
-    write_slice(slice, sums, step);
+    write_slice(slice, sums, index);
     __syncwarp();
-    const int tokens = lesser(tile.rows - share.token(step), int{kTokenStep});
+    const int first_token = share.token(index / kStepSlices) + index % kStepSlices * kSliceTokens;
+    const int tokens = lesser(tile.rows - first_token, int{kSliceTokens});
 #pragma unroll 1
     for (int first = 0; first < tokens; first += kWarpSize / kLanesPerRow) {
       const int token = first + lane / kLanesPerRow;
-      const i32 row = tile.first_row + share.token(step) + token;
+      const i32 row = tile.first_row + first_token + token;
       float row_sum = 0;
       if (token < tokens) {
         Columns::Row fetched;

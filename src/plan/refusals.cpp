@@ -79,4 +79,10 @@ std::string why_not_arranged(const GemmProblem& problem) {
   return {};
 }
 
+bool stores_rounded_vectors(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return spec.output != DType::fp32 && !spec.accumulate && spec.preactivation == DType::none &&
+         spec.out_storage == Storage::row_major && problem.columns() % kVectorLength == 0;
+}
+
 }  // namespace moiety

@@ -25,4 +25,7 @@ std::string why_not_arranged(const GemmProblem& problem);
 // A tile's gates, and its ups, must start on a multiple of `rows`.
 bool splits_strips(const GemmProblem& problem, int rows);
 
+// Whether an epilogue has only to round its outputs to 16 bits, and store them in whole vectors.
+bool stores_rounded_vectors(const GemmProblem& problem);
+
 }  // namespace moiety

@@ -106,6 +106,12 @@ def test_separate_weights_are_exact(backend, variant):
     check(backend, ([40, 0, 300, 7, 129], 272, 100), lists=True, **VARIANTS[variant])
 
 
+@every_gpu_tactic
+def test_alternate_gates_are_paired_in_a_staged_output(backend):
+    activation = oracle.Activation("reglu", layout="interleaved")
+    check(backend, ([40, 0, 150, 7], 272, 72), activation=activation, terms=["bias", "row_scale"])
+
+
 @every_tactic
 def test_rows_past_the_last_offset_are_zero_every_time(backend):
     x = torch.ones(64, 64, dtype=half(backend.device), device=backend.device)

@@ -20,6 +20,7 @@ struct Tactic {
   int max_tokens;  // a multiple of `token_warps` steps
   int stages;      // fewer than kQueueDepth
   int row_warps = 4, token_warps = kConsumers;
+  static constexpr int row_bytes = kRowBytes;
 
   MOIETY_INLINE constexpr int warps() const { return row_warps * token_warps; }
   MOIETY_INLINE constexpr int weight_rows() const { return kPanelRows; }

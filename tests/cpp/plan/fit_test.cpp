@@ -144,6 +144,16 @@ TEST(Fit, ALayerOfAThousandTokensRunsOnTheTensorCoresOfAnL40S) {
   }
 }
 
+TEST(Fit, TheWidestMmaTileHasThreeWholeStagesOnAnA100AndFourHalvesOnAnL40S) {
+  for (const auto& [card, stages] : {std::pair{"A100", "3"}, {"L40S", "4"}}) {
+    const GemmTactic tactic =
+        choose_tactic({up(DType::bf16), 8192, 8, 4096, 4096}, named_profile(card), "mma_256x128").tactic;
+    const std::string configuration = tactic.kernel->source().configuration;
+    EXPECT_NE(configuration.find(concat("kTactic{2, 128, 4, 2, ", stages)), std::string::npos)
+        << configuration;
+  }
+}
+
 // The GEMMs of a layer in each format that `card` may be asked for, with x as the tensor cores take it.
 std::vector<GemmProblem> quantized_sweep(const DeviceProfile& card, DType type, i32 hidden,
                                          i32 intermediate) {

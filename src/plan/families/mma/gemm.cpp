@@ -39,11 +39,13 @@ class GemmKernel final : public FamilyKernel<GemmParams> {
   GemmKernel(const GemmSpec& spec, const Tactic& tactic) : spec_(spec), tactic_(tactic) {}
 
   KernelSource source() const override {
-    const auto& [panels, max_tokens, row_warps, token_warps, stages, blocks_per_sm, ragged] = tactic_;
+    const auto& [panels, max_tokens, row_warps, token_warps, stages, blocks_per_sm, ragged, rounds_first,
+                 row_bytes] = tactic_;
     return {"kernels/gemm/mma/kernel.cu", "moiety_gemm_mma",
-            configuration("kernels/gemm/mma/plan.h",
-                          constant(spec_) + constant("mma::Tactic kTactic", panels, max_tokens, row_warps,
-                                                     token_warps, stages, blocks_per_sm, ragged))};
+            configuration(
+                "kernels/gemm/mma/plan.h",
+                constant(spec_) + constant("mma::Tactic kTactic", panels, max_tokens, row_warps, token_warps,
+                                           stages, blocks_per_sm, ragged, rounds_first, row_bytes))};
   }
 
   void launch(const GemmParams& params, const Launcher& launcher) const override {
@@ -80,15 +82,20 @@ Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& de
       .memory_stall = kMemoryStall};
 }
 
-// A second block on the SM works while the first drains its ring and stores, so it comes before a deep ring.
+// A second block on the SM works while the first finds its next tile and stores, so it comes before a deep
+// ring.
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   kernel.ragged = problem.k % kVectorLength != 0 ||
                   (problem.spec.w_storage == Storage::column_major && problem.n % kVectorLength != 0);
+  kernel.rounds_first = stores_rounded_vectors(problem);
   const auto stages_that_fit = [&] {
     return device.shared_limit(kernel.blocks_per_sm) / shared_plan(problem.spec, kernel).stage_bytes;
   };
   while (kernel.blocks_per_sm > 1 && stages_that_fit() < kFewestStages) --kernel.blocks_per_sm;
-
+  // With two stages a lone block waits for each. Four of half the depth keep loads in flight.
+  if (device.has_async_copy() && problem.spec.codes == DType::none && kernel.blocks_per_sm == 1 &&
+      stages_that_fit() == kFewestStages)
+    kernel.row_bytes /= 2;
   kernel.stages =
       device.has_async_copy() ? std::clamp(stages_that_fit(), kFewestStages, kernel.stages) : kFewestStages;
 
@@ -104,7 +111,7 @@ GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& d
   tactic.threads = kernel.threads();
   tactic.tile = tile_shape(spec, kernel);
   tactic.weight_rows = kernel.weight_rows();
-  tactic.fewest_tokens = token_sheets(spec) > 1 ? kTokensPerDecoding : kTokenStep * kernel.token_warps;
+  tactic.fewest_tokens = token_sheets(spec) > 1 ? kTokensPerDecoding : tactic.tile.step;
   tactic.row_sum_parts = ceil_div(problem.n, kernel.weight_rows()) * kernel.row_warps;
   return tactic;
 }

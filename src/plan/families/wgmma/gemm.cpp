@@ -71,12 +71,6 @@ std::string suffix_of(const Tactic& kernel) {
   return kernel.cluster > 1 ? "_pair" : "";
 }
 
-bool can_store_by_tma(const GemmProblem& problem) {
-  const GemmSpec& spec = problem.spec;
-  return spec.output != DType::fp32 && !spec.accumulate && spec.preactivation == DType::none &&
-         spec.out_storage == Storage::row_major && problem.columns() % kVectorLength == 0;
-}
-
 // The more of a tile the slices hold, the less of its store the consumers wait for. Tall slices take fewer
 // barriers, but there must be two: one is filled while the other drains.
 void add_staging(Tactic& kernel, const GemmSpec& spec, int shared_limit) {
@@ -126,7 +120,7 @@ int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
 
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
-  const bool staged = can_store_by_tma(problem);
+  const bool staged = stores_rounded_vectors(problem);
   kernel.flipped = staged && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
   kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
   if (problem.spec.codes != DType::none) {
