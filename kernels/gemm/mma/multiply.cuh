@@ -35,6 +35,37 @@ struct Fp8Mma {
   }
 };
 
+// Spreads a refill over the parts of a quantized stage. In one burst, its copies would hold up the reads of
+// the operands.
+class SpreadRefill {
+ public:
+  explicit MOIETY_DEVICE SpreadRefill(Ring& ring) : ring_(ring) {}
+
+  MOIETY_DEVICE void operator()(int part) {
+    if (part >= kParts) return;
+    ring_.refill(part, kParts);
+    started_ = part + 1;
+  }
+
+  // A stage may end early.
+  MOIETY_DEVICE void finish() {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      if (part >= started_) ring_.refill(part, kParts);
+    }
+  }
+
+ private:
+  static constexpr int kStageParts = is_fp8(kSpec.input) ? kWarpSteps : packed::kDepth / kPartDepth;
+  // If the very next stage is waiting for the copies, only a wide tile has time to spread them, over half.
+  static constexpr int kParts = kTactic.stages > 2        ? kStageParts
+                                : kTactic.max_tokens > 64 ? kStageParts / 2
+                                                          : 1;
+
+  Ring& ring_;
+  int started_ = 0;
+};
+
 // A stage of quantized weights is long enough to hide the wait for its first operands.
 template <int kSteps>
 MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Ring& ring, const GemmParams& p,
@@ -42,18 +73,20 @@ MOIETY_DEVICE void multiply_quantized_stages(Sums& sums, const Share& share, Rin
   const float divisor = p.w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), tile.group);
 #pragma unroll 1
   for (; left > rest; --left) {
-    ring.refill();
+    SpreadRefill refill(ring);
     // A stage that pads a short tile has no scales.
     if (const i32 depth_left = p.k - (Ring::stages_of(p) - left) * Ring::kStageDepth; depth_left > 0) {
       if constexpr (kSpec.transposed) {
-        add_transposed<kSteps>(sums, ring.current(), share, divisor, depth_left);
+        add_transposed<kSteps>(sums, ring.current(), share, divisor, depth_left, refill);
       } else if constexpr (kPacked) {
-        add_decoded<kSteps>(sums, ring.current(), share, divisor, depth_left,
-                            [](int position) { return weight_bytes(kSpec, position); });
+        add_decoded<kSteps, 1>(
+            sums, ring.current(), share, divisor, depth_left,
+            [](int position) { return weight_bytes(kSpec, position); }, refill);
       } else {
-        add_promoted<Fp8Mma<kSpec.codes>>(sums, ring.current(), share, tile.rows);
+        add_promoted<Fp8Mma<kSpec.codes>>(sums, ring.current(), share, tile.rows, refill);
       }
     }
+    refill.finish();
     ring.advance();
   }
 }

@@ -34,7 +34,7 @@ class Ring {
     return {current_, current_ + kShared.tokens, current_ + kShared.scales};
   }
 
-  MOIETY_DEVICE void refill(int part = 0, int parts = 1) { loader_.start(spare_, part, parts); }
+  MOIETY_DEVICE void refill(int part, int parts) { loader_.start(spare_, part, parts); }
 
   // Its one barrier says both that the next stage has landed and that the current one has been read.
   MOIETY_DEVICE void advance() {
