@@ -57,6 +57,7 @@ __device__ unsigned __reduce_min_sync(unsigned lanes, unsigned value);
 
 __device__ int atomicAdd(int*, int);
 __device__ unsigned atomicAdd(unsigned*, unsigned);
+__device__ unsigned atomicInc(unsigned*, unsigned);
 __device__ unsigned atomicOr(unsigned*, unsigned);
 __device__ unsigned atomicMax(unsigned*, unsigned);
 __device__ unsigned long long atomicMax(unsigned long long*, unsigned long long);
@@ -76,6 +77,7 @@ __device__ int __popc(unsigned);
 __device__ unsigned __float_as_uint(float);
 __device__ float __uint_as_float(unsigned);
 __device__ float __fadd_rn(float, float);
+__device__ float __fmul_rn(float, float);
 __device__ float __fmaf_rn(float, float, float);
 __device__ float erfcf(float);
 __device__ float expf(float);
