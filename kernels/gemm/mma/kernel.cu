@@ -25,11 +25,12 @@ class ParkedTile {
     for (int i = 0; i < kWords; ++i) word_ = i == 0 || lane == i ? words[i] : word_;
   }
 
-  // The second shuffle shows ptxas that the tile is the same in all lanes.
+  // A reduction, unlike a shuffle, leaves no doubt in ptxas that all lanes agree. With any doubt, the main
+  // loop loses its uniform registers.
   MOIETY_DEVICE Tile take() const {
     u32 words[kWords];
 #pragma unroll
-    for (int i = 0; i < kWords; ++i) words[i] = first_lane(__shfl_sync(kAllLanes, word_, i));
+    for (int i = 0; i < kWords; ++i) words[i] = max_of_lanes(lane_index() == i ? word_ : 0);
     Tile tile;
     memcpy(&tile, words, sizeof tile);
     return tile;
@@ -41,14 +42,14 @@ class ParkedTile {
   u32 word_ = 0;
 };
 
-// Thread 0's `value`.
+// Thread 0's `value`, which is reduced for the same reason.
 MOIETY_DEVICE u32 first_thread(u32 value, const Ring& ring) {
   u32& word = ring.borrow<u32>();
   if (threadIdx.x == 0) word = value;
   __syncthreads();
   value = word;
   __syncthreads();
-  return first_lane(value);
+  return max_of_lanes(value);
 }
 
 MOIETY_DEVICE void store(const Sums& sums, const GemmParams& p, const Tile& tile, const Share& share,
