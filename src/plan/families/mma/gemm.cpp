@@ -87,7 +87,8 @@ Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& de
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   kernel.ragged = problem.k % kVectorLength != 0 ||
                   (problem.spec.w_storage == Storage::column_major && problem.n % kVectorLength != 0);
-  kernel.rounds_first = stores_rounded_vectors(problem);
+  // There are no registers to load a bias for every sum at once.
+  kernel.rounds_first = stores_rounded_vectors(problem) && problem.spec.row_bias == DType::none;
   const auto stages_that_fit = [&] {
     return device.shared_limit(kernel.blocks_per_sm) / shared_plan(problem.spec, kernel).stage_bytes;
   };
