@@ -93,9 +93,11 @@ GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& d
     return device.shared_limit(kernel.blocks_per_sm) / shared_plan(problem.spec, kernel).stage_bytes;
   };
   while (kernel.blocks_per_sm > 1 && stages_that_fit() < kFewestStages) --kernel.blocks_per_sm;
-  // With two stages a lone block waits for each. Four of half the depth keep loads in flight.
-  if (device.has_async_copy() && problem.spec.codes == DType::none && kernel.blocks_per_sm == 1 &&
-      stages_that_fit() == kFewestStages)
+  // Stages of half the depth keep loads in flight where a lone block would have only two. They also halve the
+  // loader's addresses, whose registers an adapter needs in the widest tile.
+  const bool waits = kernel.blocks_per_sm == 1 && stages_that_fit() == kFewestStages;
+  const bool crowded = kernel.panels > 1 && problem.spec.lora.present();
+  if (device.has_async_copy() && problem.spec.codes == DType::none && (waits || crowded))
     kernel.row_bytes /= 2;
   kernel.stages =
       device.has_async_copy() ? std::clamp(stages_that_fit(), kFewestStages, kernel.stages) : kFewestStages;
