@@ -199,6 +199,25 @@ void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
   }
 }
 
+// 4-bit weights that are decoded to FP8. The widest tiles have the fewest registers to spare.
+void add_fp8_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
+  size_t turn = 0;
+  for (const Format& format : kFp8DecodedFormats) {
+    const Variant& variant = kVariants[turn++ % 3];
+    GemmProblem problem = sized(format.in(variant.spec));
+    problem.spec.x_zipped = true;
+    problem.k *= 4;  // several chains
+    std::vector<GemmTactic> tactics = tactics_of(problem, device);
+    std::erase_if(tactics, [](const GemmTactic& tactic) { return tactic.refused(); });
+    const GemmTactic& widest = tactics.back();
+    jobs.push_back(job_of(concat(widest.report.name, ", ", format.name, ", ", variant.name), widest, device));
+  }
+  jobs.push_back(
+      {"recode to zipped rows and sort", device.target(),
+       cuda::sort_source({.recoding = RecodeProblem{{bf16, e4m3, ScaleSpan::row, true, none, false, true}},
+                          .router_experts = 256})});
+}
+
 // A layer with its router and a shared expert: of the routed experts' format, of 16 bits beside it, or in
 // order.
 void add_small_block(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
@@ -519,6 +538,7 @@ std::vector<Job> covering_set() {
        {std::pair{"H100", 0}, {"H100", 7}, {"T4", 0}, {"L40S", 1}, {"RTX 5090", 0}})
     add_transposed_gemms(jobs, named_profile(card), turn);
   add_decoding(jobs, named_profile("H100"));
+  add_fp8_decoding(jobs, named_profile("H100"));
   for (const size_t turn : {3, 15}) add_small_block(jobs, named_profile("H100"), turn);  // 4 bits beside 16
   return jobs;
 }

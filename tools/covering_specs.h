@@ -138,6 +138,13 @@ constexpr auto kFp8Formats = std::to_array<Format>({
     {"e5m2 tensors", e4m3, e5m2, {Arrangement::fp8_rows}},
 });
 
+constexpr auto kFp8DecodedFormats = std::to_array<Format>({
+    {"int4 by fp8", e4m3, int4x2, packed_form(bf16, 128), ScaleSpan::row},
+    {"mxfp4 by blocks of e5m2", e5m2, e2m1x2, packed_form(e8m0, 32), ScaleSpan::block},
+    {"mxfp4 by fp8", e4m3, e2m1x2, packed_form(e8m0, 32), ScaleSpan::row},
+    {"nvfp4 by fp8", e4m3, e2m1x2, packed_form(e4m3, 16, none, true), ScaleSpan::row},
+});
+
 constexpr WeightForm in_order(WeightForm form) {
   form.in_order = form.scales == e8m0 || form.scales == e4m3;
   return form;

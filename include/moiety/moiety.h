@@ -102,7 +102,7 @@ typedef struct moiety_weights {
  * nothing computes more exactly. */
 typedef enum moiety_precision {
   MOIETY_PRECISION_DEFAULT = 0, /* rows stay as they are, unless the weights are FP8 */
-  MOIETY_PRECISION_FP8 = 1,     /* to MXFP8, with MXFP8 or MXFP4 weights */
+  MOIETY_PRECISION_FP8 = 1,     /* to FP8 or MXFP8, with 4-bit or MXFP8 weights */
   MOIETY_PRECISION_FP4 = 2 /* to the weights' format, which must be MXFP4 or NVFP4 but in a shared expert */
 } moiety_precision;
 

@@ -78,6 +78,13 @@ class RingPlace {
     }
   }
 
+  MOIETY_DEVICE void retreat() {
+    if (index_-- == 0) {
+      index_ = kStages - 1;
+      lap_ ^= 1;
+    }
+  }
+
  private:
   u32 index_ = 0, lap_ = 0;
 };

@@ -11,8 +11,9 @@
 
 namespace moiety {
 
-// Turns the codes in a word into pairs of `kType`, exactly. No conversion instruction is involved: a float's
-// bits are moved under the type's own, and an integer's are put in the fraction of a power of two.
+// Turns the codes in a word into pairs of `kType`, exactly. No conversion instruction is involved. A float's
+// bits are moved under the type's own, a byte is put in the fraction of a power of two, and a nibble is read
+// as a subnormal number where it lies.
 template <DType kType, DType kCodes>
 struct PairDecoder {
   static constexpr bool kIsFloat = is_fp8(kCodes) || kCodes == DType::e2m1x2;
@@ -22,43 +23,60 @@ struct PairDecoder {
   static constexpr int kBias = kType == DType::bf16 ? 127 : 15;
   static constexpr u32 kOnes = (kBias << kFractionBits) * kBoth;
 
-  // `moved` gives floats that are too small by this power of two, the difference of the exponents' biases.
-  static constexpr int kDeficit = !kIsFloat ? 0
+  // `moved` and `integers` give values that are too small by this power of two. For floats it is the
+  // difference of the exponents' biases.
+  static constexpr int kDeficit = !kIsFloat ? (is_paired(kCodes) ? Bounds::nibble_deficit(kType) : 0)
                                             : kBias - (kCodes == DType::e4m3   ? 7
                                                        : kCodes == DType::e5m2 ? 15
                                                                                : 1);
 
   static MOIETY_DEVICE u32 fma(u32 a, u32 b, u32 c = kSigns) { return ptx::fma_pair<kType>(a, b, c); }
 
+  // A pair of 2 to the power `exponent`.
+  static MOIETY_DEVICE constexpr u32 power(int exponent) {
+    return ((kBias + exponent) << kFractionBits) * kBoth;
+  }
+
   static MOIETY_DEVICE u32 moved(u32 word, int pair) {
     constexpr int kShift = kFractionBits - (kCodes == DType::e4m3 ? 3 : kCodes == DType::e5m2 ? 2 : 1);
     constexpr u32 kMagnitudes = ((is_fp8(kCodes) ? 0x7fU : 7U) << kShift) * kBoth;
     if constexpr (is_fp8(kCodes)) {
       return widened_bytes(word, pair) << kShift & (kSigns | kMagnitudes);
+    } else if constexpr (kType == DType::bf16) {
+      // Two pairs share the first step, which leaves one in its place and the other a nibble lower.
+      constexpr u32 kTwoSigns = 0x8800 * kBoth;
+      const u32 two = pair < 2 ? ptx::select_bits(kTwoSigns, word, word << 2)
+                               : ptx::select_bits(kTwoSigns, word << 8, word >> 6);
+      return (pair % 2 == 0 ? two << 4 : two) & (kSigns | kMagnitudes);
     } else {
-      const int magnitude_at = packed::Unit::fp4_magnitude_at(pair),
-                sign_at = packed::Unit::fp4_sign_at(pair);
-      const int left = kShift - magnitude_at, sign_left = 15 - sign_at;
-      if (left == sign_left) return word << left & (kSigns | kMagnitudes);
-      if (kType == DType::bf16 && left > 0) {  // one product copies the code to both of its places
-        const u32 code = word & (7U << magnitude_at | 1U << sign_at) * kBoth;
-        return code * (1U << left | 1U << sign_left) & (kSigns | kMagnitudes);
-      }
-      return (word << sign_left & kSigns) | ((left < 0 ? word >> -left : word << left) & kMagnitudes);
+      const int left = kShift - packed::Unit::fp4_magnitude_at(pair);
+      return (word << (15 - packed::Unit::fp4_sign_at(pair)) & kSigns) |
+             ((left < 0 ? word >> -left : word << left) & kMagnitudes);
     }
   }
 
   // What `integers` takes for a zero point.
   static MOIETY_DEVICE u32 offset_for(float zero_point) {
-    const float offset = -zero_point - (kSplitsBytes ? kSignedOffset - 128 : kPower + kSignedOffset);
+    const float offset = is_paired(kCodes)
+                             ? (-zero_point - kSignedOffset) / (1 << Bounds::nibble_deficit(kType))
+                         : kSplitsBytes ? -zero_point - (kSignedOffset - 128)
+                                        : -zero_point - (kPower + kSignedOffset);
     return pack(kType, offset, offset);
+  }
+
+  // Unsigned, in multiples of the least subnormal number; of 16 times that for the last two pairs.
+  static MOIETY_DEVICE u32 nibbles(u32 word, int pair) {
+    const int at = packed::Unit::integer_at(pair);
+    return ptx::mask_and_flip(word >> at / 8 * 8, 15 * kBoth << at % 8, kSignedOffset * kBoth << at % 8);
   }
 
   // The codes less their zero point.
   template <bool kHasZeroPoint>
   static MOIETY_DEVICE u32 integers(u32 word, int pair, u32 offset) {
-    constexpr u32 kPowers = ((kBias + kFractionBits) << kFractionBits) * kBoth;
-    if constexpr (kSplitsBytes) {
+    constexpr u32 kPowers = power(kFractionBits);
+    if constexpr (is_paired(kCodes)) {
+      return fma(nibbles(word, pair), power(pair < 2 ? kBias : kBias - 4), offset);
+    } else if constexpr (kSplitsBytes) {
       // The top bit does not fit in the fraction. It chooses between taking away 128 and 256.
       const u32 bytes = widened_bytes(word, pair);
       const u32 top =
@@ -66,17 +84,16 @@ struct PairDecoder {
       const u32 centred = fma(ptx::mask_and_flip(bytes, 0x7f * kBoth, kPowers), kOnes, top);
       return kHasZeroPoint || !kIsSigned ? fma(centred, kOnes, offset) : centred;
     } else {
-      const u32 codes = is_paired(kCodes) ? word >> 4 * pair : widened_bytes(word, pair);
-      constexpr u32 kMask = (is_paired(kCodes) ? 15 : 255) * kBoth;
-      return fma(ptx::mask_and_flip(codes, kMask, kPowers | kSignedOffset * kBoth), kOnes, offset);
+      const u32 bytes = widened_bytes(word, pair);
+      return fma(ptx::mask_and_flip(bytes, 255 * kBoth, kPowers | kSignedOffset * kBoth), kOnes, offset);
     }
   }
 
-  // With no scale and no zero point.
+  // With no scale and no zero point. Only integers keep their deficit.
   static MOIETY_DEVICE u32 exact(u32 word, int pair) {
     if constexpr (!kIsFloat) return integers<false>(word, pair, offset_for(0));
     if constexpr (kDeficit == 0) return moved(word, pair);
-    return fma(moved(word, pair), kOnes + (kDeficit << kFractionBits) * kBoth);
+    return fma(moved(word, pair), power(kDeficit));
   }
 
  private:
@@ -148,7 +165,7 @@ template <DType kType, DType kCodes, WeightForm kForm, bool kScalesSums = false>
 class PackedRow {
  public:
   // `unit` is an offset in shared memory, and `divisor` is the expert's Bounds::unit_for.
-  MOIETY_DEVICE PackedRow(u32 unit, u32 row, float divisor)
+  MOIETY_DEVICE PackedRow(i64 unit, u32 row, float divisor)
       : unit_(shared_memory + unit), row_(row), unit_exponent_(bits_of(divisor) / (1U << 23) - 127) {}
 
   // The two pairs of the `index`th 16 columns. The whole warp calls it with each index in turn.
@@ -157,7 +174,7 @@ class PackedRow {
     const int word = 2 * index / kWordPairs;
     if (2 * index % (4 * kWordPairs) == 0) load_codes(word);
     if constexpr (kScaled) {
-      if (16 * index % kForm.group == 0) load_group(16 * index / kForm.group);
+      if (16 * index % kForm.group == 0) load_group(16 * index / kForm.group, index > 0);
     }
     if constexpr (kForm.in_order) return {value_in_order(2 * index), value_in_order(2 * index + 1)};
     return {value(words_[word % 4], 2 * index % kWordPairs),
@@ -177,7 +194,7 @@ class PackedRow {
 #pragma unroll
     for (int pair = 0; pair < 4; ++pair) {
       if constexpr (kScaled) {
-        if (8 * pair % kForm.group == 0) load_group((32U * index + 8 * pair) / kForm.group);
+        if (8 * pair % kForm.group == 0) load_group((32U * index + 8 * pair) / kForm.group, pair > 0);
       }
       if constexpr (kForm.in_order) {
         const u32 own_bytes = is_paired(kCodes) ? in_row : 0x10 + 0x22 * in_row;
@@ -200,6 +217,10 @@ class PackedRow {
   static constexpr bool kScaled = kForm.scales != DType::none;
   static constexpr bool kHasZeroPoints = kForm.zeros == DType::int16;
   static constexpr bool kAddsZeros = kForm.zeros != DType::none && !kHasZeroPoints;
+  static constexpr u32 kExponentStep = Decoder::kBoth << Decoder::kFractionBits;
+  static constexpr bool kFolds = packed::folds_scales(kType, kUnit);
+  static constexpr bool kTakesTwoScales = kFolds || (kType == DType::bf16 && kForm.scales == DType::e4m3 &&
+                                                     kUnit.groups() > 1 && __CUDA_ARCH__ >= 890);
 
   static MOIETY_DEVICE constexpr bool has_more_digits(DType type) {
     return type == DType::fp32 || (type == DType::fp16 && kType == DType::bf16);
@@ -230,17 +251,28 @@ class PackedRow {
     words_[0] = vector.x, words_[1] = vector.y, words_[2] = vector.z, words_[3] = vector.w;
   }
 
-  MOIETY_DEVICE void load_group(int group) {
-    const u32 index = kUnit.index_of(static_cast<int>(row_), group);
+  // One that `follows` the group before it may find its scale loaded.
+  MOIETY_DEVICE void load_group(u32 group, bool follows) {
+    const u32 index = kUnit.index_of(static_cast<int>(row_), static_cast<int>(group));
     const auto times_power = [&](float value, int exponent) {
       return value * float_of((127 + exponent - unit_exponent_) << 23);
     };
     if constexpr (kScalesSums) {
-      scale_of_sums_ = times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), 0);
+      scale_of_sums_ =
+          times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), Decoder::kDeficit);
+    } else if constexpr (kTakesTwoScales) {
+      if (group % 2 == 0 || !follows) load_two_scales(index - group % 2);
+      second_scale_ = group % 2 != 0;
     } else if constexpr (kForm.scales == DType::e8m0 && kType == DType::bf16 && Decoder::kIsFloat) {
-      const u32 exponent = reinterpret_cast<const u8*>(unit_ + kUnit.scales())[index];  // with the same bias
-      constexpr u32 kStep = Decoder::kBoth << Decoder::kFractionBits;
-      scale_.high = ptx::multiply_add(exponent, kStep, (Decoder::kDeficit - unit_exponent_) * kStep);
+      // They have bfloat16's bias. One instruction takes a byte from a word of them, moves it and adds to it.
+      constexpr u32 kAtOnce = lesser(kUnit.groups(), 4);
+      using Loaded = Either<kAtOnce == 4, u32, Either<kAtOnce == 2, u16, u8>>;
+      if (group % kAtOnce == 0 || !follows)
+        exponents_ = *reinterpret_cast<const Loaded*>(unit_ + kUnit.scales() + (index - group % kAtOnce));
+      const u32 scale =
+          ptx::add_byte_products(exponents_, 1U << Decoder::kFractionBits << group % kAtOnce * 8,
+                                 (Decoder::kDeficit - unit_exponent_) << Decoder::kFractionBits);
+      scale_.high = ptx::repeat_half(scale, false);
     } else {
       scale_ =
           Term::of(times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), Decoder::kDeficit));
@@ -251,8 +283,30 @@ class PackedRow {
       zero_ = Term::of(times_power(load_scale(kForm.zeros, unit_ + kUnit.zeros(), index), 0));
   }
 
+  // An FMA can take either half of a register for both, so one instruction prepares the terms of two groups.
+  MOIETY_DEVICE void load_two_scales(u32 index) {
+    const char* const scales = unit_ + kUnit.scales() + index * bytes_of(kForm.scales);
+    if constexpr (kFolds) {
+      // The nibbles are 8 too large, in multiples of 2^-133 or 2^-129. Powers of two keep all this exact.
+      using Loaded = Either<(kUnit.groups() > 1), u32, u16>;
+      const u32 minus_eight = (Decoder::power(3) - unit_exponent_ * kExponentStep) | Decoder::kSigns;
+      zero_.high = Decoder::fma(*reinterpret_cast<const Loaded*>(scales), minus_eight);
+      scale_.rest = Decoder::fma(zero_.high, Decoder::power(126) | Decoder::kSigns);
+      scale_.high = Decoder::fma(scale_.rest, Decoder::power(4));
+    } else {
+      const u32 halves = ptx::e4m3_to_fp16(*reinterpret_cast<const u16*>(scales));
+      scale_.high = Decoder::fma(pack(kType, fp16_to_float(halves), fp16_to_float(halves >> 16)),
+                                 Decoder::kOnes + (Decoder::kDeficit - unit_exponent_) * kExponentStep);
+    }
+  }
+
   MOIETY_DEVICE u32 value(u32 word, int pair) const {
     if constexpr (!kScaled) return Decoder::exact(word, pair);
+    const auto own = [&](u32 two) { return ptx::repeat_half(two, second_scale_); };
+    if constexpr (kFolds)
+      return Decoder::fma(Decoder::nibbles(word, pair), own(pair < 2 ? scale_.high : scale_.rest),
+                          own(zero_.high));
+    if constexpr (kTakesTwoScales) return Decoder::fma(Decoder::moved(word, pair), own(scale_.high));
     const u32 code = Decoder::kIsFloat ? Decoder::moved(word, pair)
                                        : Decoder::template integers<kHasZeroPoints>(word, pair, offset_);
     if constexpr (kScalesSums) return code;
@@ -272,7 +326,9 @@ class PackedRow {
   const char* unit_;
   u32 row_, unit_exponent_;
   u32 words_[4] = {};
-  Term scale_, zero_;
+  Term scale_, zero_;  // if folded, the scale's `rest` is that of the last two pairs
+  bool second_scale_ = false;
+  u32 exponents_ = 0;
   float scale_of_sums_ = 1;
   u32 offset_ = Decoder::offset_for(0);
 };

@@ -34,4 +34,10 @@ MOIETY_DEVICE uint4 quantize(const Values& values, float scale) {
   return {word(0), word(1), word(2), word(3)};
 }
 
+// See packed::zipped_column.
+MOIETY_DEVICE uint4 zipped(uint4 codes) {
+  return {ptx::permute_bytes(codes.x, codes.z, 0x5140), ptx::permute_bytes(codes.x, codes.z, 0x7362),
+          ptx::permute_bytes(codes.y, codes.w, 0x5140), ptx::permute_bytes(codes.y, codes.w, 0x7362)};
+}
+
 }  // namespace moiety::fp8

@@ -51,6 +51,35 @@ MOIETY_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
   return result;
 }
 
+// The bits of `where_set` or of `elsewhere`, as `mask` says. The compiler would fold a later mask into this,
+// and so work it out again for each use.
+MOIETY_DEVICE u32 select_bits(u32 mask, u32 where_set, u32 elsewhere) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe2;" : "=r"(result) : "r"(where_set), "r"(mask), "r"(elsewhere));
+  return result;
+}
+
+// One half of a word, in both. As an operand of `fma_pair` it takes no instruction.
+MOIETY_DEVICE u32 repeat_half(u32 word, bool upper) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(upper ? high : low));
+  return word;
+}
+
+// The magnitudes of the differences of four unsigned bytes.
+MOIETY_DEVICE u32 byte_distances(u32 a, u32 b) {
+  u32 result;
+  asm("vabsdiff4.u32.u32.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(0));
+  return result;
+}
+
+// `sum` plus the products of four unsigned bytes.
+MOIETY_DEVICE u32 add_byte_products(u32 a, u32 b, u32 sum) {
+  asm("dp4a.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  return sum;
+}
+
 // a * b + c. Were c a multiple of b, the compiler would add first, which takes two instructions.
 MOIETY_DEVICE u32 multiply_add(u32 a, u32 b, u32 c) {
   u32 result;

@@ -54,7 +54,8 @@ MOIETY_DEVICE float shuffle_sum(float sum, int lane) {
 //
 // That is four instructions. They share one statement because compile time grows with the number of operands.
 //
-// With `a` in registers it is one instruction, of depth 16. Each warp has a ptx::Fragment of its own 16 rows.
+// With `a` in registers it is one instruction, a quarter as deep. Each warp has a ptx::Fragment of its own 16
+// rows, in the type of b, or in e4m3 if b is FP8.
 template <int kN>
 struct Wgmma;
 
@@ -96,9 +97,9 @@ struct Wgmma;
                : "+f"(sums[0]) MOIETY_SUMS_##N(MOIETY_SUM_OPERAND)                                         \
                : "l"(a.bits()), "l"(b.bits()), "r"(u32{add}), "n"(kABytesPerK), "n"(int{kABytesPerK != 2}))
 
-#define MOIETY_FROM_REGISTERS(N, SHAPE, A0, A1, A2, A3, B, ADD)                                            \
+#define MOIETY_FROM_REGISTERS(N, SHAPE, MAJOR, A0, A1, A2, A3, B, ADD)                                     \
   asm volatile("{.reg .pred add; setp.ne.u32 add, %" #ADD ", 0;" MOIETY_INSTRUCTION(N, SHAPE)              \
-               "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1, 0;}"                         \
+               "{%" #A0 ", %" #A1 ", %" #A2 ", %" #A3 "}, %" #B ", add, 1, 1" MAJOR ";}"                   \
                : "+f"(sums[0]) MOIETY_SUMS_##N(MOIETY_SUM_OPERAND)                                         \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(u32{add}))
 
@@ -119,10 +120,16 @@ struct Wgmma;
       MOIETY_FP8(N, e5m2, e4m3, I0, I1, I2, I3);                                                           \
       MOIETY_FP8(N, e5m2, e5m2, I0, I1, I2, I3);                                                           \
     }                                                                                                      \
-    template <DType kType>                                                                                 \
+    template <DType kB>                                                                                    \
     static MOIETY_DEVICE void run(float* sums, const u32 (&a)[4], MatrixDescriptor b, bool add) {          \
-      if constexpr (kType == DType::bf16) MOIETY_FROM_REGISTERS(N, "k16.f32.bf16.bf16", I0, I1, I2, I3, I4, I5); \
-      if constexpr (kType == DType::fp16) MOIETY_FROM_REGISTERS(N, "k16.f32.f16.f16", I0, I1, I2, I3, I4, I5); \
+      if constexpr (kB == DType::bf16)                                                                     \
+        MOIETY_FROM_REGISTERS(N, "k16.f32.bf16.bf16", ", 0", I0, I1, I2, I3, I4, I5);                      \
+      if constexpr (kB == DType::fp16)                                                                     \
+        MOIETY_FROM_REGISTERS(N, "k16.f32.f16.f16", ", 0", I0, I1, I2, I3, I4, I5);                        \
+      if constexpr (kB == DType::e4m3)                                                                     \
+        MOIETY_FROM_REGISTERS(N, "k32.f32.e4m3.e4m3", "", I0, I1, I2, I3, I4, I5);                         \
+      if constexpr (kB == DType::e5m2)                                                                     \
+        MOIETY_FROM_REGISTERS(N, "k32.f32.e4m3.e5m2", "", I0, I1, I2, I3, I4, I5);                         \
     }                                                                                                      \
   };
 

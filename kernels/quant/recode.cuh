@@ -61,7 +61,8 @@ MOIETY_DEVICE void load_values(const Params& p, i32 row, i32 column, Values& val
 }
 
 MOIETY_DEVICE void store_codes(const Params& p, i32 row, i32 column, uint4 codes, float scale) {
-  *reinterpret_cast<uint4*>(p.out.address(kSpec.output, row, column)) = codes;
+  *reinterpret_cast<uint4*>(p.out.address(kSpec.output, row, column)) =
+      kSpec.zips ? fp8::zipped(codes) : codes;
   if (kSpec.span == ScaleSpan::row ? column == 0 : column % kFp8Block == 0)
     p.out_scales.store(DType::fp32, row, column / kFp8Block, scale);
 }
@@ -73,20 +74,58 @@ MOIETY_DEVICE void quantize_block(const Params& p, i32 row, i32 column) {
   if (column < p.columns) store_codes(p, row, column, fp8::quantize(values, scale), scale);
 }
 
-// The second pass finds the row in L2.
-MOIETY_DEVICE void quantize_row(const Params& p, i32 row, i32 first_column) {
-  Values values;
+// A lane's part of some adjacent segments, whose loads are all in flight at once.
+class Batch {
+ public:
+  static constexpr int kSegments = kSpec.vectorized ? 4 : 1;
+  static constexpr i32 kColumns = kSegments * kSegment;
+
+  MOIETY_DEVICE void load(const Params& p, i32 row, i32 first_column) {
+    row_ = row, first_column_ = first_column;
+#pragma unroll
+    for (int i = 0; i < kSegments && kSpec.vectorized; ++i) {
+      if (first_column + i * kSegment < p.columns) elements_[i].load(p.x, row, first_column + i * kSegment);
+    }
+  }
+
+  // Calls `visit(column, values)` for those inside the row.
+  template <class Visit>
+  MOIETY_DEVICE void for_each(const Params& p, const Visit& visit) const {
+#pragma unroll
+    for (int segment = 0; segment < kSegments; ++segment) {
+      const i32 column = first_column_ + segment * kSegment;
+      if (column >= p.columns) return;
+      Values values;
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) values[i] = elements_[segment][i];
+      if constexpr (!kSpec.vectorized) load_values(p, row_, column, values);
+      visit(column, values);
+    }
+  }
+
+ private:
+  Elements<kSpec.input, kLength> elements_[kSegments];
+  i32 row_ = 0, first_column_ = 0;
+};
+
+// The second pass goes backwards. It finds the last batch in registers, and those before it most likely in
+// L2.
+MOIETY_DEVICE void quantize_row(const Params& p, i32 row, i32 own_column) {
+  const i32 last = (p.columns - 1) / Batch::kColumns * Batch::kColumns;
+  Batch batch;
   float peak = 0;
-#pragma unroll(kSpec.vectorized ? 2 : 1)
-  for (i32 column = first_column; !p.x_scales.present() && column < p.columns; column += kSegment) {
-    load_values(p, row, column, values);
-    peak = fp8::peak_of(values, peak);
+#pragma unroll 1
+  for (i32 first = p.x_scales.present() ? last : 0; first <= last; first += Batch::kColumns) {
+    batch.load(p, row, first + own_column);
+    batch.for_each(p, [&](i32 /*column*/, const Values& values) { peak = fp8::peak_of(values, peak); });
   }
   const float scale = p.x_scales.single_or(fp8::scale_for<kWarpSize>(peak));
-#pragma unroll(kSpec.vectorized ? 2 : 1)
-  for (i32 column = first_column; column < p.columns; column += kSegment) {
-    load_values(p, row, column, values);
-    store_codes(p, row, column, fp8::quantize(values, scale), scale);
+#pragma unroll 1
+  for (i32 first = last; first >= 0; first -= Batch::kColumns) {
+    if (first != last) batch.load(p, row, first + own_column);
+    batch.for_each(p, [&](i32 column, const Values& values) {
+      store_codes(p, row, column, fp8::quantize(values, scale), scale);
+    });
   }
 }
 

@@ -5,6 +5,11 @@
 namespace moiety::api {
 namespace {
 
+bool decodes_to_fp8(i64 precision, const CheckedWeights& w) {
+  return precision == MOIETY_PRECISION_FP8 &&
+         packed::fp8_decoding({w.codes, w.form}) != packed::Fp8Decoding::none;
+}
+
 // A shared expert is often kept in more bits than the routed ones, so it may go without FP4.
 DType read_precision(i64 given, const CheckedWeights& w, bool is_shared) {
   if (given < MOIETY_PRECISION_DEFAULT || given > MOIETY_PRECISION_FP4)
@@ -14,6 +19,7 @@ DType read_precision(i64 given, const CheckedWeights& w, bool is_shared) {
     fail(MOIETY_BAD_VALUE, "precision is 'fp4', but ", w.stack.name, " holds ", describe(w.stack.type),
          "; expected mxfp4 or nvfp4 weights, or another precision");
   }
+  if (decodes_to_fp8(given, w)) return DType::e4m3;
   if (!w.form.in_order) return DType::none;
   if (given == MOIETY_PRECISION_FP4 && is_fp4) return DType::e2m1x2;
   return given == MOIETY_PRECISION_FP8 && w.form.scales == DType::e8m0 ? DType::e4m3 : DType::none;
@@ -73,7 +79,8 @@ CheckedProjection read_projection(Arguments& read, const ops::ProjectionNames& n
                           .form = w.form,
                           .bias = bias.type,
                           .static_scale = scales.present(),
-                          .fast_accumulation = given.fast_accumulation != 0 && w.form.is_fp8(),
+                          .fast_accumulation = given.fast_accumulation != 0 &&
+                                               (w.form.is_fp8() || decodes_to_fp8(given.precision, w)),
                           .precision = read_precision(given.precision, w, single),
                           .lora = lora.problem,
                           .places = w.weights.scales.order.places};

@@ -4,8 +4,8 @@ namespace moiety::cuda {
 namespace {
 
 std::string recoding_constant(const recode::Spec& spec) {
-  const auto& [input, output, span, vectorized, scales, scales_only] = spec;
-  return constant("recode::Spec kSpec", input, output, span, vectorized, scales, scales_only);
+  const auto& [input, output, span, vectorized, scales, scales_only, zips] = spec;
+  return constant("recode::Spec kSpec", input, output, span, vectorized, scales, scales_only, zips);
 }
 
 }  // namespace

@@ -15,7 +15,7 @@ using enum DType;
 
 // A layout's text names its arrays by one of these. Those of a file never change; the number is raised
 // whenever the packed ones do.
-constexpr auto kArraysNames = std::to_array<std::string_view>({"plain", "packed1", "in_order1"});
+constexpr auto kArraysNames = std::to_array<std::string_view>({"plain", "packed2", "in_order1"});
 
 constexpr const char* kAll = "all";  // stands for kWhole
 

@@ -63,8 +63,8 @@ double step_cycles(double macs, double fed_bytes, const Pace& pace, const Device
 
 // Each SM takes `waves` tiles on average.
 double seconds_for(const Effort& work, double waves, const Pace& pace, const DeviceProfile& device) {
-  const double sm_seconds =
-      work.cycles / work.tiles * std::max(waves + kIdleTiles, 1.0) / (kSustainedClock * device.clock_hz);
+  const double sm_seconds = work.cycles / work.tiles * std::max(waves + kIdleTiles, pace.least_waves) /
+                            (kSustainedClock * device.clock_hz);
   const double memory_seconds =
       work.bytes * (1 + pace.memory_stall) / (kSustainedBandwidth * device.memory_bytes_per_second);
   return overlapped(sm_seconds, memory_seconds);

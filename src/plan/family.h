@@ -47,6 +47,9 @@ struct Pace {
   double gap_cycles;    // lost in each step of the depth
   double store_cycles;  // for each row of a tile
   double memory_stall;  // the share of memory time lost for want of loads in flight
+  // An SM's blocks arrive together as the kernel before leaves it, and may all get a tile while others get
+  // none.
+  double least_waves = 1;
 };
 
 // What the tactics of a GEMM and of a wgrad have in common.

@@ -37,10 +37,11 @@ std::string literal(const LoraSpec& spec) {
 std::string constant(const GemmSpec& spec, const char* declaration) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] = spec;
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed, x_zipped] = spec;
   return constant(declaration, input, output, alpha, bias, row_bias, row_scale, activation, layout, gather,
                   accumulate, x, w, out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation,
-                  requantizes, preactivation, gradient, up_from_counts, joins_shared, lora, transposed);
+                  requantizes, preactivation, gradient, up_from_counts, joins_shared, lora, transposed,
+                  x_zipped);
 }
 
 // The planner has checked the storage of dy and x, so one kernel serves every kind.

@@ -41,7 +41,7 @@ GemmWorkload::GemmWorkload(const GemmProblem& problem)
     : Operands(problem.spec.accumulate), problem_(problem) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] =
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed, x_zipped] =
       problem.spec;  // a new field may need an operand
   const auto& [spec, rows, groups, n, k, max_sms, batch_invariant, expected_rows, shared] = problem;
   // The sums have a deviation of 1.

@@ -43,7 +43,7 @@ std::string words_for(const GradientSpec& spec) {
 std::string words_for(const GemmSpec& spec) {
   const auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w,
                out, x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes,
-               preactivation, gradient, up_from_counts, joins_shared, lora, transposed] =
+               preactivation, gradient, up_from_counts, joins_shared, lora, transposed, x_zipped] =
       spec;  // only the plain part of a GEMM is tuned
   return concat(
       "input=", describe(input), " output=", describe(output), " alpha=", describe(alpha),
@@ -57,7 +57,7 @@ std::string words_for(const GemmSpec& spec) {
           ? ""
           : concat(" form=", describe(form), " x_scales=", describe(x_scales),
                    " fast_accumulation=", describe(fast_accumulation), " requantizes=", describe(requantizes),
-                   transposed ? " transposed=true" : ""));
+                   transposed ? " transposed=true" : "", x_zipped ? " x_zipped=true" : ""));
 }
 
 std::string words_for(const GemmProblem& problem) {

@@ -69,7 +69,7 @@ def test_a_layout_is_a_value():
         layout.text = ""
     for text, words in [
         ("int4", "'int4'|key=value"),
-        (layout.text.replace("plain", "packed0"), "arrays 'packed0'|plain, packed1 or in_order1"),
+        (layout.text.replace("plain", "packed0"), "arrays 'packed0'|plain, packed2 or in_order1"),
         (layout.text.replace("rows=64", "rows=-1"), "rows '-1'"),
         (layout.text + " more=1", "unknown key"),
     ]:
@@ -91,7 +91,7 @@ def test_tensors_that_do_not_fit_the_layout_are_refused():
     ]:
         with raises(error, f"from_tensors: |{words}"):
             QuantizedWeights.from_tensors(w.layout, tensors | change)
-    packed = QuantizedLayout(w.layout.text.replace("plain", "packed1"))
+    packed = QuantizedLayout(w.layout.text.replace("plain", "packed2"))
     empty = [torch.empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in packed.arrays.values()]
     with raises(ValueError, "packed|on cpu"):
         QuantizedWeights.from_tensors(packed, empty)

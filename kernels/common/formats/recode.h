@@ -19,6 +19,7 @@ struct Spec {
   bool vectorized;   // x is Storage::row_major, and a row is a multiple of kLength
   DType scales;      // micro: e8m0 or e4m3
   bool scales_only;  // micro: the codes are read where they lie
+  bool zips;         // an FP8 output's columns; see packed::zipped_column
 
   MOIETY_INLINE constexpr bool is_micro() const { return span == ScaleSpan::micro; }
   MOIETY_INLINE constexpr DType scale_type() const { return is_micro() ? scales : DType::fp32; }

@@ -48,6 +48,7 @@ struct Bounds {
   static constexpr float kLeastUnit = 0x1p-100F;
   static constexpr float kZeroWeight = 0x1p-7F;  // an added zero counts as a scale this much smaller
   static constexpr float kFp4Room = 8;  // FP4 that the hardware converts reaches bfloat16 this much smaller
+  static constexpr float kFoldingRoom = 64;  // likewise, integers whose scales are folded
 
   u32* words;
   i32 stride;
@@ -60,11 +61,16 @@ struct Bounds {
     return unit.form.scales != DType::none ? kUnit + 1 : 0;
   }
 
-  // In bfloat16 a unit only makes room for PairDecoder::kDeficit, which integers lack and e4m3 scales bound.
+  // In bfloat16 a unit only makes room for a decoder's deficit. That is small for integers, unless their
+  // scales are folded, and e4m3 scales are bounded. Decoding to FP8 finds a unit for each stage.
   static MOIETY_INLINE constexpr bool unit_varies(DType type, packed::Unit unit) {
-    return unit.form.scales != DType::none &&
-           (type != DType::bf16 || (has_floats(unit) && unit.form.scales != DType::e4m3));
+    if (unit.form.scales == DType::none || is_fp8(type)) return false;
+    return type != DType::bf16 || packed::folds_scales(type, unit) ||
+           (has_floats(unit) && unit.form.scales != DType::e4m3);
   }
+
+  // 4-bit integers reach `type` too small by this power of two.
+  static MOIETY_INLINE constexpr int nibble_deficit(DType type) { return type == DType::bf16 ? 6 : 9; }
 
   MOIETY_INLINE u32* of(i32 expert) const { return words + i64{expert} * stride; }
 
@@ -81,10 +87,15 @@ struct Bounds {
   // What packed scales are divided by while their weights are decoded to `type`. In float16 it puts the
   // weights near the top of the range.
   static MOIETY_INLINE float unit_for(DType type, packed::Unit unit, Header header) {
-    const float room = type == DType::bf16 && unit.in_order() && is_paired(unit.codes) ? kFp4Room : 1;
+    if (!unit.form.is_packed() || is_fp8(type)) return 1;
+    if (unit.form.scales == DType::none && is_paired(unit.codes) && !has_floats(unit))
+      return static_cast<float>(1 << nibble_deficit(type));
+    const float room = packed::folds_scales(type, unit)                                  ? kFoldingRoom
+                       : type == DType::bf16 && unit.in_order() && is_paired(unit.codes) ? kFp4Room
+                                                                                         : 1;
     if (!unit_varies(type, unit)) return unit.form.scales == DType::e4m3 ? 512 * room : 1;
     const float own = greater(float_of(header.unit) * room, type == DType::bf16 ? 1 : float{kLeastUnit});
-    return has_floats(unit) ? own : own / 64;
+    return has_floats(unit) || type == DType::bf16 ? own : own / 64;
   }
 
   MOIETY_INLINE float unit_for(DType type, packed::Unit unit, i32 expert) const {

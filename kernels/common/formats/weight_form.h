@@ -23,7 +23,7 @@ struct WeightForm {
   u8 group;             // the columns under one of those: 16, 32, 64 or 128
   bool square_blocks;   // fp8_blocks: a scale holds for kFp8Block rows as well
   DType narrow_scales;  // fp8_blocks: the scales' dtype, unless it is float32
-  // packed: as block-scaled MMA reads them. A unit's codes are [row][column], and its scales [row][group].
+  // packed: as block-scaled MMA reads them. A unit's codes are [row][column].
   bool in_order;
   bool sorted;  // packed: the columns lie in a ColumnOrder, and x's do not
 
@@ -42,10 +42,10 @@ struct WeightForm {
 //
 // The codes are in the order of a tensor core's register operand, where lane 4r + t holds columns 2t and
 // 2t + 1 of every 8 in row r. A lane finds its own in 16 bytes at 16 * lane: once for 4-bit codes, and twice
-// for 8-bit ones.
+// for 8-bit ones. Scales and zeros are [row][group].
 //
 // Cards with block-scaled MMA keep its formats "in order" instead. A unit's codes are then [row][column], as
-// in a file, and its scales [row][group].
+// in a file.
 namespace moiety::packed {
 
 constexpr i32 kRows = 8;
@@ -77,9 +77,7 @@ struct Unit {
   MOIETY_INLINE constexpr int bytes() const { return zeros() + array_bytes(form.zeros); }
 
   // Among the scales, or the zeros.
-  MOIETY_INLINE constexpr int index_of(int row, int group) const {
-    return in_order() ? row * groups() + group : group * kRows + row;
-  }
+  MOIETY_INLINE constexpr int index_of(int row, int group) const { return row * groups() + group; }
 
   // In order: the offset of the byte that holds a code.
   MOIETY_INLINE constexpr int byte_at(int row, int column) const {
@@ -95,19 +93,23 @@ struct Unit {
   // instruction moves them anywhere.
   MOIETY_INLINE constexpr int second_at() const { return is_paired(codes) ? 16 : 8; }
 
-  // An FP4 code's sign lies apart from its three other bits. The first two pairs have them as far apart as
-  // bfloat16 does, so one mask takes both; no layout allows that for all four.
-  static MOIETY_INLINE constexpr int fp4_magnitude_at(int pair) { return 0x9036 >> 4 * pair & 15; }
-  static MOIETY_INLINE constexpr int fp4_sign_at(int pair) { return 0xedcf >> 4 * pair & 15; }
+  // Four bits must decode cheaply both to 16 bits and to FP8. For integers, the first two pairs are the low
+  // nibbles of a word's bytes: one mask then takes an FP8 register's worth.
+  static MOIETY_INLINE constexpr int integer_at(int pair) { return pair % 2 * 8 + pair / 2 * 4; }
+
+  // FP4 magnitudes are nibbles too, so that they can pick bytes from a table. Their signs lie in the other
+  // byte of the half word, so that one shift puts two of them as far from their magnitudes as bfloat16 does.
+  static MOIETY_INLINE constexpr int fp4_magnitude_at(int pair) { return 4 * pair; }
+  static MOIETY_INLINE constexpr int fp4_sign_at(int pair) { return 4 * (pair ^ 2) + 3; }
 
   // A pair's codes at bit 0 and at `second_at`. Other bits are arbitrary.
   MOIETY_INLINE constexpr u32 pair_in(u32 word, int pair) const {
-    if (codes != DType::e2m1x2) return word >> (is_paired(codes) ? 4 : 16) * pair;
+    if (codes != DType::e2m1x2) return word >> (is_paired(codes) ? integer_at(pair) : 16 * pair);
     return (word >> fp4_magnitude_at(pair) & 0x70007) | (word >> (fp4_sign_at(pair) - 3) & 0x80008);
   }
   // The other way, for a pair with no other bits.
   MOIETY_INLINE constexpr u32 as_pair(u32 both, int pair) const {
-    if (codes != DType::e2m1x2) return both << (is_paired(codes) ? 4 : 16) * pair;
+    if (codes != DType::e2m1x2) return both << (is_paired(codes) ? integer_at(pair) : 16 * pair);
     return (both & 0x70007) << fp4_magnitude_at(pair) | (both & 0x80008) << (fp4_sign_at(pair) - 3);
   }
 
@@ -132,12 +134,35 @@ struct Unit {
   }
 };
 
+// Whether one FMA both centres and scales the codes, on their way to `type`; see PackedRow.
+MOIETY_INLINE constexpr bool folds_scales(DType type, Unit unit) {
+  return type == DType::bf16 && unit.codes == DType::int4x2 && unit.form.scales == DType::bf16 &&
+         unit.form.zeros == DType::none;
+}
+
 // Whether a kernel may multiply by the integer codes, and scale each group's sums instead of its weights.
 // Float codes need their scale to come into range, and an added zero would need the sums of x.
-MOIETY_INLINE constexpr bool can_scale_sums(Unit unit) {
+MOIETY_INLINE constexpr bool can_scale_sums(DType type, Unit unit) {
   return !is_fp8(unit.codes) && unit.codes != DType::e2m1x2 && unit.form.scales != DType::none &&
-         (unit.form.zeros == DType::none || unit.form.zeros == DType::int16);
+         (unit.form.zeros == DType::none || unit.form.zeros == DType::int16) && !folds_scales(type, unit);
 }
+
+// How 4-bit codes become an FP8 operand, where they can; see kernels/device/decode_fp8.cuh.
+enum class Fp8Decoding : u8 { none, integers, mxfp4, nvfp4 };
+
+MOIETY_INLINE constexpr Fp8Decoding fp8_decoding(Unit unit) {
+  const WeightForm& form = unit.form;
+  if (!form.is_packed() || form.in_order || form.sorted || form.zeros != DType::none)
+    return Fp8Decoding::none;
+  if (unit.codes == DType::int4x2 && unit.groups() <= 1) return Fp8Decoding::integers;
+  if (unit.codes != DType::e2m1x2) return Fp8Decoding::none;
+  if (form.scales == DType::e8m0 && form.group == 32) return Fp8Decoding::mxfp4;
+  return form.scales == DType::e4m3 && form.group == 16 ? Fp8Decoding::nvfp4 : Fp8Decoding::none;
+}
+
+// In such an operand a lane has four adjacent places of every 16, but its codes are those of columns 2t,
+// 2t + 8, 2t + 1 and 2t + 9. So x is *zipped* to match: this is the column at one of 16 places.
+MOIETY_INLINE constexpr int zipped_column(int place) { return place / 2 + place % 2 * 8; }
 
 // The unit that holds a weight.
 MOIETY_INLINE char* unit_at(const Matrix& units, i32 row, i32 column) {

@@ -47,6 +47,7 @@ struct GemmSpec {
   // The quantized weights lie as [k, n], as they do for dy @ w. `w_storage`, GemmParams::w and its scales
   // describe them as they lie.
   bool transposed;
+  bool x_zipped;  // it is FP8, and 4-bit weights are decoded to FP8 for it; see packed::zipped_column
 
   MOIETY_INLINE constexpr bool is_up() const { return gather || up_from_counts; }
   MOIETY_INLINE constexpr packed::Unit unit() const { return {codes, form}; }

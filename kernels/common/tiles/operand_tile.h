@@ -39,9 +39,9 @@ MOIETY_INLINE constexpr bool decodes(const GemmSpec& spec) {
   return spec.form.is_packed() && !spec.is_block_scaled();
 }
 
-// Beside those, and beside transposed FP8, a stage has two sheets of token rows, one after the other.
+// Beside those, and beside transposed FP8, a stage has two sheets of 16-bit token rows, one after the other.
 MOIETY_INLINE constexpr int token_sheets(const GemmSpec& spec) {
-  return decodes(spec) || spec.transposed ? 2 : 1;
+  return (decodes(spec) && !spec.x_zipped) || spec.transposed ? 2 : 1;
 }
 
 // Of four warps, each takes 16 rows of both blocks of a panel. These are the distances between their first
@@ -85,6 +85,7 @@ MOIETY_INLINE constexpr int micro_scale_bytes(const GemmSpec& spec) {
 
 // Whether FP8 sums leave the tensor cores after each stage. Scales that change along K leave no choice.
 MOIETY_INLINE constexpr bool promotes(const GemmSpec& spec) {
+  if (spec.x_zipped) return spec.x_scales == ScaleSpan::block;
   return is_fp8(spec.input) &&
          (!spec.fast_accumulation || spec.x_scales == ScaleSpan::block || has_strip_scales(spec));
 }

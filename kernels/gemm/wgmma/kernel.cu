@@ -22,13 +22,13 @@
 
 namespace moiety::wgmma {
 
-// With two consumers on an SM, an even share of its registers is too few for the sums, so the loaders hand
-// over what they can spare. With one there are enough for all.
+// With several consumers on an SM, an even share of its registers is too few for the sums, so the loaders
+// hand over what they can spare. With one there are enough for all.
 constexpr bool kMovesRegisters = kTactic.moves_registers();
-constexpr int kLoaderRegisters = !kSpec.gather                               ? 40
-                                 : kTactic.scales_sums                       ? 48
-                                 : kTactic.flipped && kTactic.consumers == 2 ? 72
-                                                                             : 56;
+constexpr int kLoaderRegisters = !kSpec.gather                                       ? 40
+                                 : kTactic.scales_sums || kTactic.blocks_per_sm == 3 ? 48
+                                 : kTactic.flipped && kTactic.consumers == 2         ? 72
+                                                                                     : 56;
 constexpr int kConsumerRegisters =
     kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
 
@@ -121,6 +121,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
       if (kTactic.slices > 0 && !kSpec.requantizes) ptx::prefetch(args.out);
     }
   }
+  if constexpr (kSpec.x_zipped) fp8::fill_tables<kSpec.codes, kSpec.form>(kShared.tables);
   ptx::fence_async_proxy();
   sync_all_blocks<kTactic.cluster>();
 

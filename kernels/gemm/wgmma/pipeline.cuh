@@ -61,6 +61,12 @@ class Stage : public RingPlace<kTactic.stages, kTokenParts, kShared.full, kShare
   MOIETY_DEVICE u32 tokens() const { return weights() + kShared.weight_bytes; }
   MOIETY_DEVICE u32 scales() const { return kShared.scales + index() * kShared.scale_bytes; }  // an offset
 
+  MOIETY_DEVICE Stage previous() const {
+    Stage before = *this;
+    before.retreat();
+    return before;
+  }
+
   MOIETY_DEVICE void release() const {
     if constexpr (kSpec.form.is_packed() || kSpec.transposed)
       __syncwarp();  // every lane reads codes for itself

@@ -1,6 +1,7 @@
 // The wgmma family's tactics, shared memory and arguments. The kernel and the planner both read them here.
 #pragma once
 
+#include "kernels/common/formats/fp8_tables.h"
 #include "kernels/common/tiles/channel_sizes.h"
 #include "kernels/common/tiles/weight_boxes.h"
 #include "kernels/common/views/tensor_map.h"
@@ -26,6 +27,7 @@ struct Tactic {
   bool flipped = false;
   // Each stage's sums are scaled, and not its packed weights. That changes how they round.
   bool scales_sums = false;
+  bool carries = false;  // K is longer than a chain
 
   MOIETY_INLINE constexpr int k_parts() const { return splits_k ? cluster : 1; }
   MOIETY_INLINE constexpr int token_parts() const { return splits_k ? 1 : cluster; }
@@ -43,6 +45,10 @@ MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic&
   return shape;
 }
 
+// See Chain in fp8_decoded_products.cuh.
+constexpr i32 kChainDepth = 2048;
+MOIETY_INLINE constexpr bool adds_in_chains(const GemmSpec& spec) { return spec.x_zipped && !promotes(spec); }
+
 // Blocks that split K exchange their sums in this many rounds, each with an inbox and a barrier.
 constexpr int kSumRounds = 2;
 
@@ -52,6 +58,7 @@ struct SharedPlan {
   int slice_bytes, staging;
   int scale_bytes, scales;  // for each stage
   int inbox_bytes, inboxes;
+  int carried, tables;
   int tiles, tile_ready, full, empty, delivered;
   int bytes;
 };
@@ -69,7 +76,10 @@ MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tacti
   const int rounds = tactic.splits_k ? kSumRounds : 0;
   plan.inbox_bytes = tactic.weight_rows() * tactic.max_tokens * static_cast<int>(sizeof(float));
   plan.inboxes = plan.scales + tactic.stages * plan.scale_bytes;
-  plan.tiles = plan.inboxes + rounds * plan.inbox_bytes;
+  plan.carried = plan.inboxes + rounds * plan.inbox_bytes;
+  plan.tables =
+      plan.carried + (tactic.carries ? tactic.weight_rows() * tactic.max_tokens * kElementBytes : 0);
+  plan.tiles = plan.tables + (spec.x_zipped ? packed::fp8_tables(spec.unit()) * packed::kFp8TableBytes : 0);
   plan.tile_ready = plan.tiles + kQueueDepth * static_cast<int>(sizeof(Tile));
   plan.full = plan.tile_ready + kQueueDepth * kBarrierBytes;
   plan.empty = plan.full + tactic.stages * kBarrierBytes;

@@ -1,9 +1,8 @@
-// What a consumer does with one stage, for each kind of weights. `add` takes a stage in, and releases
+// What a consumer does with one stage of plain weights. `add` takes a stage in, and releases
 // it as soon as it can; meanwhile the other warpgroup has the tensor cores. Keeping a second batch in flight
 // instead would hold every stage longer, and starve the loads.
 #pragma once
 
-#include "kernels/device/decode.cuh"
 #include "kernels/gemm/stage_scales.cuh"
 #include "kernels/gemm/wgmma/pipeline.cuh"
 #include "kernels/ptx/wgmma.cuh"
@@ -38,6 +37,11 @@ MOIETY_DEVICE void start_block(float* sums, const Stage& stage, int consumer, in
 // The scale of a thread's `i`th sum in a step of tokens.
 MOIETY_DEVICE float scale_of_sum(float4 tokens, int i) {
   return i < 4 ? (i % 2 == 0 ? tokens.x : tokens.y) : (i % 2 == 0 ? tokens.z : tokens.w);
+}
+
+// Those that change from stage to stage.
+MOIETY_DEVICE float4 block_scales(StageScales scales, int step) {
+  return kSpec.x_scales == ScaleSpan::block ? scales.of_tokens(step * kTokenStep) : float4{1, 1, 1, 1};
 }
 
 // Where a stage lies along K.
@@ -127,81 +131,9 @@ class PromotedProducts {
   static constexpr int kSteps = kTokens / kTokenStep;
   static constexpr int kAhead = kSteps < 8 ? kSteps : 2;
 
-  static MOIETY_DEVICE float4 block_scales(StageScales scales, int step) {
-    return kSpec.x_scales == ScaleSpan::block ? scales.of_tokens(step * kTokenStep) : float4{1, 1, 1, 1};
-  }
-
   Sums& sums_;
   int consumer_;
   float partial_[kTokens / 2] = {};
-};
-
-// Packed weights are decoded into wgmma's register operand. One batch is decoded while the one before
-// it is multiplied, and the blocks alternate, so that no instruction waits for the sums of the last.
-template <int kTokens>
-class DecodedProducts {
- public:
-  MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, float divisor)
-      : sums_(sums),
-        divisor_(divisor),
-        first_unit_(weight_offset(kSpec, consumer * kPanelRows + row_of_warp())) {
-#pragma unroll
-    for (int i = 0; i < kTokens && kScalesSums; ++i) sums[i % kBlocks][i / kBlocks] = 0;
-  }
-
-  MOIETY_DEVICE void add(const Stage& stage, Place place) {
-    PackedRows<Row> rows[] = {rows_of(stage, 0), rows_of(stage, 1)};
-#pragma unroll
-    for (int index = 0; index < kFragments; index += kBatch / kBlocks) {
-      if (index >= 2 * kBatch / kBlocks)
-        ptx::wgmma_wait<1>();  // frees the registers of the batch before the last
-      ptx::Fragment weights[kBatch];
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) weights[i] = rows[i % kBlocks].next(index + i / kBlocks);
-#pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) ptx::pin(weights[i / 4].matrices[i % 4]);
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int k = 16 * (index + i / kBlocks);
-        const auto tokens =
-            tokens_of(stage) + (k / kDepth * kTactic.max_tokens * kRowBytes + k % kDepth * kElementBytes);
-        ptx::Wgmma<kTokens>::template run<kSpec.input>(
-            kScalesSums ? partial_[i % kBlocks] : sums_[i % kBlocks], weights[i].matrices, tokens,
-            k > 0 || !(kScalesSums || place.first));
-      }
-      ptx::wgmma_commit();
-    }
-    ptx::wgmma_wait<0>();
-    stage.release();
-    if constexpr (kScalesSums) add_partial(rows);
-  }
-
- private:
-  static constexpr bool kScalesSums = kTactic.scales_sums;
-  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
-  static constexpr int kFragments = packed::kDepth / 16;
-  static constexpr int kBatch = (kTokens > (kScalesSums ? 32 : 128) ? 1 : 2) * kBlocks;  // of instructions
-
-  MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
-    const u32 unit = stage.offset() + first_unit_ + weight_offset(kSpec, block * kBlockRows);
-    const u32 row = lane_index() / packed::kRowLanes;
-    return {{unit, row, divisor_}, {unit + kSpec.unit().bytes(), row, divisor_}};
-  }
-
-  MOIETY_DEVICE void add_partial(const PackedRows<Row> (&rows)[kBlocks]) {
-#pragma unroll
-    for (int i = 0; i < kTokens; ++i) {
-      const int block = i % kBlocks, index = i / kBlocks;
-      ptx::pin(partial_[block][index]);
-      sums_[block][index] += partial_[block][index] * rows[block].scale_of_sum(index);
-    }
-  }
-
-  Sums& sums_;
-  float divisor_;  // see PackedRow
-  u32 first_unit_;
-  float partial_[kBlocks][kScalesSums ? kTokens / 2 : 1] = {};
 };
 
 }  // namespace moiety::wgmma

@@ -310,7 +310,7 @@ struct PackedWeights {
 
  private:
   // A lane has 4 sums for its 64 weights in a unit.
-  static constexpr bool kScalesSums = packed::can_scale_sums(kSpec.unit()) && !kVariant.in_order;
+  static constexpr bool kScalesSums = packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order;
 };
 
 template <const GemmSpec& kSpec, int kWideDepth>

@@ -30,21 +30,45 @@ DType micro_codes(const Projection& w, DType input) {
   return goes_with_weights && w.input_fit != ScaleFit::none ? input : DType::none;
 }
 
-// The dtype and the scales to rewrite x to; `none` if no other would help.
+// The dtype and the scales with which FP8 MMA would take x; `none` if it cannot.
+std::pair<DType, ScaleSpan> fp8_rows(const GemmSpec& spec, ScaleSpan span) {
+  if (bytes_of(spec.input) == 2) return {DType::e4m3, span};
+  if (!is_fp8(spec.input) || spec.x_scales == ScaleSpan::finer) return {};
+  const bool by_row = spec.x_scales == ScaleSpan::none || spec.x_scales == ScaleSpan::row;
+  return {spec.input, by_row ? ScaleSpan::row : ScaleSpan::block};
+}
+
+// Those to rewrite x to; `none` if no other would help.
 std::pair<DType, ScaleSpan> wanted(const GemmSpec& spec, ScaleSpan span) {
   if (spec.form.is_packed() && is_narrow(spec.input)) return {DType::bf16, ScaleSpan::none};
-  if (spec.form.is_fp8() && bytes_of(spec.input) == 2) return {DType::e4m3, span};
-  if (spec.form.is_fp8() && is_fp8(spec.input) && spec.x_scales != ScaleSpan::finer)
-    return {spec.input, spec.x_scales == ScaleSpan::none || spec.x_scales == ScaleSpan::row
-                            ? ScaleSpan::row
-                            : ScaleSpan::block};
-  return {};
+  return spec.form.is_fp8() ? fp8_rows(spec, span) : std::pair<DType, ScaleSpan>{};
 }
 
 GemmProblem reading(GemmProblem gemm, std::pair<DType, ScaleSpan> rows) {
   std::tie(gemm.spec.input, gemm.spec.x_scales) = rows;
   gemm.spec.x_storage = Storage::row_major;
   return gemm;
+}
+
+std::optional<GemmProblem> block_scaled(const Projection& w, const GemmProblem& gemm) {
+  const DType codes = micro_codes(w, gemm.spec.input);
+  if (codes == DType::none || gemm.k % scale_layout::kMicroBlock != 0) return std::nullopt;
+  return reading(gemm, {codes, ScaleSpan::micro});
+}
+
+// For weights that are decoded to FP8. With few rows in a group, reading and decoding the weights take all
+// the time either way, and quantizing would only add its passes.
+std::optional<GemmProblem> zipped(const Projection& w, const GemmProblem& gemm, std::string_view tactic) {
+  constexpr i64 kFewestRows = 80;
+  const auto rows = fp8_rows(gemm.spec, ScaleSpan::row);
+  const bool gains = gemm.likely_rows() >= kFewestRows * gemm.groups;
+  const bool insists = is_fp8(gemm.spec.input) || gemm.batch_invariant || !tactic.empty();
+  if (w.precision == DType::none || rows.first == DType::none || gemm.k % recode::kLength != 0 ||
+      !(gains || insists))
+    return std::nullopt;
+  GemmProblem recoded = reading(gemm, rows);
+  recoded.spec.x_zipped = true;
+  return recoded;
 }
 
 // None if x is as good as it can be.
@@ -67,12 +91,13 @@ std::optional<GemmProblem> for_tensor_cores(const Backend& backend, const GemmPr
 RecodedInput::RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span,
                            std::string_view tactic)
     : columns_(gemm.k) {
-  std::optional<GemmProblem> recoded = block_scaled(backend, w, gemm, tactic);
+  std::optional<GemmProblem> recoded = in_precision(backend, w, gemm, tactic);
   if (!recoded) recoded = for_tensor_cores(backend, gemm, span);
   if (!recoded && w.static_scale) recoded = reading(gemm, {gemm.spec.input, ScaleSpan::none});
   if (!recoded) return;
   spec_ = {gemm.spec.input, recoded->spec.input, recoded->spec.x_scales,
            gemm.spec.x_storage == Storage::row_major && gemm.k % recode::kLength == 0};
+  spec_.zips = recoded->spec.x_zipped;
   if (spec_.is_micro()) {
     spec_.scales = w.form.scales;
     spec_.scales_only = !spec_.quantizes() && spec_.vectorized;
@@ -81,13 +106,11 @@ RecodedInput::RecodedInput(const Backend& backend, const Projection& w, GemmProb
   gemm = *recoded;
 }
 
-std::optional<GemmProblem> RecodedInput::block_scaled(const Backend& backend, const Projection& w,
+std::optional<GemmProblem> RecodedInput::in_precision(const Backend& backend, const Projection& w,
                                                       const GemmProblem& gemm, std::string_view tactic) {
-  const DType codes = micro_codes(w, gemm.spec.input);
-  if (codes == DType::none || gemm.k % scale_layout::kMicroBlock != 0) return std::nullopt;
-  const GemmProblem scaled = reading(gemm, {codes, ScaleSpan::micro});
-  if (!backend.has_tensor_cores_for(scaled, tactic)) return std::nullopt;
-  return scaled;
+  const std::optional<GemmProblem> recoded =
+      w.form.in_order ? block_scaled(w, gemm) : zipped(w, gemm, tactic);
+  return recoded && backend.has_tensor_cores_for(*recoded, tactic) ? recoded : std::nullopt;
 }
 
 void RecodedInput::insist(const GemmProblem& gemm) {
@@ -96,8 +119,8 @@ void RecodedInput::insist(const GemmProblem& gemm) {
 }
 
 size_t RecodedInput::quantized_bytes(const Projection& w, i64 rows) {
-  if (w.form.is_fp8()) return rows * RowBytes({DType::bf16, DType::e4m3}, w.k).total();
-  if (w.precision == DType::none) return 0;
+  if (!w.form.is_fp8() && w.precision == DType::none) return 0;
+  if (!w.form.in_order) return rows * RowBytes({DType::bf16, DType::e4m3}, w.k).total();
   return rows * RowBytes({DType::bf16, w.precision, ScaleSpan::micro, true, w.form.scales}, w.k).total();
 }
 

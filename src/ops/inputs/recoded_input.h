@@ -2,7 +2,8 @@
 // ones 16-bit rows. Any other x is rewritten first, if that brings its GEMM onto the tensor cores.
 //
 // Weights that are in order also take rows with scales like their own, if a tactic has block-scaled MMA.
-// Those are rows that come so, or 16-bit ones that the projection's precision allows to be quantized.
+// Those are rows that come so, or 16-bit ones that the projection's precision allows to be quantized. Other
+// 4-bit weights take FP8 rows if that precision allows it, and a tactic decodes them to FP8.
 //
 // A static scale takes effect on every device. Where the products are not in FP8, x keeps its dtype and is
 // rounded to the values that FP8 would have held.
@@ -22,8 +23,8 @@ class RecodedInput {
   RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span,
                std::string_view tactic);
 
-  // What `gemm` would become, if that is block-scaled.
-  static std::optional<GemmProblem> block_scaled(const Backend& backend, const Projection& w,
+  // What `gemm` would become, if packed weights then meet quantized rows.
+  static std::optional<GemmProblem> in_precision(const Backend& backend, const Projection& w,
                                                  const GemmProblem& gemm, std::string_view tactic);
 
   // For FP8 rows that no GEMM can read where they lie. If nothing else was needed, they keep their codes and

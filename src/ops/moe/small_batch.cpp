@@ -44,10 +44,10 @@ LoraParams params_of(const Lora& lora, const Lora::Operands& factors, Side side,
   return LoraRun{.lora = lora, .factors = factors, .adapters = adapters}.params(side, factors);
 }
 
-bool is_block_scaled(const Backend& backend, const FeedForward& experts,
+bool takes_precision(const Backend& backend, const FeedForward& experts,
                      const UpAndDown<GemmProblem>& gemms) {
-  return RecodedInput::block_scaled(backend, experts.up, gemms.up, {}) ||
-         RecodedInput::block_scaled(backend, experts.down, gemms.down, {});
+  return RecodedInput::in_precision(backend, experts.up, gemms.up, {}) ||
+         RecodedInput::in_precision(backend, experts.down, gemms.down, {});
 }
 
 Verdict judge(const Backend& backend, const MoeProblem& problem, const ChunkGemms& gemms,
@@ -62,8 +62,8 @@ Verdict judge(const Backend& backend, const MoeProblem& problem, const ChunkGemm
   if (gemms.routed.up.batch_invariant && problem.weight_on_input && problem.experts.up.bias != DType::none)
     return {"is not batch-invariant with both a bias and weights on the input"};
   if (gemms.routed.up.batch_invariant &&
-      (is_block_scaled(backend, problem.experts, gemms.routed) ||
-       (gemms.shared && is_block_scaled(backend, problem.shared, *gemms.shared))))
+      (takes_precision(backend, problem.experts, gemms.routed) ||
+       (gemms.shared && takes_precision(backend, problem.shared, *gemms.shared))))
     return {"is not batch-invariant with a precision to which larger batches are quantized"};
   const auto problems = problems_of(problem, gemms, tokens);
   const Verdict up = backend.judge(problems.up), down = backend.judge(problems.down);

@@ -26,6 +26,18 @@ void order_x(const ExpertGemms& planned, UpAndDown<GemmParams>& gemms, Stream st
   x.run(gemms.up, x.rows_in(static_cast<std::byte*>(gemms.down.out.data)), stream, sort);
 }
 
+// A shared expert has more rows than the others, and might alone take FP8 ones. It gains more by joining
+// them.
+FeedForward like_routed(const MoeProblem& problem, const ExpertGemms& routed) {
+  FeedForward shared = problem.shared;
+  const auto follow = [](Projection& own, const Projection& theirs, const GemmProblem& gemm) {
+    if (theirs.precision != DType::none && !is_narrow(gemm.spec.input)) own.precision = DType::none;
+  };
+  follow(shared.up, problem.experts.up, routed.up);
+  follow(shared.down, problem.experts.down, routed.down);
+  return shared;
+}
+
 Matrix columns_from(i32 first, Matrix matrix, DType type) {
   if (matrix.data != nullptr) matrix.data = matrix.address(type, 0, first);
   return matrix;
@@ -42,7 +54,7 @@ SortedPipeline::SortedPipeline(const Backend& backend, const MoeProblem& problem
   routed_.ordered_hidden.follow_sort(problem.top_k);
   if (!gemms.shared) return;
   ExpertGemms& shared =
-      shared_.emplace(backend, problem.shared, *gemms.shared, UpAndDown<std::string_view>{});
+      shared_.emplace(backend, like_routed(problem, routed_), *gemms.shared, UpAndDown<std::string_view>{});
   join_shared(backend, problem, shared);
   shared.up.spec.gather = joins_shared();
 }

@@ -45,7 +45,7 @@ struct Projection {
   bool static_scale;       // rows that do not are rounded to FP8 by one given scale
   bool fast_accumulation;
   ScaleFit input_fit;
-  DType precision;  // the codes to which 16-bit rows may be quantized for block-scaled MMA; or `none`
+  DType precision;  // the codes to which 16-bit rows may be quantized for packed weights; or `none`
   Lora lora;
   i32 places;  // of sorted weights; see ColumnOrder
 

@@ -95,6 +95,20 @@ Action find_top_bit(Statement& s) {
   });
 }
 
+// Of four unsigned bytes.
+Action bytewise(Statement& s) {
+  const bool multiplies = s.name() == "dp4a";
+  for (int operand = 0; operand < (multiplies ? 2 : 3); ++operand) s.expect({"u32"});
+  return lanewise<3>(s, [=](u64 a, u64 b, u64 sum) {
+    u64 result = multiplies ? sum : 0;
+    for (u32 bit = 0; bit < 32; bit += 8) {
+      const u64 left = u8(a >> bit), right = u8(b >> bit);
+      result += multiplies ? left * right : (std::max(left, right) - std::min(left, right)) << bit;
+    }
+    return result;
+  });
+}
+
 Action simple(Statement& s, std::string_view name, Type type) {
   const u64 all = low_bits(type.bits);
   if (name == "add") return lanewise<2>(s, std::plus<u64>());
@@ -122,6 +136,7 @@ Action decode_integer(Statement& s) {
   if (s.is_any({"div", "rem"})) return divide(s);
   if (s.is_any({"min", "max"})) return extreme(s);
   if (s.name() == "setp") return compare(s);
+  if (s.is_any({"dp4a", "vabsdiff4"})) return bytewise(s);
   if (s.name() == "bfind") return find_top_bit(s);
   if (s.is_any({"add", "sub", "neg", "and", "or", "xor", "not", "abs", "shl", "shr", "popc", "clz", "brev",
                 "bfe", "bfi", "lop3"}))

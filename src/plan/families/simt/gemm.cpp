@@ -40,6 +40,7 @@ GemmTactic fit(const Tactic& kernel, const GemmProblem& problem, const DevicePro
                    .shared_bytes = shared_bytes(kernel),
                    .refused = spec.requantizes    ? kCannotRequantize
                               : spec.joins_shared ? "takes no shared expert"
+                              : spec.x_zipped     ? "does not decode weights to FP8"
                                                   : "",
                    .blocks_per_sm = kernel.blocks_per_sm};
   tactic.pace = pace_on(device, spec.codes != DType::none);

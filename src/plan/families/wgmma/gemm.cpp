@@ -30,25 +30,50 @@ constexpr std::array kFp8Tactics = {
     Tactic{.consumers = 2, .max_tokens = 144, .stages = 4, .cluster = 2},
 };
 
-// One consumer cannot decode as fast as memory delivers, so every SM has two. Packed weights are too small
-// for a pair to gain by sharing them.
+// One consumer cannot decode as fast as memory delivers, so every SM has two or three. Packed weights are too
+// small for a pair to gain by sharing them.
 constexpr std::array kPackedTactics = {
+    Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 3},
     Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
-    Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 160, .stages = 5, .cluster = 1},
+};
+
+// Those weights decoded to FP8, with partial sums beside.
+constexpr std::array kPromotedPackedTactics = {
+    Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
+    Tactic{.consumers = 2, .max_tokens = 96, .stages = 6, .cluster = 1},
 };
 
 std::span<const Tactic> tactics_for(const GemmSpec& spec) {
   if (spec.codes == DType::none) return kTactics;
   if (spec.form.is_fp8() && !spec.transposed) return kFp8Tactics;
+  if (spec.x_zipped && promotes(spec)) return kPromotedPackedTactics;
   return kPackedTactics;
 }
 
+bool needs_few_registers(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return is_paired(spec.codes) && spec.form.zeros == DType::none && !spec.x_zipped && !spec.transposed &&
+         !spec.lora.present() && stores_rounded_vectors(problem);
+}
+
+std::string why_not_zipped(const GemmProblem& problem) {
+  if (problem.spec.lora.present()) return "takes no adapter beside weights that are decoded to FP8";
+  if (splits_strips(problem, packed::kRows)) return "needs a multiple of 8 gates";
+  return {};
+}
+
 std::string why_not(const Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device) {
-  if (std::string reason = why_not_tensor_cores(problem, device); !reason.empty()) return reason;
+  std::string reason =
+      problem.spec.x_zipped ? why_not_zipped(problem) : why_not_tensor_cores(problem, device);
+  if (!reason.empty()) return reason;
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
+  if (kernel.blocks_per_sm == 3 && !needs_few_registers(problem))
+    return "takes only 4-bit weights with no zeros, a 16-bit x and the plainest outputs, for want of "
+           "registers";
   if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)
     return "takes no preactivation, for want of registers";
   if (kernel.max_tokens > 160 && problem.spec.lora.present())
@@ -68,6 +93,7 @@ std::string why_not(const Tactic& kernel, const GemmProblem& problem, const Devi
 
 std::string suffix_of(const Tactic& kernel) {
   if (kernel.splits_k) return "_split";
+  if (kernel.blocks_per_sm == 3) return "_triple";
   return kernel.cluster > 1 ? "_pair" : "";
 }
 
@@ -89,15 +115,15 @@ void add_staging(Tactic& kernel, const GemmSpec& spec, int shared_limit) {
 bool gains_by_flipping(const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
   const bool whole_blocks = spec.form.square_blocks && !splits_strips(problem, kBlockRows);
-  return spec.x_scales == ScaleSpan::block && !gates_alternate(spec) && !spec.lora.present() &&
-         (whole_blocks || !has_strip_scales(spec));
+  return spec.form.is_fp8() && spec.x_scales == ScaleSpan::block && !gates_alternate(spec) &&
+         !spec.lora.present() && (whole_blocks || !has_strip_scales(spec));
 }
 
 // With few tokens a thread has fewer sums than weights in a stage, and the registers for a second set of
 // them.
 bool gains_by_scaling_sums(const Tactic& kernel, const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
-  return kernel.max_tokens <= 64 && packed::can_scale_sums(spec.unit()) &&
+  return kernel.max_tokens <= 64 && packed::can_scale_sums(spec.input, spec.unit()) && !spec.x_zipped &&
          spec.form.group == packed::kDepth && !problem.batch_invariant && !spec.transposed;
 }
 
@@ -110,12 +136,18 @@ Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& de
   return {.macs_per_cycle = macs_per_cycle(device) * (is_fp8(spec.input) ? 2 : 1),
           .gap_cycles = promotion + (alone ? kLoneGapCycles : kGapCycles * kernel.consumers),
           .store_cycles = kStoreCycles * kernel.consumers,
-          .memory_stall = tma::memory_stall(kernel.stages * kernel.blocks_per_sm)};
+          .memory_stall = tma::memory_stall(kernel.stages * kernel.blocks_per_sm),
+          .least_waves = kernel.blocks_per_sm == 3 ? 4.0 : 1};
 }
 
-// Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does.
+// Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does. A
+// warp's decoding is bound by its instructions' latency, so a third consumer gains an eighth.
 int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
-  return kernel.flipped || spec.transposed || (spec.form.is_packed() && !kernel.scales_sums) ? 64 : 48;
+  if (spec.x_zipped) return 160;
+  const bool decodes_cheaply = kernel.scales_sums || packed::folds_scales(spec.input, spec.unit());
+  const int tokens =
+      kernel.flipped || spec.transposed || (spec.form.is_packed() && !decodes_cheaply) ? 64 : 48;
+  return kernel.blocks_per_sm == 3 ? tokens * 7 / 8 : tokens;
 }
 
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
@@ -123,6 +155,7 @@ GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& d
   const bool staged = stores_rounded_vectors(problem);
   kernel.flipped = staged && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
   kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
+  kernel.carries = adds_in_chains(problem.spec) && problem.k > kChainDepth && !problem.spec.fast_accumulation;
   if (problem.spec.codes != DType::none) {
     // The ring leaves room for the least staging. Requantizing needs no more: it leaves nothing in flight.
     kernel.slices = staged ? 2 : 0;

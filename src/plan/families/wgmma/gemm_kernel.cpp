@@ -22,12 +22,12 @@ class Kernel final : public tma::GemmKernel<Arguments> {
 
   KernelSource source() const override {
     const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, splits_k,
-                 flipped, scales_sums] = tactic_;
+                 flipped, scales_sums, carries] = tactic_;
     return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
             configuration("kernels/gemm/wgmma/plan.h",
                           constant(spec()) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
                                                       cluster, slice_tokens, slices, blocks_per_sm, splits_k,
-                                                      flipped, scales_sums))};
+                                                      flipped, scales_sums, carries))};
   }
 
  private:
