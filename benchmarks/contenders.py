@@ -30,12 +30,10 @@ def expert_of_row(sizes: Tensor) -> Tensor:
     return torch.arange(len(sizes), device="cuda").repeat_interleave(sizes).int()
 
 
-def moiety_layer(layer: Layer, batch: Batch, invariant: bool = False) -> LayerCall:
+def moiety_layer(layer: Layer, batch: Batch, **options: Any) -> LayerCall:
     import moiety
 
-    return lambda: moiety.fused_moe(
-        batch.x, layer.w1, layer.w2, batch.ids, batch.weights, batch_invariant=invariant
-    )
+    return lambda: moiety.fused_moe(batch.x, layer.w1, layer.w2, batch.ids, batch.weights, **options)
 
 
 def mma_tactics(operation: Callable[..., Tensor], *arrays: Tensor, **options: Any) -> tuple[str, ...]:
@@ -153,7 +151,7 @@ LAYERS: dict[str, Callable[[Layer, Batch], LayerCall]] = {
     "torch": torch_layer,
     "deepgemm": deepgemm_layer,
     "moiety": moiety_layer,
-    "invariant": partial(moiety_layer, invariant=True),
+    "invariant": partial(moiety_layer, batch_invariant=True),
     "mma": mma_layer,
 }
 GEMMS = {"torch": torch_gemm, "deepgemm": deepgemm_gemm, "moiety": moiety_gemm, "mma": mma_gemm}

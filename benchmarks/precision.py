@@ -2,7 +2,7 @@
 
 python benchmarks/precision.py
 
-It needs no Blackwell card. The products are float32, of rows that the tests' oracle has rounded.
+It needs no GPU. The products are float32, of rows that the tests' oracle has rounded.
 """
 
 import argparse
@@ -17,7 +17,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import moiety.transformers
 
 ORACLE = runpy.run_path(str(Path(__file__).parents[1] / "tests/python/support/formats.py"))
-ROWS = {"mxfp8": [None, "mxfp8"], "mxfp4": [None, "mxfp8", "mxfp4"], "nvfp4": [None, "nvfp4"]}
+ROWS = {  # "fp8" is Hopper's, with a scale for each row. The others are Blackwell's.
+    "mxfp8": [None, "mxfp8"],
+    "int4": [None, "fp8"],
+    "mxfp4": [None, "fp8", "mxfp8", "mxfp4"],
+    "nvfp4": [None, "fp8", "nvfp4"],
+}
 
 
 def inputs_of(model, layers, tokens):
@@ -30,8 +35,16 @@ def inputs_of(model, layers, tokens):
     return seen
 
 
+def decoded_to_fp8(w, original):
+    """NVFP4's values as Hopper rounds them. A global scale is its expert's largest weight over 6 x 448."""
+    factors = original.float().abs().amax((1, 2), keepdim=True) / 448
+    return (w / factors).to(torch.float8_e4m3fn).float() * factors
+
+
 def layer_output(x, w1, w2, ids, weights, rows=None):
     def rounded(values):
+        if rows == "fp8":
+            return ORACLE["fp8_of_rows"](values).float()
         return (ORACLE["microscaled_rows"](values, rows) if rows else values).float()
 
     grouped, offsets, places = moiety.permute(rounded(x), ids, len(w1))
@@ -59,8 +72,9 @@ def main():
         given = experts.gate_up_proj, experts.down_proj
         expected = layer_output(x, *(w.float() for w in given), ids, weights)
         for format, choices in ROWS.items():
-            w1, w2 = (moiety.quantize(w, format).dequantize() for w in given)
+            exact = [moiety.quantize(w, format).dequantize() for w in given]
             for rows in choices:
+                w1, w2 = map(decoded_to_fp8, exact, given) if (format, rows) == ("nvfp4", "fp8") else exact
                 difference = layer_output(x, w1, w2, ids, weights, rows) - expected
                 errors[format, rows].append(difference.norm(dim=1) / expected.norm(dim=1))
 

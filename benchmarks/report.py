@@ -14,7 +14,6 @@ from typing import Any
 RECORDED = Path(__file__).with_name("recorded-h100.csv")
 READ_MIB = (16, 2048)  # reading time is the line through these two sizes
 CASE_KEYS = ("suite", "model", "format", "tokens", "gemm")
-IN_FP8 = ("fp8", "fp8_block", "fp8_channel")  # suites and formats; the others keep x in 16 bits
 ERRORS = {
     "error": "the unquantized weights",
     "dequantized_error": "the dequantized weights",
@@ -111,7 +110,7 @@ class Run:
         small, large = READ_MIB
         small_us, large_us = (self.ceilings["read_us_by_mib"][str(mib)] for mib in READ_MIB)
         read_us = small_us + (row["bytes"] / 2**20 - small) * (large_us - small_us) / (large - small)
-        in_fp8 = row.get("format", row["suite"]) in IN_FP8 and "fp8_tflops" in self.ceilings
+        in_fp8 = row.get("format", row["suite"]).startswith("fp8") and "fp8_tflops" in self.ceilings
         return float(
             max(read_us, row["flops"] / self.ceilings["fp8_tflops" if in_fp8 else "bf16_tflops"] / 1e6)
         )
@@ -126,7 +125,7 @@ FIGURES: dict[str, tuple[Callable[[Case], float | None], str]] = {
     "over this run's best peer": (lambda case: speedup(case, case.best), "{:.2f}x"),
     "over the recorded best peer": (lambda case: speedup(case, case.recorded), "{:.2f}x"),
     "mma's share of the floor": (lambda case: case.mma_us and case.floor_us / case.mma_us, "{:.1%}"),
-    "speed kept from plain INT4": (lambda case: case.plain_us and case.plain_us / case.moiety_us, "{:.1%}"),
+    "over plain weight-only": (lambda case: case.plain_us and case.plain_us / case.moiety_us, "{:.2f}x"),
     "speed kept, batch-invariant": (
         lambda case: case.invariant_us and case.moiety_us / case.invariant_us,
         "{:.1%}",

@@ -36,17 +36,23 @@ class Quantization:
     format: str
     multiple: int = 1  # a model whose widths are not multiples of it is left out
     quantize: Callable[[Tensor], Any] | None = None  # in place of moiety.quantize
+    precision: str | None = None
+    plain_suite: str | None = None  # that is timed beside it
 
 
 QUANTIZED = {
     "fp8": Quantization("fp8_block", multiple=128),
     "int4": Quantization("int4", multiple=128),
-    "act-order": Quantization("int4", multiple=128, quantize=act_order.quantize),
+    "act-order": Quantization("int4", multiple=128, quantize=act_order.quantize, plain_suite="int4"),
+    **{
+        f"fp8x{name}": Quantization(name, 128 if name == "int4" else 1, precision="fp8", plain_suite=name)
+        for name in ("int4", "mxfp4", "nvfp4")
+    },
     **{name: Quantization(name) for name in ("mxfp4", "fp8_channel", "int8", "mxfp8", "nvfp4")},
 }
 LORA_SUITES = ["lora-train", "lora-serve"]
 SUITES = ["bf16", "gemm", *QUANTIZED, "train", "invariant", *serving.SUITES, *LORA_SUITES]
-USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4", "train", "invariant", *serving.SUITES]
+USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4", "nvfp4", "train", "invariant", *serving.SUITES]
 
 
 def replay_us(calls: Sequence[Call]) -> float:
@@ -188,16 +194,22 @@ def suite_rows(suite: str, layer: Layer, workloads: Workloads, names: list[str])
         original, layer = layer, layer.converted(quantize)
         oracles = {"error": original, "dequantized_error": layer.converted(lambda w: w.dequantize())}
         rows = partial(layer_rows, oracles=oracles, weight_bytes=WEIGHT_BYTES[quantization.format])
+        if quantization.precision:
+            rows = partial(
+                rows, contenders={"moiety": partial(LAYERS["moiety"], precision=quantization.precision)}
+            )
     for tokens in workloads.tokens["gemm" if suite == "gemm" else "layer"]:
         torch.manual_seed(tokens)
         for row in rows(layer, tokens, names):
             yield {"tokens": tokens, **row}
 
 
-def act_order_rows(layer: Layer, workloads: Workloads, names: list[str]) -> Iterator[Row]:
-    """Each case is followed at once by the same batches with plain INT4, whose time it carries."""
+def compared_rows(
+    suite: str, plain_suite: str, layer: Layer, workloads: Workloads, names: list[str]
+) -> Iterator[Row]:
+    """Each case is followed at once by the same batches in the plain suite, whose time it carries."""
     for row, plain in zip(
-        *(suite_rows(s, layer, workloads, names) for s in ("act-order", "int4")), strict=True
+        *(suite_rows(s, layer, workloads, names) for s in (suite, plain_suite)), strict=True
     ):
         yield row | {"plain_us": plain["us"].get("moiety")}
 
@@ -241,8 +253,8 @@ def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]
             continue
         elif suite == "train":
             rows = train_rows(layer(), workloads, model, names)
-        elif suite == "act-order":
-            rows = act_order_rows(layer(), workloads, names)
+        elif suite in QUANTIZED and (plain_suite := QUANTIZED[suite].plain_suite):
+            rows = compared_rows(suite, plain_suite, layer(), workloads, names)
         else:
             rows = suite_rows(suite, layer(), workloads, names)
         for row in rows:
