@@ -13,16 +13,50 @@ namespace moiety::lora {
 constexpr int kHalves = kShrinkRows / kHalfRows;
 constexpr int kChunk = kRowLanes * kRunLength;  // of the width, for two instructions
 constexpr int kBatch = kHasMma && kSpec.x_storage == Storage::row_major ? 2 : 1;  // chunks in flight
+constexpr bool kMayTurn = kHasMma && kSpec.w_storage != Storage::row_major;
 static_assert(kShrinkRows == kWarpSize && kShrinkRows * kRankStep == 2 * kThreads);
 
+// The rank, within its step, that a lane has in a half of the factor's operand.
+MOIETY_DEVICE int own_rank(int half) {
+  const int row = lane_index() / kRowLanes;
+  return row / 2 * 4 + half * 2 + row % 2;
+}
+
+// A chunk of a factor whose ranks are adjacent. A lane loads four of them in each of four columns. Turned,
+// those are its run of two ranks.
+class TurnedChunk {
+ public:
+  MOIETY_DEVICE void load(DType type, const Matrix& factor, i32 first_rank, i32 ranks, i32 first, i32 width) {
+    const int row = lane_index() / kRowLanes;
+    const i32 rank = first_rank + lane_index() % kRowLanes * 4,
+              column = first + row / 2 * kRunLength + row % 2;
+    const char* const start = factor.address(type, rank, column);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      columns_[i] = load_ranks(type, true, start + 2 * i * factor.column_stride * bytes_of(type), 1,
+                               column + 2 * i < width ? ranks - rank : 0);
+    }
+  }
+
+  // Like RowRun::quad, for that `half` of the ranks.
+  MOIETY_DEVICE Quad quad(int half, int index) const {
+    return {{ptx::transpose(columns_[2 * index].words[half]),
+             ptx::transpose(columns_[2 * index + 1].words[half])}};
+  }
+
+ private:
+  Quad columns_[4];
+};
+
 // The warp's share of the sums, with the rank on the M side, for the tokens whose bits are set.
+template <bool kTurned>
 MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p, const Tile& tile, int part,
                              i32 adapter, u32 tokens) {
   const DType type = factor_type(part);
   const LoraFactor& factor = p.lora.factors[part];
   const Matrix matrix = factor.matrix(type, adapter, tile.group);
   const int own_row = lane_index() / kRowLanes;
-  const i32 width = p.lora.width;
+  const i32 width = p.lora.width, first_rank = tile.first_column - factor.offset;
   i32 sources[kHalves];
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
@@ -33,25 +67,32 @@ MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p,
 #pragma unroll 1
   for (i32 start = warp_index() * kChunk; start < width; start += kBatch * kWarps * kChunk) {
     RowRun ranks[kBatch][2], rows[kBatch][kHalves];
+    [[maybe_unused]] TurnedChunk turned[kBatch];
 #pragma unroll
     for (int chunk = 0; chunk < kBatch; ++chunk) {
-      const i32 first = start + chunk * kWarps * kChunk + lane_index() % kRowLanes * kRunLength;
+      const i32 corner = start + chunk * kWarps * kChunk,
+                first = corner + lane_index() % kRowLanes * kRunLength;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         rows[chunk][half].load(kShrunk, kSpec.x_storage, p.x, sources[half], first,
                                sources[half] >= 0 ? width : 0,
                                [&](i32 column) { return p.lora.place_of(kSpec.lora, part, column); });
       }
+      if constexpr (kTurned) turned[chunk].load(type, matrix, first_rank, factor.rank, corner, width);
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const i32 rank = tile.first_column - factor.offset + half * kHalfRows + own_row;
+      for (int half = 0; half < 2 && !kTurned; ++half) {
+        const i32 rank = first_rank + own_rank(half);
         ranks[chunk][half].load(type, kSpec.w_storage, matrix, rank, first, rank < factor.rank ? width : 0,
                                 [](i32 column) { return column; });
       }
     }
 #pragma unroll
     for (int step = 0; step < 2 * kBatch; ++step) {
-      const Quad upper = ranks[step / 2][0].quad(step % 2), lower = ranks[step / 2][1].quad(step % 2);
+      const auto quad = [&](int half) {
+        if constexpr (kTurned) return turned[step / 2].quad(half, step % 2);
+        return ranks[step / 2][half].quad(step % 2);
+      };
+      const Quad upper = quad(0), lower = quad(1);
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
         multiply(sums[half], upper, lower, rows[step / 2][half].quad(step % 2));
@@ -101,12 +142,17 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
   u32 summed = 0;
   const u32 written = for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
     float sums[kHalves][4] = {};
-    sum_share(sums, p, tile, part, adapter, tokens);
+    const DType type = factor_type(part);
+    if (kMayTurn && has_adjacent_ranks(type, factor.matrix(type, adapter, tile.group), factor.rank)) {
+      sum_share<kMayTurn>(sums, p, tile, part, adapter, tokens);
+    } else {
+      sum_share<false>(sums, p, tile, part, adapter, tokens);
+    }
     summed |= tokens;
 #pragma unroll
     for (int i = 0; i < 4 * kHalves; ++i) {
       const int half = i / 4, token = half * kHalfRows + lane % kRowLanes * 2 + i % 2;
-      if (has_bit(tokens, token)) own[token][i / 2 % 2 * kHalfRows + lane / kRowLanes] = sums[half][i % 4];
+      if (has_bit(tokens, token)) own[token][own_rank(i / 2 % 2)] = sums[half][i % 4];
     }
   });
   __syncthreads();
