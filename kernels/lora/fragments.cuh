@@ -40,7 +40,7 @@ MOIETY_DEVICE bool has_runs(DType type, const Matrix& matrix, i32 length, int ru
 // its rows are contiguous, those are their own elements.
 MOIETY_DEVICE void prefetch_factor(DType type, const Matrix& factor, i32 ranks, i32 width, i32 first,
                                    i32 end) {
-  constexpr u32 kPieceBytes = 2048;
+  constexpr u32 kPieceBytes = 1 << 17;  // a warp's lanes ask one after another, so few should
   const i64 rank_bytes = i64{width} * bytes_of(type);
   const bool is_dense = factor.index(ranks - 1, width - 1) + 1 == i64{ranks} * width;
   if (!is_dense || (reinterpret_cast<u64>(factor.data) | rank_bytes) % kVectorBytes != 0) return;

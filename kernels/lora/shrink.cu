@@ -129,15 +129,11 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
                             [&](int token) { return token < tile.rows ? tile.first_row + token : -1; });
 
   // A warp takes its share in several trips, of which then only the first waits for memory.
-  for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
+  for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 /*tokens*/) {
     const DType type = factor_type(part);
     const i32 first = tile.first_column - factor.offset;
     prefetch_factor(type, factor.matrix(type, adapter, tile.group), factor.rank, p.lora.width, first,
                     lesser(first + kRankStep, factor.rank));
-    const bool whole_rows = kSpec.x_storage == Storage::row_major && !kSpec.lora.split && p.gather == nullptr;
-    if (whole_rows && warp_index() == kWarps - 1 && has_bit(tokens, lane))
-      ptx::prefetch_bytes(p.x.address(kShrunk, tile.first_row + lane, 0), p.lora.width * bytes_of(kShrunk),
-                          true);
   });
   u32 summed = 0;
   const u32 written = for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {

@@ -32,9 +32,10 @@ LaunchShape launch_shape(const LoraProblem& problem, const DeviceProfile& device
     return {std::min(lora::gradient_tasks(adapters, matrices, width, shrunk_columns, row_warps), most),
             lora::kThreads, sizeof(lora::GradientSums)};
   }
-  // A shrink's tiles are alike, and a block's first costs it a search through the offsets.
-  const i64 resident = std::min<i64>(most, 2 * i64{device.sms});
-  return {std::min(lora::shrink_tiles(rows, groups, shrunk_columns) * adapters, resident), lora::kThreads,
+  // A shrink's tiles are alike, and a block's first costs it a search through the offsets. So blocks stay,
+  // unless a second wave would finish the work.
+  const i64 tiles = lora::shrink_tiles(rows, groups, shrunk_columns), resident = 2 * i64{device.sms};
+  return {std::min({tiles * adapters, tiles < 2 * resident ? 2 * resident : resident, most}), lora::kThreads,
           sizeof(lora::ShrinkSums)};
 }
 
