@@ -55,8 +55,9 @@ std::span<const Tactic> tactics_for(const GemmSpec& spec) {
 
 bool needs_few_registers(const GemmProblem& problem) {
   const GemmSpec& spec = problem.spec;
-  return is_paired(spec.codes) && spec.form.zeros == DType::none && !spec.x_zipped && !spec.transposed &&
-         !spec.lora.present() && stores_rounded_vectors(problem);
+  const bool has_plain_codes = spec.codes == DType::e2m1x2 || packed::folds_scales(spec.input, spec.unit());
+  return has_plain_codes && !spec.x_zipped && !spec.transposed && !spec.lora.present() &&
+         stores_rounded_vectors(problem);
 }
 
 std::string why_not_zipped(const GemmProblem& problem) {
@@ -72,8 +73,7 @@ std::string why_not(const Tactic& kernel, const GemmProblem& problem, const Devi
   if (problem.spec.gather && problem.k % kVectorLength != 0)
     return "gathers only rows that are a multiple of 16 bytes";
   if (kernel.blocks_per_sm == 3 && !needs_few_registers(problem))
-    return "takes only 4-bit weights with no zeros, a 16-bit x and the plainest outputs, for want of "
-           "registers";
+    return "takes only the simplest weight-only products of FP4 or INT4, for want of registers";
   if (kernel.max_tokens > 160 && problem.spec.preactivation != DType::none)
     return "takes no preactivation, for want of registers";
   if (kernel.max_tokens > 160 && problem.spec.lora.present())
