@@ -77,7 +77,7 @@ MOIETY_DEVICE void quantize_block(const Params& p, i32 row, i32 column) {
 // A lane's part of some adjacent segments, whose loads are all in flight at once.
 class Batch {
  public:
-  static constexpr int kSegments = kSpec.vectorized ? 4 : 1;
+  static constexpr int kSegments = kSpec.vectorized ? 3 : 1;  // more would spill beside a sort
   static constexpr i32 kColumns = kSegments * kSegment;
 
   MOIETY_DEVICE void load(const Params& p, i32 row, i32 first_column) {

@@ -14,7 +14,7 @@ import moiety
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CARD or CARD.architecture != 90, reason="needs Hopper")]
 every_format = pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
-TACTICS = [b for b in tactics_of("cuda", "packed") if b.family == "wgmma" and "triple" not in b.tactic]
+TACTICS = [b for b in tactics_of("cuda", "packed") if b.family == "wgmma"]
 NARROW = Backend("cuda", "wgmma_128x32", "wgmma")
 FP8 = "float8_e4m3fn"
 SUMS_ERROR = 5e-3  # of sums that keep 14 bits along 2,048 columns, and are then carried in bfloat16

@@ -15,7 +15,7 @@ import moiety
 
 pytestmark = pytest.mark.gpu
 
-TACTICS = [backend for backend in tactics_of("cuda", "packed") if backend.family != "simt"]
+TACTICS = [backend for backend in tactics_of("cuda", "packed", choosy=True) if backend.family != "simt"]
 FAMILIES = first_of_each_family(TACTICS)
 PLAIN_KINDS = ["int4-groups"]  # of 24
 PACKED_KINDS = [kind for kind in MAKERS if kind not in PLAIN_KINDS]

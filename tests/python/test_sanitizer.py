@@ -86,7 +86,7 @@ def check_quantized_layer(backend, format, counts):
     assert (out - expected).norm() < (0.027 * 5**0.5 if "fp8" in format else 5e-3) * expected.norm()
 
 
-@on(tactics_of("cuda", "packed"))
+@on(tactics_of("cuda", "packed", choosy=True))
 def test_a_layer_of_packed_weights(backend):
     check_quantized_layer(backend, "mxfp4", COUNTS)
 

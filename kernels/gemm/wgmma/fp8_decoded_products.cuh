@@ -143,8 +143,11 @@ class Chain {
     const float2 ratios[] = {weights_.refit(0), weights_.refit(1)};
     if (kSpec.codes == DType::e2m1x2 && place.first) return;
 #pragma unroll
-    for (int i = 0; i < kTokens; ++i)
-      sums_[i % kBlocks][i / kBlocks] *= of_sum(ratios[i % kBlocks], i / kBlocks);
+    for (int i = 0; i < kTokens; ++i) {
+      float& sum = sums_[i % kBlocks][i / kBlocks];
+      sum *= of_sum(ratios[i % kBlocks], i / kBlocks);
+      ptx::pin(sum);
+    }
   }
 
   // Only the thread itself reads it.

@@ -111,10 +111,11 @@ class Backend:
         return explanation
 
 
-def tactics_of(device, codes=None):
+def tactics_of(device, codes=None, choosy=False):
     """A back end for each tactic offered for a plain 16-bit GEMM, the planner's choice first.
 
-    With `codes`, it is a GEMM of "packed" weights, or of "fp8" ones with fast accumulation.
+    With `codes`, it is a GEMM of "packed" weights, or of "fp8" ones with fast accumulation. `choosy` adds the
+    tactics that refuse most formats and operations.
     """
     if device == "cuda" and not torch.cuda.is_available():
         return [Backend(device)]  # so that there is something to skip
@@ -123,7 +124,8 @@ def tactics_of(device, codes=None):
     if codes:
         w = moiety.quantize(w.cpu(), "int4" if codes == "packed" else "fp8").to(device)
     offsets = torch.empty(4, dtype=torch.int32, device=device)
-    return offered_for(device, moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
+    offered = offered_for(device, moiety.explain(moiety.grouped_gemm, x, w, offsets, **options))
+    return [backend for backend in offered if choosy or not str(backend).endswith("_triple")]
 
 
 def wgrad_tactics_of(device):

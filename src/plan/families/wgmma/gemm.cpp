@@ -81,6 +81,9 @@ std::string why_not(const Tactic& kernel, const GemmProblem& problem, const Devi
   if (kernel.max_tokens > 128) {  // the sums then leave few registers
     if (promotes(problem.spec)) return "needs fast accumulation";
     if (problem.spec.form.zeros != DType::none) return "takes no zeros or zero points";
+    if (packed::folds_scales(problem.spec.input, problem.spec.unit()) && !problem.spec.transposed &&
+        !stores_rounded_vectors(problem))
+      return "takes INT4 only with aligned 16-bit outputs";
     if (problem.spec.lora.by_row && (problem.spec.lora.has(1) || problem.spec.codes != DType::none))
       return "takes adapters by row only with 16-bit weights, and not in pairs";
   }
