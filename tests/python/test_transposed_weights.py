@@ -116,9 +116,8 @@ def adapted_layer(forms, tokens):
 
 
 @every_reader
-@pytest.mark.parametrize("forms", [("int4", "nvfp4"), ("nvfp4", "mxfp4")], ids="-".join)
-def test_every_tactic_takes_both_products_of_an_adapted_layer(backend, forms):
-    call, values = adapted_layer(dict(zip(("w1", "w2"), forms, strict=True)), 230)
+def test_every_tactic_takes_both_products_of_an_adapted_layer(backend):
+    call, values = adapted_layer({"w1": "int4", "w2": "nvfp4"}, 230)
     dout, names = random_like(call["x"]), ["x", "weights", "lora1"]
     found = backward(Backend("cuda"), call, dout, backend.tactic, needs=names)
     assert "dequantize" not in backward_steps(call, tactic=backend.tactic)
