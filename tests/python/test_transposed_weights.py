@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import lora as reference
 from support.arrays import BF16, FP16, FP32
-from support.backends import Backend, first_of_each_family, on, tactics_of
+from support.backends import Backend, first_of_each_family, offered_for, on
 from support.card import CARD, half
 from support.compare import assert_close
 from support.formats import E4M3, E5M2, E8M0, FORMATS, random_bytes
@@ -13,7 +13,17 @@ from support.gradients import assert_gradient_close, backward, backward_steps, r
 import moiety
 from moiety import QuantizedWeights
 
-READERS = [backend for backend in tactics_of("cuda", "packed") if backend.family in (None, "wgmma", "mma")]
+
+def readers():
+    """A back end for each tactic that takes packed weights in a backward pass."""
+    if CARD is None:
+        return [Backend("cuda")]  # so that there is something to skip
+    w = moiety.quantize(torch.zeros(4, 256, 256, dtype=half("cuda")), "int4").to("cuda")
+    rows, offsets = torch.zeros(512, 256, dtype=half("cuda"), device="cuda"), torch.zeros(4).int().cuda()
+    return offered_for("cuda", moiety.explain(moiety.grouped_dglu, rows, w, offsets, rows, activation="identity"))
+
+
+READERS = readers()
 every_reader = on(READERS)
 each_family = on(first_of_each_family(READERS))
 SIZES = (70, 0, 9)
