@@ -20,7 +20,8 @@ def readers():
         return [Backend("cuda")]  # so that there is something to skip
     w = moiety.quantize(torch.zeros(4, 256, 256, dtype=half("cuda")), "int4").to("cuda")
     rows, offsets = torch.zeros(512, 256, dtype=half("cuda"), device="cuda"), torch.zeros(4).int().cuda()
-    return offered_for("cuda", moiety.explain(moiety.grouped_dglu, rows, w, offsets, rows, activation="identity"))
+    plan = moiety.explain(moiety.grouped_dglu, rows, w, offsets, rows, activation="identity")
+    return offered_for("cuda", plan)
 
 
 READERS = readers()
