@@ -238,7 +238,7 @@ void add_small_block(std::vector<Job>& jobs, const DeviceProfile& device, size_t
 
 // Weights with an act-order: the routed experts', the shared one's, or both.
 void add_sorted_small_batch(std::vector<Job>& jobs, const DeviceProfile& device, size_t turn) {
-  const GemmSpec spec = Format{"gptq", bf16, int4x2, packed_form(fp16, 128)}.in(kVariants[0].spec);
+  const GemmSpec spec = packed_formats(device)[0].in(kVariants[0].spec);
   SmallBatchProblem problem{.gemm = {spec}, .sorted_up = {turn % 3 != 2, turn % 3 != 0}};
   problem.sorted_down = problem.sorted_up;
   if (problem.sorted_up.shared) problem.shared = GemmProblem{spec};

@@ -218,7 +218,7 @@ class PackedRow {
   static constexpr bool kHasZeroPoints = kForm.zeros == DType::int16;
   static constexpr bool kAddsZeros = kForm.zeros != DType::none && !kHasZeroPoints;
   static constexpr u32 kExponentStep = Decoder::kBoth << Decoder::kFractionBits;
-  static constexpr bool kFolds = packed::folds_scales(kType, kUnit);
+  static constexpr bool kFolds = packed::folds_scales(kType, kUnit) && !kScalesSums;
   static constexpr bool kTakesTwoScales = kFolds || (kType == DType::bf16 && kForm.scales == DType::e4m3 &&
                                                      kUnit.groups() > 1 && __CUDA_ARCH__ >= 890);
 

@@ -7,6 +7,7 @@
 #include "kernels/device/groups.cuh"
 #include "kernels/device/microscales.cuh"
 #include "kernels/device/reduce.cuh"
+#include "kernels/ptx/async_copy.cuh"
 #include "kernels/ptx/cache.cuh"
 
 namespace moiety::recode {
@@ -52,11 +53,13 @@ MOIETY_DEVICE uint4 load_codes(const Params& p, i32 row, i32 column) {
 MOIETY_DEVICE void load_values(const Params& p, i32 row, i32 column, Values& values) {
   Elements<kSpec.input, kLength> elements;
   if (kSpec.vectorized && column < p.columns) elements.load(p.x, row, column);
+  const char* from = p.x.address(kSpec.input, row, column);
 #pragma unroll
   for (int i = 0; i < kLength; ++i) {
     values[i] = kSpec.vectorized         ? elements[i]
-                : column + i < p.columns ? p.x.load(kSpec.input, row, column + i)
+                : column + i < p.columns ? load_float(kSpec.input, from, 0)
                                          : 0;
+    if constexpr (!kSpec.vectorized) ptx::advance(from, p.x.column_stride * bytes_of(kSpec.input));
   }
 }
 
@@ -81,7 +84,8 @@ class Batch {
   static constexpr i32 kColumns = kSegments * kSegment;
 
   MOIETY_DEVICE void load(const Params& p, i32 row, i32 first_column) {
-    row_ = row, first_column_ = first_column;
+    first_column_ = first_column;
+    if constexpr (!kSpec.vectorized) load_values(p, row, first_column, values_);
 #pragma unroll
     for (int i = 0; i < kSegments && kSpec.vectorized; ++i) {
       if (first_column + i * kSegment < p.columns) elements_[i].load(p.x, row, first_column + i * kSegment);
@@ -97,15 +101,15 @@ class Batch {
       if (column >= p.columns) return;
       Values values;
 #pragma unroll
-      for (int i = 0; i < kLength; ++i) values[i] = elements_[segment][i];
-      if constexpr (!kSpec.vectorized) load_values(p, row_, column, values);
+      for (int i = 0; i < kLength; ++i) values[i] = kSpec.vectorized ? elements_[segment][i] : values_[i];
       visit(column, values);
     }
   }
 
  private:
   Elements<kSpec.input, kLength> elements_[kSegments];
-  i32 row_ = 0, first_column_ = 0;
+  Values values_ = {};  // instead, if they are not loaded in vectors
+  i32 first_column_ = 0;
 };
 
 // The second pass goes backwards. It finds the last batch in registers, and those before it most likely in

@@ -8,20 +8,23 @@ namespace moiety::small_batch {
 // What the decoding of a piece needs of its expert's Bounds. Asking for it is apart from using it.
 class PieceBounds {
  public:
-  static constexpr bool kUnitVaries = kVariant.mixed || Bounds::unit_varies(kRouted.input, kRouted.unit());
+  static constexpr bool kUnitVaries =
+      kVariant.mixed || (Bounds::unit_varies(kRouted.input, kRouted.unit()) && !forgoes_folding(kRouted));
   static constexpr bool kMarksRows = Bounds::marks_rows(kRouted.unit()) || Bounds::marks_rows(kShared.unit());
 
   MOIETY_DEVICE PieceBounds(const SmallBatchParams& params, Piece piece, bool wanted)
       : shared_(piece.is_shared()) {
     if (!wanted) return;
     header_ = with_spec(shared_, [&](const GemmSpec& spec) {
+      if (forgoes_folding(spec)) return Bounds::Header{};
       return piece.gemm(params).w_scales.bounds.header(spec.input, spec.unit(), piece.expert());
     });
   }
 
   MOIETY_DEVICE float unit() const {
-    return with_spec(
-        shared_, [&](const GemmSpec& spec) { return Bounds::unit_for(spec.input, spec.unit(), header_); });
+    return with_spec(shared_, [&](const GemmSpec& spec) {
+      return forgoes_folding(spec) ? 1 : Bounds::unit_for(spec.input, spec.unit(), header_);
+    });
   }
   MOIETY_DEVICE bool any_nan() const { return header_.any_nan != 0; }
 

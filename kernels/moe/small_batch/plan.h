@@ -64,7 +64,7 @@ struct Rings {
   int weight_bytes, most_warps;
   int shared_depth;  // 16-bit weights take shallower pieces, to fit the stages of quantized ones
 
-  static MOIETY_INLINE constexpr Rings of(const GemmSpec& routed, const GemmSpec& shared) {
+  static MOIETY_INLINE constexpr Rings of(const GemmSpec& routed, const GemmSpec& shared, bool in_order) {
     Rings rings{small_batch::weight_bytes(routed), small_batch::most_warps(routed), kDepth};
     if (shared.codes != DType::none) {
       rings.weight_bytes = greater(rings.weight_bytes, small_batch::weight_bytes(shared));
@@ -72,9 +72,11 @@ struct Rings {
     } else {
       while (kRows * rings.shared_depth * kElementBytes > rings.weight_bytes) rings.shared_depth /= 2;
     }
-    // Weights with bounds to check leave no registers for a second kind, if there are the most warps.
-    if (shared.codes != routed.codes &&
-        (Bounds::marks_rows(routed.unit()) || Bounds::marks_rows(shared.unit())))
+    // Weights with bounds to apply leave no registers for a second kind, if there are the most warps.
+    const auto has_bounds = [&](const GemmSpec& spec) {
+      return Bounds::marks_rows(spec.unit()) || (in_order && packed::folds_scales(spec.input, spec.unit()));
+    };
+    if (shared.codes != routed.codes && (has_bounds(routed) || has_bounds(shared)))
       rings.most_warps = lesser(rings.most_warps, 8);
     return rings;
   }

@@ -10,7 +10,7 @@
 namespace moiety::small_batch {
 
 constexpr bool kUp = kRouted.gather;
-__device__ constexpr Rings kRings = Rings::of(kRouted, kShared);
+__device__ constexpr Rings kRings = Rings::of(kRouted, kShared, kVariant.in_order);
 
 // lane_index, in a form whose quotients the compiler takes with plain shifts.
 MOIETY_DEVICE int own_lane() { return static_cast<int>(threadIdx.x % kWarpSize); }

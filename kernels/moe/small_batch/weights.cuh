@@ -243,6 +243,11 @@ struct Fp8Weights {
   }
 };
 
+// Scaling the sums takes no more instructions here than folded scales would, and needs no unit.
+MOIETY_DEVICE constexpr bool forgoes_folding(const GemmSpec& spec) {
+  return packed::folds_scales(spec.input, spec.unit()) && !kVariant.in_order;
+}
+
 // Two strips of two units each. Half a warp copies a strip.
 template <const GemmSpec& kSpec>
 struct PackedWeights {
@@ -310,7 +315,8 @@ struct PackedWeights {
 
  private:
   // A lane has 4 sums for its 64 weights in a unit.
-  static constexpr bool kScalesSums = packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order;
+  static constexpr bool kScalesSums =
+      (packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order) || forgoes_folding(kSpec);
 };
 
 template <const GemmSpec& kSpec, int kWideDepth>

@@ -36,7 +36,7 @@ const GemmSpec& shared_spec(const SmallBatchProblem& problem) {
 }
 
 Rings rings_of(const SmallBatchProblem& problem) {
-  return Rings::of(problem.gemm.spec, shared_spec(problem));
+  return Rings::of(problem.gemm.spec, shared_spec(problem), problem.gemm.batch_invariant);
 }
 
 i64 blocks_for(const SmallBatchProblem& problem, const DeviceProfile& device) {
