@@ -47,14 +47,14 @@ TEST(TuningKeys, ChangeWithEveryFieldOfTheProblemAndTheCard) {
   };
   auto& [input, output, alpha, bias, row_bias, row_scale, activation, layout, gather, accumulate, x, w, out,
          x_scale, expert_activation, codes, form, x_scales, fast_accumulation, requantizes, preactivation,
-         gradient, up_from_counts, joins_shared, lora, transposed] =
+         gradient, up_from_counts, joins_shared, lora, transposed, x_zipped] =
       problem.spec;  // only the plain part is tuned
   for (DType* type :
        {&input, &output, &alpha, &bias, &row_bias, &row_scale, &x_scale, &expert_activation, &codes})
     change(*type, DType::fp16);
   change(activation, Activation::geglu);
   change(layout, GateLayout::interleaved);
-  for (bool* flag : {&gather, &accumulate, &up_from_counts}) change(*flag, !*flag);
+  for (bool* flag : {&gather, &accumulate, &up_from_counts, &x_zipped}) change(*flag, !*flag);
   for (Storage* storage : {&x, &w, &out}) {
     change(*storage, Storage::column_major);
     change(*storage, Storage::strided);
