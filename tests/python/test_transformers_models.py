@@ -129,9 +129,11 @@ def test_the_fine_tuning_example_learns_saves_and_reloads(example, tmp_path):
 
 
 def test_the_fine_tuning_benchmark_trains_one_model_in_each_way(example):
-    printed = example("--tiny", "--layers", 1, "--tokens", 8, "--steps", 1, script="benchmarks/lora.py")
-    losses = [float(loss) for loss in re.findall(r"([\d.]+) \|$", printed, re.MULTILINE)]
-    assert losses == pytest.approx([losses[0]] * 7, rel=0.01)
+    sizes = "--layers", 1, "--whole", 1, "--tokens", 8, "--steps", 1
+    printed = example("--tiny", *sizes, script="benchmarks/lora.py")
+    losses = [(float(first), float(last)) for first, last in re.findall(r"([\d.]+) to ([\d.]+)", printed)]
+    assert losses == [pytest.approx(losses[0], rel=0.01)] * 7
+    assert all(last < first for first, last in losses)
 
 
 @pytest.mark.skipif(not os.environ.get("MOIETY_TEST_HUB"), reason="downloads 2.7 GB: set MOIETY_TEST_HUB=1")
