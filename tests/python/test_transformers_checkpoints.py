@@ -216,6 +216,11 @@ QUERY = "model.layers.0.self_attn.q_proj."
             {"quantization_config": FP8 | {"activation_scheme": "static"}},
             "input_scale is missing|static_scales=False",
         ),
+        (
+            {},
+            {"quantization_config": FP8 | {"rest": {"block_structure": [128, 192]}}},
+            "_proj has weight|fit only one of the config's blocks: [[128, 128], [128, 192]]",
+        ),
         ({}, {"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method is bitsandbytes"),
     ],
 )
@@ -321,6 +326,23 @@ def test_layers_in_different_formats_and_shards_are_saved(tmp_path):
     assert not formats("mtp.layers.0.mlp.experts.0.up_proj") + formats(
         "model.layers.0.mlp.shared_experts.up_proj"
     )
+
+
+@pytest.mark.parametrize("width", [80, 160])
+def test_blocks_that_span_the_gates_and_the_ups_are_saved(tmp_path, width):
+    model = families.build("qwen3_moe", num_hidden_layers=1, moe_intermediate_size=width)
+    quantize_experts(model, "fp8_block")
+    model.save_pretrained(tmp_path)
+    assert_same_experts(from_pretrained(tmp_path), model)
+
+
+def test_a_group_size_is_not_guessed(tmp_path):
+    model = families.build("qwen3_moe")
+    for layer, size in zip(model.model.layers, (40, 32), strict=True):
+        quantize_experts(layer, "int4", group_size=size)
+    model.save_pretrained(tmp_path)
+    with raises(ValueError, "only one of the config's group sizes: [40, 32]"):
+        from_pretrained(tmp_path)
 
 
 def test_packed_fp8_experts_are_saved_unless_transformers_quantized_the_rest(tmp_path):

@@ -127,7 +127,10 @@ def _fp8(stored: _Stored, input_scales: Tensor | None) -> Exported:
             int(size) if (size := stored.fields.get(name, str(clipped))).isdecimal() else clipped
             for name, clipped in zip(("block_rows", "block_columns"), stored.weights.block, strict=True)
         ]
+        # A reader tells the schemes apart by the scales' shapes. With powers of two, those are unambiguous.
+        block[0] &= -block[0]
         weights = {"strategy": "block", "block_structure": block}
+        scales = stored.by_row(scales)[:, :: block[0]]
         inputs |= {"strategy": "group", "group_size": block[1]}
     elif input_scales is not None and scales.shape[1] == 1:
         weights, scales = {"strategy": "tensor"}, scales[:, 0]

@@ -121,6 +121,8 @@ class _Importer:
     def _group_size(self, columns: int, groups: int) -> int | None:
         """None leaves it to the importer, which refuses shapes that fit two sizes."""
         fitting = [size for size in self._group_sizes() if _blocks(columns, size) == groups]
+        if len(fitting) > 1 and groups > 1:
+            _refuse(self._name, self._all, f"scales that fit only one of the config's group sizes: {fitting}")
         return fitting[0] if len(fitting) == 1 else None
 
     def _drop_unused_companions(self) -> None:
@@ -134,16 +136,22 @@ class _Importer:
         self._drop_unused_companions()
         if "inverse" in self._labels("weight_scale_semantics"):  # GPTQModel's divides, unlike DeepSeek's
             scale = scale.float().reciprocal()
-        blocks = [
-            b for b in self._labels("weight_block_size", "block_structure", "block_size") if is_block(b)
-        ]
+
+        def grid(block: list[int]) -> list[int]:
+            return [_blocks(size, step) for size, step in zip(weight.shape, block, strict=True)]
+
+        def fits(block: list[int]) -> bool:
+            """transformers drops an axis that has one block, and ModelOpt adds axes."""
+            return [size for size in grid(block) if size != 1] == list(scale.squeeze().shape)
+
+        labelled = self._labels("weight_block_size", "block_structure", "block_size")
+        blocks = [block for block in labelled if is_block(block) and fits(block)]
+        if len({tuple(map(min, block, weight.shape)) for block in blocks}) > 1:
+            _refuse(self._name, self._all, f"scales that fit only one of the config's blocks: {blocks}")
         if scale.ndim == 2:
-            blocks += [[rows, size] for size in self._group_sizes() for rows in (size, 1)]
-        for block in blocks:
-            # transformers drops an axis that has one block, and ModelOpt adds axes.
-            grid = [_blocks(size, step) for size, step in zip(weight.shape, block, strict=True)]
-            if [size for size in grid if size != 1] == list(scale.squeeze().shape):
-                return self._call("from_fp8", weight, scale.reshape(grid), block=tuple(block))
+            blocks += filter(fits, ([rows, size] for size in self._group_sizes() for rows in (size, 1)))
+        if blocks:
+            return self._call("from_fp8", weight, scale.reshape(grid(blocks[0])), block=tuple(blocks[0]))
         if scale.numel() == 1 or scale.shape == (1, len(weight)):
             scale = scale.flatten()
         return self._call("from_fp8", weight, scale)
