@@ -24,7 +24,13 @@ class Packed(torch.nn.Module):
         self.weights = weights
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self.weights = self.weights.to(fn(torch.empty(0, device=self.weights.device)).device)
+        device = fn(torch.empty(0, device=self.weights.device)).device
+        if device.type == "meta":
+            raise ValueError(
+                "quantized experts cannot move to the meta device; "
+                "with FSDP2, turn cpu_ram_efficient_loading off, so that every rank loads its own"
+            )
+        self.weights = self.weights.to(device)
         return self
 
     def get_extra_state(self) -> QuantizedWeights:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-def wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """The method becomes `wrapper(original, *arguments)`. Its signature and docstring stay."""
     method = inspect.getattr_static(owner, name)
     original = method.__func__ if isinstance(method, classmethod | staticmethod) else method

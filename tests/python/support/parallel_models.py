@@ -3,6 +3,7 @@
 python -m support.parallel_models FOLDER
 """
 
+import copy
 import inspect
 import os
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 import peft
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint import state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 from transformers import Qwen3MoeForCausalLM
@@ -52,6 +54,21 @@ def adapter_results(model):
     )
 
 
+def save_and_resume(model, folder):
+    """As Trainer does it, through accelerate."""
+    options = state_dict.StateDictOptions(
+        full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True, strict=False
+    )
+    gathered = state_dict.get_model_state_dict(model, options=options)
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder, state_dict=gathered)
+    gathered = copy.deepcopy(gathered)
+    model.zero_grad()
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    state_dict.set_model_state_dict(model, gathered, options=options)
+
+
 def main(rank, folder):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(RANKS)}
     store = dist.FileStore(str(folder / "store"), RANKS)
@@ -73,6 +90,8 @@ def main(rank, folder):
         for layer in model.get_base_model().model.layers:
             fully_shard(layer.get_submodule(part), mesh=mesh)
         found[name] = adapter_results(fully_shard(model, mesh=mesh))
+    save_and_resume(model, folder / "adapter")
+    found["resumed"] = adapter_results(model)
     bare = {"replicated": Replicate(), "by_expert": Shard(0), "by_row": Shard(1), "partial": Partial()}
     for name, placement in bare.items():
         experts = (model := load()).model.layers[0].mlp.experts
