@@ -167,6 +167,20 @@ def test_adapters_are_switched_summed_and_disabled(calls, format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+def test_replicated_layers_share_their_experts(calls, format):
+    model, eager = adapted(models(format), layer_replication=[(0, 2), (1, 2)])
+    assert_near(results(model), results(eager), ERROR)
+    first, second, third = (module.down_proj for module in families.experts_of(model))
+    assert first is not second is third
+
+
+def test_a_copy_that_peft_makes_of_llama_4s_experts_is_right():
+    settings = {"target_modules": ["q_proj"], "target_parameters": None, "modules_to_save": ["feed_forward"]}
+    model, eager = adapted(models(None, "llama4"), **settings)
+    assert_near(logits(model), logits(eager), ERROR)
+
+
+@pytest.mark.parametrize("format", FORMATS)
 def test_transformers_own_methods_add_save_and_load_an_adapter(calls, tmp_path, format):
     model, eager = models(format)
     other, plain = copy.deepcopy(model), logits(model)
@@ -369,6 +383,11 @@ REFUSED = {
     "dropout": (partial(lora, lora_dropout=0.1), ValueError, "lora_dropout"),
     "pissa": (partial(lora, init_lora_weights="pissa"), NotImplementedError, "needs a single matrix"),
     "saved whole": (partial(lora, modules_to_save=["mlp"]), NotImplementedError, "modules_to_save includes"),
+    "adalora": (
+        partial(peft.AdaLoraConfig, target_modules=["q_proj"], target_parameters=BOTH, total_step=5),
+        NotImplementedError,
+        "target_parameters includes|only LoRA",
+    ),
     "ia3": (
         partial(peft.IA3Config, target_modules=["k_proj", "down_proj"], feedforward_modules=["down_proj"]),
         NotImplementedError,

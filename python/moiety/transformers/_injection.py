@@ -3,13 +3,14 @@
 So it chooses the same targets, and gives their adapters the same keys and shapes. A file serves either model.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from moiety.transformers import _adapters, _llama4, _modules, _weights
+
+_HIDDEN = "_moiety_hidden"
 
 
 def _stand_in(module: Any, name: str) -> torch.nn.Parameter:
@@ -44,24 +45,34 @@ def update_layer(original: Callable[..., Any], wrapper: Any, /, *arguments: Any,
         raise
 
 
-@contextmanager
-def _as_built(module: Any) -> Iterator[None]:
+class _Hidden(NamedTuple):
+    """A module holds it while it is shown as built. So does each copy that PEFT makes meanwhile."""
+
+    packed: dict[str, Any]
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Replicated layers share their weights."""
+        return self
+
+
+def _show_as_built(module: Any) -> None:
     """PEFT nests its wrappers in the order of the parameters, and its keys follow from that."""
-    projections, packed = _modules.projection_names(module), _modules.packed_names(module)
-    shown: dict[str, Any] = {}
+    packed = _modules.packed_names(module)
     if packed:
         parameters = module._parameters | {name: _stand_in(module, name) for name in packed}
-        order = [name + suffix for name in projections for suffix in ("", "_bias")]
-        shown["_parameters"] = {name: parameters[name] for name in order if name in parameters} | parameters
-        shown["_modules"] = {name: child for name, child in module._modules.items() if name not in packed}
+        order = [name + suffix for name in _modules.projection_names(module) for suffix in ("", "_bias")]
+        module._parameters = {name: parameters[name] for name in order if name in parameters} | parameters
     if isinstance(module, _llama4.Llama4TextExperts):
-        shown["is_transposed"] = False  # transformers' own class does not say that it is
-    hidden = {name: vars(module)[name] for name in shown}
-    vars(module).update(shown)
-    try:
-        yield
-    finally:
-        vars(module).update(hidden)
+        vars(module)["is_transposed"] = False  # transformers' own class does not say that it is
+    vars(module)[_HIDDEN] = _Hidden({name: module._modules.pop(name) for name in packed})
+
+
+def _restore(module: Any) -> None:
+    for name, packed in vars(module).pop(_HIDDEN).packed.items():
+        del module._parameters[name]
+        module._modules[name] = packed
+    if isinstance(module, _llama4.Llama4TextExperts):
+        vars(module)["is_transposed"] = True
 
 
 def _refuse_any(experts: dict[str, Any], setting: str, targets: Iterable[str] | None, parents: bool) -> None:
@@ -95,11 +106,17 @@ def inject_adapter(
         _refuse_any(experts, "modules_to_save", getattr(config, "modules_to_save", None), parents=True)
         if config.peft_type != "LORA":
             _refuse_any(experts, "target_modules", _plain_targets(config), parents=False)
+            parameters = getattr(config, "target_parameters", None)
+            _refuse_any(experts, "target_parameters", parameters, parents=False)
     except NotImplementedError:
         if not hasattr(model, "peft_config"):  # transformers' add_adapter has marked it as adapted already
             vars(model).pop("_hf_peft_config_loaded", None)
         raise
-    with ExitStack() as stack:
+    try:
         for module in experts.values() if config.peft_type == "LORA" else ():
-            stack.enter_context(_as_built(module))
+            _show_as_built(module)
         return original(tuner, model, adapter_name, *more, **keywords)
+    finally:
+        for module in [*experts.values(), *model.modules()]:
+            if _HIDDEN in vars(module):
+                _restore(module)
