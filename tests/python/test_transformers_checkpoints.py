@@ -233,6 +233,13 @@ def test_a_faulty_checkpoint_is_refused(tmp_path, wide, tensors, config, words):
         from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("scheme", ["fp8 blocks", "compressed int8", "gptq"])
+def test_codes_that_no_config_describes_are_not_taken_for_weights(tmp_path, wide, scheme):
+    save_quantized(wide, tmp_path, (None, SCHEMES[scheme][1]))
+    with raises(ValueError, "did not read model.layers.0.mlp.experts.|has their quantization_config"):
+        from_pretrained(tmp_path)
+
+
 def test_bad_requests_are_refused(tmp_path):
     families.build("llama").save_pretrained(tmp_path)
     with raises(ValueError, "format is 'int3'"):
@@ -307,6 +314,17 @@ def test_transformers_reads_what_is_saved_without_moiety(tmp_path, family):
     quantize_experts(model, "int4", group_size=32)
     model.save_pretrained(tmp_path)
     assert_near(logits(AutoModelForCausalLM.from_pretrained(tmp_path)), logits(model), ERROR)
+
+
+@pytest.mark.skipif(not transformers.__version__.startswith("5.17."), reason="later releases may read them")
+@pytest.mark.parametrize(("family", "format"), [("granitemoe", "int8"), ("qwen3_moe", "nvfp4")])
+def test_what_transformers_would_misread_is_refused(tmp_path, family, format):
+    pytest.importorskip("compressed_tensors")
+    model = families.build(family, num_hidden_layers=1)
+    quantize_experts(model, format)
+    model.save_pretrained(tmp_path)
+    with raises(ValueError, "would be wrong; load them with moiety.transformers.from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 def test_layers_in_different_formats_and_shards_are_saved(tmp_path):

@@ -1,7 +1,7 @@
 """`experts_implementation="moiety"` takes effect or is refused. transformers accepts it for any model."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +9,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 from transformers.quantizers.base import HfQuantizer
 
+from moiety._checkpoint.block import place_of
 from moiety.transformers import _blocks, _llama4, _modules, _weights
 from moiety.transformers._modules import NAME
 from moiety.transformers._patching import wrap
@@ -18,6 +19,8 @@ Request = Callable[[Any], str | None]
 """From a model's config to the implementation that is asked for there, or None for that of its parent."""
 
 _QUANTIZED_EXPERT = re.compile(r"\.experts\..*\.(weight_scale|weight_packed|qweight)$")
+_CODES_OR_SCALES = re.compile(r"(weight|proj)_(global_)?(scale|packed|blocks)|\.(qweight|scale|scale_inv)$")
+"""Also once transformers has put a stack's name in place of an expert's `weight`."""
 _READ_BY_MOIETY = ("auto-round", "awq", "compressed-tensors", "fbgemm_fp8", "fp8", "gptq", "mxfp4", "quark")
 
 
@@ -97,9 +100,21 @@ def _preprocess_model(original: Original, quantizer: Any, /, model: Any, *more: 
     return result
 
 
+def _refuse_unread(model: Any, unread: Iterable[str]) -> None:
+    """transformers only warns. It gives such experts random values, or takes their codes for the weights."""
+    held = {found[0] for name in _modules.experts_in(model) if (found := place_of(f"{name}."))}
+    for key in sorted(filter(_CODES_OR_SCALES.search, unread)):
+        if (found := place_of(key)) and found[0] in held:
+            raise ValueError(
+                f"transformers did not read {key}, so these quantized experts would be wrong; load them with "
+                "moiety.transformers.from_pretrained, from a config.json that has their quantization_config"
+            )
+
+
 def _finalize_model_loading(original: Original, /, model: Any, *more: Any, **keywords: Any) -> Any:
     """A scale that the checkpoint lacks holds whatever its memory held."""
     report = original(model, *more, **keywords)
+    _refuse_unread(model, report.unexpected_keys)
     for key in sorted(report.missing_keys):
         name, _, parameter = key.rpartition(".")
         if parameter.endswith("_activation_scale") and model.get_submodule(name) in _reached(model):
