@@ -21,4 +21,5 @@ def install() -> None:
     if torch.distributed.is_available():
         from torch.distributed import _state_dict_utils
 
-        wrap(_state_dict_utils, "_iterate_state_dict", _iterate_state_dict)
+        if hasattr(_state_dict_utils, "_iterate_state_dict"):
+            wrap(_state_dict_utils, "_iterate_state_dict", _iterate_state_dict)
