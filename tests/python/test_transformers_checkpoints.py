@@ -387,6 +387,16 @@ def test_a_quantized_checkpoint_is_quantized_anew(tmp_path, wide):
         assert_near(logits(model), logits(eager), ERROR)
 
 
+def test_quantizing_anew_in_place_uses_the_models_dtype_and_no_static_scales(tmp_path, wide):
+    save_quantized(wide, tmp_path, "fp8 tensors")
+    rewrite(tmp_path, tensors_in(tmp_path) | {UP + "input_scale": torch.tensor(2.0**-14)}, dtype="bfloat16")
+    expected = from_pretrained(tmp_path, quantization_config=MoietyConfig("int4"))
+    quantize_experts(model := from_pretrained(tmp_path), "int4")
+    assert_same_experts(model, expected)
+    assert model.state_dict().keys() == expected.state_dict().keys()
+    assert torch.equal(logits(model), logits(expected))
+
+
 @pytest.mark.parametrize("stored", [False, True])
 def test_device_maps_and_the_footprint_count_the_experts_as_they_are_held(tmp_path, stored):
     pytest.importorskip("accelerate")

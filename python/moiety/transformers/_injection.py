@@ -17,8 +17,7 @@ def _stand_in(module: Any, name: str) -> torch.nn.Parameter:
     """The shape, dtype and device that the projection would have unquantized, with no memory."""
     w: Any = _weights.projection(module, name).weights
     device = w.device if name in _modules.packed_names(module) else w.codes.device
-    dtype = getattr(module.config, "dtype", None)  # which `save_pretrained` turns into its name
-    dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    dtype = _modules.model_dtype(module)
     rows = torch.full((), torch.nan, dtype=dtype, device=device).expand(_weights.shape_of(w))
     return torch.nn.Parameter(_modules.as_rows(module, rows), requires_grad=False)
 

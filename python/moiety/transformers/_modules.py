@@ -62,6 +62,12 @@ def as_rows(module: Any, w: Tensor) -> Tensor:
     return w.mT if module.is_transposed else w
 
 
+def model_dtype(module: Any) -> torch.dtype:
+    """That of its experts, were they not quantized."""
+    dtype = getattr(module.config, "dtype", None)  # which `save_pretrained` turns into its name
+    return getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
+
+
 def packed_names(module: Any) -> list[str]:
     """A checkpoint may have left one of the two projections unquantized."""
     return [name for name in projection_names(module) if isinstance(module._modules.get(name), Packed)]

@@ -1,6 +1,7 @@
 """Replacing a loaded model's expert parameters with QuantizedWeights."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,8 @@ def quantize_experts(
 
     The other arguments are those of `moiety.quantize`. The original parameters are dropped.
     """
-    _replace(model, _experts("quantize_experts", model), Recipe(format, group_size, zero_points))
+    recipe = Recipe(format, group_size, zero_points)
+    _replace(model, _experts("quantize_experts", model), partial(_quantize, recipe))
 
 
 def pack_experts(model: torch.nn.Module) -> None:
@@ -25,7 +27,7 @@ def pack_experts(model: torch.nn.Module) -> None:
     modules = [m for m in _experts("pack_experts", model) if _modules.is_packed(m) or _modules.is_fp8(m)]
     if not modules:
         raise ValueError("pack_experts: this model's experts are not quantized; use quantize_experts")
-    _replace(model, modules, lambda w: w)
+    _replace(model, modules, partial(convert, function=lambda w: w))
 
 
 def _experts(operation: str, model: torch.nn.Module) -> list[Any]:
@@ -69,9 +71,19 @@ def convert(module: Any, function: Callable[[Any], QuantizedWeights]) -> None:
             _modules.pack(module, name, weights)
 
 
-def _replace(model: Any, modules: list[Any], function: Callable[[Any], QuantizedWeights]) -> None:
+def _quantize(recipe: Recipe, module: Any) -> None:
+    """Static input scales go with the checkpoint's own codes."""
+    convert(module, partial(recipe, dtype=_modules.model_dtype(module)))
+    if vars(module).get("activation_scheme") == "static":
+        module.activation_scheme = "dynamic"
+        for name in map(_modules.input_scales_name, _modules.projection_names(module)):
+            if hasattr(module, name):
+                delattr(module, name)
+
+
+def _replace(model: Any, modules: list[Any], change: Callable[[Any], None]) -> None:
     for module in modules:
-        convert(module, function)
+        change(module)
         module.config._experts_implementation = _modules.NAME
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(_modules.NAME)
