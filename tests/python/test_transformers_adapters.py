@@ -193,6 +193,18 @@ def test_transformers_own_methods_add_save_and_load_an_adapter(calls, tmp_path, 
     assert torch.equal(logits(other), plain) and not torch.allclose(logits(model), plain, atol=0.01)
 
 
+@pytest.mark.parametrize("stored", [False, True])
+def test_an_adapters_folder_loads_with_the_model_that_it_names(calls, tmp_path, stored):
+    base, request = tmp_path / "base", {} if stored else {"quantization_config": MoietyConfig("int4")}
+    models("int4" if stored else None)[0].save_pretrained(base)
+    model = peft.get_peft_model(from_pretrained(base, **request), lora(**ALL_LINEAR))
+    model.save_pretrained(tmp_path / "adapter")
+    assert torch.equal(logits(from_pretrained(tmp_path / "adapter", **request)), logits(model))
+    lora().save_pretrained(tmp_path / "adapter")
+    with raises(ValueError, "an adapter that names no model"):
+        from_pretrained(tmp_path / "adapter")
+
+
 def test_an_adapter_with_a_matrix_for_each_expert_loads(calls, tmp_path):
     """As those are that were trained before transformers stacked the experts."""
     model, eager = models("int8", num_hidden_layers=1)

@@ -12,11 +12,13 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moiety._checkpoint import keys
 from moiety._checkpoint.config import QUANTIZATION_KEYS
+from moiety._checkpoint.files import read_json
 from moiety._checkpoint.quantization import Quantization
 from moiety.transformers._config import MoietyConfig, recipe_of
 from moiety.transformers._importing import Import
 from moiety.transformers._modules import NAME
 
+_ADAPTER = "adapter_config.json"
 _OF_THE_HUB = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _OF_THE_MODEL = ("dtype", "torch_dtype", "experts_implementation", "quantization_config")
 
@@ -29,7 +31,7 @@ def from_pretrained(
     The checkpoint's other quantized matrices are dequantized to the model's dtype.
 
     Args:
-        name: A folder or a Hub id.
+        name: A folder or a Hub id, of a model or of a PEFT adapter that names one.
         model_class: Such as AutoModelForCausalLM. By default the class that the config names.
         static_scales: Round FP8 experts' inputs by the checkpoint's static scales, if it has any.
         kwargs: Those of transformers' `from_pretrained`, such as `device_map`. A `MoietyConfig` as
@@ -44,12 +46,22 @@ def from_pretrained(
         )
 
     hub = {key: kwargs[key] for key in _OF_THE_HUB if key in kwargs}
-    config, kwargs = _config_and_arguments(name, kwargs)
-    stored = Quantization(_taken_quantization(config), _SideFiles(name, hub))
+    base = _base_of(name, hub)
+    config, kwargs = _config_and_arguments(base, kwargs)
+    stored = Quantization(_taken_quantization(config), _SideFiles(base, hub))
     if stored.method is not None:
         recipe = None if request is None else recipe_of(request)
         kwargs["quantization_config"] = Import(stored, recipe, static_scales)
     return (model_class or _class_of(config)).from_pretrained(name, config=config, **kwargs)
+
+
+def _base_of(name: Any, hub: dict[str, Any]) -> Any:
+    """Where transformers will take the weights from. An adapter that lies beside no model names its own."""
+    if Path(name, "config.json").exists() or not (adapter := _SideFiles(name, hub).find(_ADAPTER)):
+        return name
+    if not (base := read_json(adapter).get("base_model_name_or_path")):
+        raise ValueError(f"{name} is an adapter that names no model; load the model, and then the adapter")
+    return base
 
 
 def _config_and_arguments(name: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
