@@ -474,6 +474,26 @@ def test_the_command_copies_the_other_files_and_overwrites_nothing(tmp_path, cap
     assert list(out.parent.iterdir()) == [out]
 
 
+def test_the_command_keeps_chat_templates_and_an_adapter(tmp_path):
+    peft = pytest.importorskip("peft")
+    source, out = tmp_path / "source", tmp_path / "out"
+    (model := families.build("qwen3_moe", num_hidden_layers=1)).save_pretrained(source)
+    model.save_pretrained(source / "checkpoint-1")
+    (source / ".git").mkdir()
+    (source / ".git/HEAD").touch()
+    tokenizer = families.tokenizer()
+    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
+    tokenizer.save_pretrained(source)
+    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    peft.get_peft_model(model, adapter).save_pretrained(source)
+
+    assert main(["quantize", str(source), str(out), "--format=int4"]) == 0
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tokenizer.chat_template
+    assert [path.name for path in out.iterdir() if path.is_dir()] == ["additional_chat_templates"]
+    expected = from_pretrained(source, quantization_config=MoietyConfig("int4"))
+    assert torch.equal(logits(from_pretrained(out)), logits(expected))
+
+
 def test_the_manuals_examples(tmp_path, wide):
     save_quantized(wide, tmp_path / "fp8", "fp8 blocks")
     wide.save_pretrained(tmp_path / "plain")

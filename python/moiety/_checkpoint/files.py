@@ -65,14 +65,14 @@ class Files:
             ) from error
 
     def names(self) -> list[str]:
-        """Of those that lie in no subfolder."""
+        """Of them all, with a "/" after each subfolder."""
         if self.folder is not None:
-            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+            paths = filter(Path.is_file, self.folder.rglob("*"))
+            return sorted(path.relative_to(self.folder).as_posix() for path in paths)
         try:
-            listed = self._hub.list_repo_files(self.name, revision=self._revision)
+            return list(self._hub.list_repo_files(self.name, revision=self._revision))
         except Exception as error:
             raise OSError(f"the Hub did not list the files of {self.name}: {one_line(error)}") from error
-        return [file for file in listed if "/" not in file]
 
     def find(self, file: str) -> Path | None:
         try:

@@ -1,6 +1,7 @@
 """The work of `moiety quantize`: copying a checkpoint with its experts quantized, a layer at a time."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -73,9 +74,9 @@ class _Copy:
 
     def write(self, folder: Path, report: Callable[[int, int], None]) -> Outcome:
         """Each layer with experts is a shard, and the last has the rest."""
-        for name in self._files.names():
-            if not name.endswith(_WEIGHTS) and name not in ("config.json", *SETTINGS_FILES):
-                shutil.copyfile(self._files.path(name), folder / name)
+        for name in _companions(self._files.names()):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self._files.path(name), folder / name)
 
         taken = [name for experts in self._layers.values() for name in experts.names]
         others = self._source.others(taken, self._dtype)
@@ -109,6 +110,14 @@ class _Copy:
         except ValueError as error:
             raise ValueError(f"{prefix}*: {error}") from None
         return self._writer.layer(prefix, position, up, down)
+
+
+def _companions(names: list[str]) -> list[str]:
+    """What is copied. A subfolder with weights is another checkpoint, and a hidden one is a tool's."""
+    weights = {name for name in names if name.endswith(_WEIGHTS) and not name.startswith("adapter_model.")}
+    skipped = {name.partition("/")[0] for name in names if name in weights or re.match(r"\..*/", name)}
+    skipped |= {"config.json", *SETTINGS_FILES}
+    return [name for name in names if name.partition("/")[0] not in skipped]
 
 
 def _unquantized(values: dict[str, Any]) -> dict[str, Any]:
