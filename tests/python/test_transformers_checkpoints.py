@@ -494,6 +494,15 @@ def test_the_command_keeps_chat_templates_and_an_adapter(tmp_path):
     assert torch.equal(logits(from_pretrained(out)), logits(expected))
 
 
+def test_the_command_fills_an_empty_folder_and_does_not_replace_it(tmp_path, wide, monkeypatch):
+    wide.save_pretrained(tmp_path / "source")
+    (tmp_path / "out").mkdir()
+    monkeypatch.chdir(tmp_path / "out")
+    assert main(["quantize", "../source", ".", "--format=int8"]) == 0
+    assert not list(Path().glob(".*"))
+    assert len(stacks(from_pretrained("."))) == 2
+
+
 def test_the_manuals_examples(tmp_path, wide):
     save_quantized(wide, tmp_path / "fp8", "fp8 blocks")
     wide.save_pretrained(tmp_path / "plain")

@@ -36,17 +36,22 @@ class Outcome(NamedTuple):
 def rewrite(
     files: Files, out: Path, recipe: Recipe, device: torch.device, report: Callable[[int, int], None]
 ) -> Outcome:
-    """`out` appears whole or not at all. `report` hears of the layers done, and of all."""
+    """`out` is filled only when all has succeeded. `report` hears of the layers done, and of all."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} exists already; name a new or empty folder")
     copy = _Copy(files, recipe, device)
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out.parent) as scratch:
-        folder = Path(scratch) / out.name
+    exists = out.exists()  # and then stays, since it may be a mount point or the working directory
+    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out if exists else out.parent) as scratch:
+        folder = Path(scratch) / "files"
         folder.mkdir()
         outcome = copy.write(folder, report)
-        folder.replace(out)
+        if exists:
+            for path in list(folder.iterdir()):
+                path.replace(out / path.name)
+        else:
+            folder.replace(out)
     return outcome
 
 
