@@ -503,6 +503,15 @@ def test_the_command_fills_an_empty_folder_and_does_not_replace_it(tmp_path, wid
     assert len(stacks(from_pretrained("."))) == 2
 
 
+def test_the_command_takes_the_weights_dtype_if_the_config_has_none(tmp_path, wide):
+    source, out = tmp_path / "source", tmp_path / "out"
+    (model := copy.deepcopy(wide).half()).save_pretrained(source)
+    rewrite(source, tensors_in(source), dtype=None)
+    assert main(["quantize", str(source), str(out), "--format=int4"]) == 0
+    quantize_experts(model, "int4")
+    assert_same_experts(from_pretrained(out), model)
+
+
 def test_the_manuals_examples(tmp_path, wide):
     save_quantized(wide, tmp_path / "fp8", "fp8 blocks")
     wide.save_pretrained(tmp_path / "plain")

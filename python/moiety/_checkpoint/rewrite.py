@@ -14,11 +14,12 @@ from torch import Tensor
 
 from moiety._checkpoint import keys
 from moiety._checkpoint.block import Position
-from moiety._checkpoint.config import QUANTIZATION_KEYS, Config
+from moiety._checkpoint.config import DTYPE_KEYS, QUANTIZATION_KEYS, Config
 from moiety._checkpoint.files import Files, read_json
 from moiety._checkpoint.quantization import SETTINGS_FILES, Quantization
 from moiety._checkpoint.stacks import Recipe
 from moiety._checkpoint.tensors import INDEX, Tensors
+from moiety._checkpoint.weights import own_dtype
 from moiety._checkpoint.whole import Checkpoint
 from moiety._checkpoint.writer import Writer, method_for
 
@@ -66,15 +67,18 @@ class _Copy:
             raise ValueError(
                 f"it is a dense model: its config.json, of {config.family_name}, gives no experts"
             )
-        self._dtype: torch.dtype = getattr(torch, config.dtype())
         self._source = source = Checkpoint(Tensors(files), config, Quantization(config.quantization(), files))
         self._layers = {
             at: source.experts(at, config.size("experts", at.number)) for at in source.places if not at.stack
         }
         if not self._layers:
             raise ValueError("none of its tensors is named as an expert's, such as layers.0.mlp.experts.*")
+        mlps = next(iter(self._layers.values())).mlps
+        self._dtype: torch.dtype = (
+            getattr(torch, config.dtype()) if config.written(DTYPE_KEYS) else own_dtype(source.tensors, mlps)
+        )
         self._method = method_for(config.family_name, [sample])
-        like_mixtral = next(iter(self._layers.values())).mlps[0].up[0].name.endswith(".w1")
+        like_mixtral = mlps[0].up[0].name.endswith(".w1")
         self._writer = Writer(self._method, gated=config.family.gated, like_mixtral=like_mixtral)
 
     def write(self, folder: Path, report: Callable[[int, int], None]) -> Outcome:
