@@ -24,6 +24,14 @@ LESSONS = [
 IGNORED = -100  # transformers leaves such labels out of the loss
 
 
+def lessons_in(path: Path) -> list[dict[str, str]]:
+    lessons = [json.loads(line) for line in path.read_bytes().splitlines() if line.strip()]
+    keys = {"prompt", "completion"}
+    if not lessons or not all(isinstance(each, dict) and each.keys() >= keys for each in lessons):
+        raise ValueError(f'{path} must have lines of JSON, each with a "prompt" and a "completion"')
+    return lessons
+
+
 def load(options: argparse.Namespace):
     """Each layer's experts are quantized as they are read."""
     has_gpu = torch.cuda.is_available()
@@ -100,7 +108,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     try:
-        lessons = list(map(json.loads, options.data.read_text().splitlines())) if options.data else LESSONS
+        lessons = lessons_in(options.data) if options.data else LESSONS
         tokenizer, model = AutoTokenizer.from_pretrained(options.model), load(options)
     except (OSError, ValueError) as error:
         sys.exit(f"cannot load the model or the data: {str(error).splitlines()[0]}")

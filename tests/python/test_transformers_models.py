@@ -120,12 +120,19 @@ def test_the_example_refuses_a_dense_model(example, tmp_path):
 
 def test_the_fine_tuning_example_learns_saves_and_reloads(example, tmp_path):
     save(families.build("granitemoe", num_hidden_layers=1), tmp_path)
-    (data := tmp_path / "lessons.jsonl").write_text('{"prompt": "w5 w6", "completion": "w9 w8 w7"}\n')
+    (data := tmp_path / "lessons.jsonl").write_text('{"prompt": "w5 w6", "completion": "w9 w8 w7"}\n\n')
     arguments = "--model", tmp_path, "--out", tmp_path / "adapter", "--data", data, "--learning-rate", 0.05
     printed = example(*arguments, "--steps", 20, "--batch", 1, script="examples/qlora.py")
     first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < first / 2
     assert "Trained: w9 w8 w7\nReloaded: w9 w8 w7\n" in printed
+
+
+@pytest.mark.parametrize("text", ["", '{"text": "w5"}', "[]"])
+def test_the_fine_tuning_example_refuses_other_data_before_it_loads(example, tmp_path, text):
+    (data := tmp_path / "lessons.jsonl").write_text(text)
+    with pytest.raises(SystemExit, match='each with a "prompt" and a "completion"'):
+        example("--model", tmp_path, "--data", data, script="examples/qlora.py")
 
 
 def test_the_fine_tuning_benchmark_trains_one_model_in_each_way(example):
