@@ -106,7 +106,7 @@ class TransposedStep {
 
  private:
   static constexpr int kWarpColumns = warp_stride(kSpec);
-  static constexpr DType kDecoded = kSpec.form.is_packed() ? kSpec.input : DType::fp16;
+  static constexpr DType kDecoded = kSpec.form.is_packed() ? DType{kSpec.input} : DType::fp16;
 
   // The lane's pair from one half of a vector of codes. Unlike PairDecoder's, its NaNs stay NaNs.
   static MOIETY_DEVICE u32 fp8_pair(u32 vector, int half) {

@@ -53,7 +53,7 @@ MOIETY_DEVICE uint4 load_codes(const Params& p, i32 row, i32 column) {
 MOIETY_DEVICE void load_values(const Params& p, i32 row, i32 column, Values& values) {
   Elements<kSpec.input, kLength> elements;
   if (kSpec.vectorized && column < p.columns) elements.load(p.x, row, column);
-  const char* from = p.x.address(kSpec.input, row, column);
+  [[maybe_unused]] const char* from = p.x.address(kSpec.input, row, column);
 #pragma unroll
   for (int i = 0; i < kLength; ++i) {
     values[i] = kSpec.vectorized         ? elements[i]

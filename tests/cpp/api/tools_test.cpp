@@ -178,7 +178,7 @@ TEST_F(Precision, IsUsedOnlyWithAnEnabledFamilyThatGainsByIt) {
                                          {MOIETY_PRECISION_FP4, "float4_e2m1fn_x2"}}) {
     model.precision = precision;
     EXPECT_TRUE(multiplies("B200", dtype) && multiplies("RTX 5090", dtype)) << dtype;
-    EXPECT_FALSE(multiplies("H100", "float")) << dtype;
+    EXPECT_EQ(multiplies("H100", "float"), precision == MOIETY_PRECISION_FP8) << dtype;
   }
 }
 
