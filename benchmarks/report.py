@@ -63,6 +63,8 @@ def regime(row: Mapping[str, Any]) -> str:
         name = "one GEMM"
     elif suite == "train":
         name = "bf16 layer, forward and backward"
+    elif suite == "fp8-train":
+        name = "bf16 layer in FP8, forward and backward; its peer is BF16"
     elif suite == "lora-train":
         name = "frozen layer with adapters, forward and backward"
     else:
@@ -76,7 +78,7 @@ def best_peer(times: Mapping[str, Any]) -> Peer | None:
     peers = [
         Peer(name, float(us))
         for name, us in times.items()
-        if us and name not in ("moiety", "invariant", "mma", *CASE_KEYS)
+        if us and name not in ("moiety", "invariant", "mma", "copies", *CASE_KEYS)
     ]
     return min(peers, key=lambda peer: peer.us, default=None)
 
@@ -229,7 +231,7 @@ def plot(run: Run, path: Path) -> None:
     layers = [
         row
         for row in run.rows
-        if row["suite"] not in ("gemm", "train", "lora-train") and "moiety" in row["us"]
+        if row["suite"] not in ("gemm", "train", "fp8-train", "lora-train") and "moiety" in row["us"]
     ]
     suites, models = (
         list(dict.fromkeys(row["suite"] for row in layers)),

@@ -51,7 +51,7 @@ QUANTIZED = {
     **{name: Quantization(name) for name in ("mxfp4", "fp8_channel", "int8", "mxfp8", "nvfp4")},
 }
 LORA_SUITES = ["lora-train", "lora-serve"]
-SUITES = ["bf16", "gemm", *QUANTIZED, "train", "invariant", *serving.SUITES, *LORA_SUITES]
+SUITES = ["bf16", "gemm", *QUANTIZED, "train", "fp8-train", "invariant", *serving.SUITES, *LORA_SUITES]
 USUAL_SUITES = ["bf16", "gemm", "fp8", "int4", "mxfp4", "nvfp4", "train", "invariant", *serving.SUITES]
 
 
@@ -162,16 +162,23 @@ def gemm_rows(layer: Layer, tokens: int, names: list[str]) -> Iterator[Row]:
         }
 
 
-def train_rows(layer: Layer, workloads: Workloads, model: str, names: list[str]) -> Iterator[Row]:
+def train_rows(
+    layer: Layer, workloads: Workloads, model: str, names: list[str], in_fp8: bool
+) -> Iterator[Row]:
     expert_size = 3 * layer.hidden * layer.intermediate
-    names = [name for name in ROUTERS if name in names]
+    names = [name for name in (["moiety"] if in_fp8 else ROUTERS) if name in names]
     for tokens in workloads.train_tokens[model] if names else ():
         torch.manual_seed(tokens)
+        step = training.Step(layer, tokens, workloads.train_router)
         yield {
             "tokens": tokens,
             "flops": 3 * 2 * tokens * layer.top_k * expert_size,
             "bytes": 3 * BF16_BYTES * layer.experts * expert_size,  # read in each pass, and the gradient
-            **measured(names, training.Step(layer, tokens, workloads.train_router).measure),
+            **(
+                measured(training.PRECISIONS, step.measure_precision)
+                if in_fp8
+                else measured(names, step.measure)
+            ),
         }
 
 
@@ -251,8 +258,8 @@ def case_rows(workloads: Workloads, model: str, contenders: dict[str, list[str]]
             rows = lora_rows(suite, workloads, model, names)
         elif model not in workloads.models:
             continue
-        elif suite == "train":
-            rows = train_rows(layer(), workloads, model, names)
+        elif suite in ("train", "fp8-train"):
+            rows = train_rows(layer(), workloads, model, names, suite == "fp8-train")
         elif suite in QUANTIZED and (plain_suite := QUANTIZED[suite].plain_suite):
             rows = compared_rows(suite, plain_suite, layer(), workloads, names)
         else:

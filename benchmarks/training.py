@@ -1,9 +1,11 @@
-"""The `train` suite: a layer's forward and backward passes, run eagerly."""
+"""The `train` and `fp8-train` suites: a layer's forward and backward passes, run eagerly."""
 
 import copy
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from contenders import LAYERS, ROUTERS, LayerCall
@@ -12,6 +14,7 @@ from work import CHECKED_TOKENS, Batch, Layer, error, normal, swiglu
 
 STEPS = 5
 CHECKED_EXPERTS = 2
+PRECISIONS = ["bf16", "moiety", "copies"]  # the last two are FP8: weights quantized in each call, or once
 
 
 def reference_gradients(layer: Layer, batch: Batch, dout: Tensor) -> list[Tensor]:
@@ -72,9 +75,10 @@ class Step:
         self.dout = normal(tokens, layer.hidden)
         self.expected = reference_gradients(layer, self.batch, self.dout)
 
-    def measure(self, name: str) -> dict[str, float]:
+    def measure(self, name: str, **options: Any) -> dict[str, float]:
         layer, batch = self.layer, self.batch
-        call = LAYERS[name](layer, batch)
+        contender = partial(LAYERS[name], **options)
+        call = contender(layer, batch)
         with trained(batch.x, layer.w1, layer.w2, batch.weights) as leaves:
             errors = list(map(error, torch.autograd.grad(call(), leaves, self.dout), self.expected))
             figures = {"gradient_error": float(torch.tensor(errors).max()), "saved_mib": saved_mib(call)}
@@ -84,7 +88,16 @@ class Step:
         def routed_call() -> Tensor:
             routed = copy.copy(batch)
             routed.ids, routed.weights = ROUTERS[name](batch.x @ router.T, layer.top_k)
-            return LAYERS[name](layer, routed)()
+            return contender(layer, routed)()
 
         with trained(batch.x, layer.w1, layer.w2, router) as leaves:
             return figures | step_us(routed_call, leaves, self.dout)
+
+    def measure_precision(self, name: str) -> dict[str, float]:
+        """One of `PRECISIONS`. Making the copies is not timed."""
+        import moiety
+
+        if name != "copies":
+            return self.measure("moiety", precision=None if name == "bf16" else "fp8")
+        copies = {"fp8_w1": moiety.fp8_copy(self.layer.w1), "fp8_w2": moiety.fp8_copy(self.layer.w2)}
+        return self.measure("moiety", precision="fp8", **copies)

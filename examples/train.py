@@ -7,6 +7,7 @@ import argparse
 import copy
 import sysconfig
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -15,10 +16,9 @@ from torch.nn import functional
 
 import moiety.nn
 
-BYTES, HEADS, LAYERS, EXPERTS, TOP_K = 256, 4, 2, 16, 4
+BYTES, HEADS, WIDEST_HEAD, LAYERS, EXPERTS, TOP_K = 256, 4, 128, 2, 16, 4
 BALANCE_WEIGHT = 0.01
 LEARNING_RATE = 2e-3
-TEXT_BYTES = 2**22
 
 
 class EagerMoE(nn.Module):
@@ -42,14 +42,15 @@ class EagerMoE(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, hidden: int) -> None:
+    def __init__(self, hidden: int, moe: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.attention_norm, self.moe_norm = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
         self.qkv, self.projection = nn.Linear(hidden, 3 * hidden), nn.Linear(hidden, hidden)
-        self.moe: nn.Module = moiety.nn.MoE(hidden, hidden // 2, EXPERTS, TOP_K)
+        self.head = min(hidden // HEADS, WIDEST_HEAD)
+        self.moe = moe()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (3, -1, self.head)).permute(2, 0, 3, 1, 4)
         heads = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.projection(heads.transpose(1, 2).flatten(2))
         y, balance = self.moe(self.moe_norm(x), return_loss=True)
@@ -57,11 +58,11 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, hidden: int, context: int) -> None:
+    def __init__(self, hidden: int, context: int, moe: Callable[[], nn.Module]) -> None:
         super().__init__()
         self.embedding = nn.Embedding(BYTES, hidden)
         self.positions = nn.Parameter(0.1 * torch.randn(context, hidden))
-        self.blocks = nn.ModuleList(Block(hidden) for _ in range(LAYERS))
+        self.blocks = nn.ModuleList(Block(hidden, moe) for _ in range(LAYERS))
         self.head = nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, BYTES))
 
     def forward(self, text: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,8 +76,11 @@ class LanguageModel(nn.Module):
 
 
 def read_text() -> Tensor:
-    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = bytearray().join(path.read_bytes() for path in sources)[:TEXT_BYTES]
+    """The modules of the standard library, and those directly in its packages: about 9 MB."""
+    library = Path(sysconfig.get_path("stdlib"))
+    packages = [init.parent for init in library.glob("*/__init__.py") if init.parent.name != "test"]
+    sources = sorted(path for folder in (library, *packages) for path in folder.glob("*.py"))
+    text = bytearray().join(path.read_bytes() for path in sources)
     return torch.frombuffer(text, dtype=torch.uint8)
 
 
@@ -98,13 +102,14 @@ def train(name: str, model: nn.Module, batches: Tensor) -> list[float]:
     return losses
 
 
-def plot(losses: dict[str, list[float]], path: Path) -> None:
+def plot(losses: dict[str, list[float]], path: Path, every: int = 1) -> None:
+    """Each run has a loss for every so many steps."""
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for (name, values), style in zip(losses.items(), ("-", "--"), strict=True):
-        axes.plot(values, style, label=name, linewidth=1)
+    for (name, values), style in zip(losses.items(), ("-", "--", ":"), strict=False):
+        axes.plot(range(every, every * len(values) + 1, every), values, style, label=name, linewidth=1)
     axes.set(xlabel="step", ylabel="loss (nats a byte)")
     axes.grid(alpha=0.3)
     axes.legend(frameon=False)
@@ -125,7 +130,8 @@ def main(command: list[str] | None = None) -> dict[str, list[float]]:
     torch.manual_seed(0)
     windows = read_text().unfold(0, context + 1, 1)
     batches = windows[torch.randint(len(windows), (args.steps, sequences))].to(args.device)
-    model = LanguageModel(hidden, context).to(args.device)
+    model = LanguageModel(hidden, context, lambda: moiety.nn.MoE(hidden, hidden // 2, EXPERTS, TOP_K))
+    model.to(args.device)
     eager = copy.deepcopy(model)
     for block in eager.blocks:
         block.moe = EagerMoE(block.moe)

@@ -119,6 +119,26 @@ void add_training(std::vector<Job>& jobs, const DeviceProfile& device, size_t tu
   jobs.push_back({"wgrad, sum", device.target(), cuda::wgrad_sum_source(specs[turn % specs.size()])});
 }
 
+void add_fp8_training(std::vector<Job>& jobs, const DeviceProfile& device,
+                      std::span<const squares::Spec> images) {
+  for (const squares::Spec& spec : images)
+    jobs.push_back({"squares", device.target(), cuda::squares_source(spec)});
+  const std::string_view family = has_wgmma(device) ? "wgmma" : "mma";
+  for (const WgradSpec& spec : kWgradsInBands) {
+    for (const WgradTactic& tactic : tactics_of(sized(spec), device)) {
+      if (tactic.report.family == family && (spec.accumulate || tactic.cluster > 1 || family == "mma"))
+        jobs.push_back(job_of("wgrad, " + tactic.report.name + ", in bands", tactic, device));
+    }
+  }
+  const auto variants = training_variants(bf16);
+  for (const auto& [name, variant] : std::span(variants).first(has_wgmma(device) ? 2 : 0)) {
+    for (const GemmTactic& tactic : tactics_of(kFp8Formats[0].in(variant), device)) {
+      if (tactic.report.name == "wgmma_256x128_pair")
+        jobs.push_back(job_of(concat(tactic.report.name, ", fp8_block, ", name), tactic, device));
+    }
+  }
+}
+
 void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn) {
   constexpr std::array kTypes = {bf16, fp16, fp32};
   const DType type = kTypes[turn % kTypes.size()];
@@ -537,6 +557,9 @@ std::vector<Job> covering_set() {
   for (const auto& [card, turn] :
        {std::pair{"H100", 0}, {"H100", 7}, {"T4", 0}, {"L40S", 1}, {"RTX 5090", 0}})
     add_transposed_gemms(jobs, named_profile(card), turn);
+  add_fp8_training(jobs, named_profile("H100"), std::span(kImages).first(3));
+  add_fp8_training(jobs, named_profile("L40S"), std::span(kImages).subspan(3, 1));
+  add_fp8_training(jobs, named_profile("RTX 5090"), std::span(kImages).subspan(4));
   add_decoding(jobs, named_profile("H100"));
   add_fp8_decoding(jobs, named_profile("H100"));
   for (const size_t turn : {3, 15}) add_small_block(jobs, named_profile("H100"), turn);  // 4 bits beside 16

@@ -3,6 +3,7 @@
 
 #include <array>
 
+#include "kernels/common/formats/squares.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/wgrad.h"
 
@@ -86,6 +87,20 @@ constexpr auto wgrad_specs(DType type) {
   return std::to_array<WgradSpec>(
       {{type, type, Gathered::x}, {fp16, fp32, Gathered::neither, true}, {type, type, Gathered::dy}});
 }
+
+constexpr auto kWgradsInBands =
+    std::to_array<WgradSpec>({{.input = e4m3, .output = bf16, .in_bands = true},
+                              {.input = e4m3, .output = fp32, .accumulate = true, .in_bands = true}});
+
+constexpr auto kImages = [] {
+  using enum squares::Scaling;
+  return std::to_array<squares::Spec>({{bf16, true, line, line},
+                                       {bf16, true, absent, square},
+                                       {bf16, false, square, square},
+                                       {fp16, false, square, absent},
+                                       {bf16, false, micro, micro},
+                                       {fp16, true, absent, micro}});
+}();
 
 struct Format {
   const char* name;

@@ -74,6 +74,8 @@ typedef struct moiety_fused_moe_backward_args {
   const moiety_tensor* adapters; /* as in the forward call */
   /* More outputs, like those above: for the three adapters that `up` may have, and for that of `down`. */
   moiety_lora_gradients d_lora1, d_gate_lora1, d_up_lora1, d_lora2;
+
+  int64_t accumulate; /* MOIETY_D_W1, MOIETY_D_W2 or both: that gradient is added to what its output holds */
 } moiety_fused_moe_backward_args;
 
 MOIETY_API moiety_status moiety_fused_moe_backward_plan(const moiety_fused_moe_backward_args* args,

@@ -104,6 +104,10 @@ MOIETY_API int64_t moiety_layer_num_experts(const moiety_layer* layer);
 MOIETY_API moiety_status moiety_layer_prepare(const moiety_layer* layer, int64_t max_tokens,
                                               moiety_dtype out_dtype, moiety_dtype weights_dtype,
                                               size_t* workspace_bytes);
+/* Compiles what such calls need if they save, and what the backward pass through the layer's parts then does.
+ * Its gradients are dense, and those of w1 and w2 may be added to float32. */
+MOIETY_API moiety_status moiety_layer_prepare_backward(const moiety_layer* layer, int64_t max_tokens,
+                                                       moiety_dtype weights_dtype);
 
 /* Give logits, or ids and weights, or neither if the layer has a router_weight. */
 typedef struct moiety_layer_args {

@@ -98,11 +98,11 @@ typedef struct moiety_weights {
   const moiety_quantized* quantized;
 } moiety_weights;
 
-/* To what the rows of a product may be quantized. It is a permission: a device or a batch that would gain
+/* To what the operands of a product may be quantized. It is a permission: a device or a batch that would gain
  * nothing computes more exactly. */
 typedef enum moiety_precision {
   MOIETY_PRECISION_DEFAULT = 0, /* rows stay as they are, unless the weights are FP8 */
-  MOIETY_PRECISION_FP8 = 1,     /* to FP8 or MXFP8, with 4-bit or MXFP8 weights */
+  MOIETY_PRECISION_FP8 = 1,     /* rows to FP8 or MXFP8, and 16-bit weights too, in both passes */
   MOIETY_PRECISION_FP4 = 2 /* to the weights' format, which must be MXFP4 or NVFP4 but in a shared expert */
 } moiety_precision;
 
@@ -133,6 +133,9 @@ typedef struct moiety_projection {
   moiety_lora lora;
   moiety_lora gate_lora,
       up_lora; /* instead, before a gated activation: either or both, each with half of N */
+  /* With MOIETY_PRECISION_FP8: what moiety_fp8_copy_run has made of w's present values. The call then need
+   * not quantize them. Not in moiety_batched_moe_args. */
+  const moiety_tensor* fp8_copy;
 } moiety_projection;
 
 /* ---- Activations ---- */

@@ -255,6 +255,7 @@ class Plan {
 
 using GroupedGemmPlan = Plan<moiety_grouped_gemm_args, moiety_grouped_gemm_plan, moiety_grouped_gemm_run>;
 using GroupedDgluPlan = Plan<moiety_grouped_dglu_args, moiety_grouped_dglu_plan, moiety_grouped_dglu_run>;
+using Fp8CopyPlan = Plan<moiety_fp8_copy_args, moiety_fp8_copy_plan, moiety_fp8_copy_run>;
 using GroupedWgradPlan = Plan<moiety_grouped_wgrad_args, moiety_grouped_wgrad_plan, moiety_grouped_wgrad_run>;
 using RoutePlan = Plan<moiety_route_args, moiety_route_plan, moiety_route_run>;
 using FusedMoePlan = Plan<moiety_fused_moe_args, moiety_fused_moe_plan, moiety_fused_moe_run>;
@@ -287,6 +288,9 @@ class MoE {
     size_t workspace_bytes = 0;
     check(moiety_layer_prepare(layer_.get(), max_tokens, out_dtype, weights_dtype, &workspace_bytes));
     return workspace_bytes;
+  }
+  void prepare_backward(int64_t max_tokens, moiety_dtype weights_dtype = {}) const {
+    check(moiety_layer_prepare_backward(layer_.get(), max_tokens, weights_dtype));
   }
 
   // Both fill in `args.layer`.

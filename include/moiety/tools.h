@@ -36,6 +36,8 @@ typedef struct moiety_model {
   moiety_dtype lora_dtype; /* default: `dtype` */
   int32_t lora_pair;       /* w1 has one for its gates and one for its ups */
   int32_t lora_stacked;    /* the factors have an axis of adapters, and calls name each token's */
+  int64_t backward; /* moiety_warm also compiles a training step's kernels, as moiety_layer_prepare_backward
+                       does */
 } moiety_model;
 
 /* The layer's plan. On "cpu" or "cuda:N" it is what moiety_fused_moe_plan gives for such tensors. On a

@@ -59,12 +59,30 @@ typedef struct moiety_grouped_wgrad_args {
   int32_t accumulate;     /* add to out */
   const char* tactic;     /* a name from moiety_plan_explain; read when planning */
   int32_t max_sms;        /* the most SMs to occupy; 0 for all; read when planning */
+
+  int64_t precision; /* MOIETY_PRECISION_FP8 allows two 16-bit operands to be quantized along their rows */
 } moiety_grouped_wgrad_args;
 
 MOIETY_API moiety_status moiety_grouped_wgrad_plan(const moiety_grouped_wgrad_args* args, moiety_plan** plan);
 MOIETY_API moiety_status moiety_grouped_wgrad_run(const moiety_plan* plan,
                                                   const moiety_grouped_wgrad_args* args,
                                                   moiety_launch launch);
+
+/* ---- FP8 copy: 16-bit weights as MOIETY_PRECISION_FP8 quantizes them, for both passes ----
+ * Calls take it in moiety_projection, for as long as the weights keep their values. Its layout is the
+ * device's own, and may change between releases. It is empty if those calls would not use FP8. */
+
+typedef struct moiety_fp8_copy_args {
+  size_t size;
+  moiety_weights w; /* [E,N,K] bfloat16 or float16, with contiguous rows or columns */
+  const moiety_tensor*
+      out;         /* dense uint8 on a 32-byte boundary, of the shape that moiety_plan_output gives */
+  int32_t max_sms; /* the most SMs to occupy; 0 for all; read when planning */
+} moiety_fp8_copy_args;
+
+MOIETY_API moiety_status moiety_fp8_copy_plan(const moiety_fp8_copy_args* args, moiety_plan** plan);
+MOIETY_API moiety_status moiety_fp8_copy_run(const moiety_plan* plan, const moiety_fp8_copy_args* args,
+                                             moiety_launch launch);
 
 #ifdef __cplusplus
 }

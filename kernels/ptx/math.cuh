@@ -44,6 +44,18 @@ MOIETY_DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   return result;
 }
 
+// Likewise the greater of each two, or the one that is not NaN. From SM80 on.
+template <DType kType>
+MOIETY_DEVICE u32 max_pair(u32 a, u32 b) {
+  u32 result;
+  if constexpr (kType == DType::bf16) {
+    asm("max.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
+
 // (word & mask) ^ flips. Given two constants, the compiler would make two instructions of it.
 MOIETY_DEVICE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
   u32 result;

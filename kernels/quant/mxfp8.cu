@@ -16,28 +16,6 @@ namespace moiety::mxfp8 {
 constexpr int kPerWord = kSpec.input == DType::fp32 ? 1 : 2;
 constexpr int kRowWords = kPatch / kPerWord;
 
-// A lane takes one group of every 32.
-MOIETY_DEVICE Band find_band(const Params& p, i32 number) {
-  const Groups groups = p.grouping();
-  i32 rows_before = 0;
-  i32 bands_before = 0;
-  for (i32 first_group = 0; first_group <= p.groups; first_group += kWarpSize) {
-    const i32 group = first_group + lane_index();
-    const auto [begin, end] = rows_of_entry(groups, group, groups.entry_or_rest(group), rows_before);
-    const i32 bands = ceil_div(end - begin, kTileRows);
-    const i32 bands_to_end = bands_before + running_sum(bands);
-    if (const u32 later = __ballot_sync(kAllLanes, number < bands_to_end); later != 0) {
-      const int lane = __ffs(static_cast<int>(later)) - 1;
-      const auto of_lane = [&](i32 value) { return __shfl_sync(kAllLanes, value, lane); };
-      return Band::of(first_group + lane, of_lane(begin), of_lane(end), of_lane(bands_to_end - bands),
-                      number);
-    }
-    rows_before = last_lane(end);
-    bands_before = last_lane(bands_to_end);
-  }
-  return Band::spare(number);
-}
-
 // A patch's row, in x's format.
 struct alignas(kVectorBytes) Packed {
   u32 words[kRowWords];
@@ -175,7 +153,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) moiety_mxfp8(const __grid
   const auto tiles = static_cast<u32>(band_bytes(kSpec, p.columns) / kTileBytes);
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
-  const Band band = find_band(p, static_cast<i32>(blockIdx.x / tiles));
+  const Band band = find_band(p.grouping(), static_cast<i32>(blockIdx.x / tiles));
   const auto tile = static_cast<i32>(blockIdx.x % tiles);
   takes_patches(p) ? quantize_patches(p, band, tile) : quantize_blocks(p, band, tile);
 }

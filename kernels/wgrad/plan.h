@@ -8,6 +8,7 @@
 
 #include "kernels/common/formats/plain_rows.h"
 #include "kernels/common/steps/wgrad.h"
+#include "kernels/common/views/band.h"
 #include "kernels/common/views/tensor_map.h"
 
 namespace moiety::wgrad {
@@ -48,16 +49,14 @@ struct Arguments {
   Split* splits;
   float* partials;  // dense, in out's order
 
-  // Only if it is block-scaled.
+  // Only if it is quantized. A group is then cut only between its bands.
   InputScales a_scales, b_scales;
   bool swizzled;
   plain_rows::Group* banded;  // every group
+  TensorMap a_map;
 
   MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }
 };
-
-// The rows whose scales share a swizzled tile. A block-scaled group is cut only between its bands.
-constexpr i32 kBandRows = scale_layout::kTileBlocks * scale_layout::kMicroBlock;
 
 constexpr int kSegmentThreads = 1024;
 constexpr int kSumThreads = 256;
@@ -69,5 +68,9 @@ MOIETY_INLINE constexpr int segment_shared_bytes(int segments) {
 
 // Operands lie in shared memory as they do in global memory, in swizzled boxes 128 bytes wide.
 constexpr int kBoxColumns = 64;
+
+// The scales of a stage that is in bands: one for each of its 128 lines of a, and then one for each square of
+// b.
+constexpr int kBandScaleBytes = kFp8Block * sizeof(float) + kVectorBytes;
 
 }  // namespace moiety::wgrad

@@ -1,5 +1,5 @@
 // Cuts a wgrad's groups into segments, and orders them so that the blocks finish close together. One block.
-#include "configuration.h"  // generated: kIsBlockScaled
+#include "configuration.h"  // generated: kIsQuantized
 #include "kernels/common/tiles/tiling.h"
 #include "kernels/device/groups.cuh"
 #include "kernels/ptx/grid.cuh"
@@ -28,13 +28,13 @@ MOIETY_DEVICE void cut(const Arguments& args) {
     const i32 splits_end = counts.splits + running_sum(int{pieces > 1});
     for (i32 piece = 0; piece < pieces; ++piece) {
       const Run run =
-          kIsBlockScaled ? split_rows(rows, pieces, piece, kBandRows) : Run::of(rows, pieces, piece);
+          kIsQuantized ? split_rows(rows, pieces, piece, kBandRows) : Run::of(rows, pieces, piece);
       args.unordered[segments_end - pieces + piece] = {own.begin + static_cast<i32>(run.first),
                                                        static_cast<i32>(run.length), group,
                                                        pieces > 1 ? partials_end - pieces + piece : -1};
     }
     if (pieces > 1) args.splits[splits_end - 1] = {group, partials_end - pieces, pieces};
-    if constexpr (kIsBlockScaled) {
+    if constexpr (kIsQuantized) {
       const i32 bands = ceil_div(rows, kBandRows), bands_end = bands_before + running_sum(bands);
       if (group < args.groups) args.banded[group] = {own.begin, own.end, bands_end - bands};
       bands_before = last_lane(bands_end);

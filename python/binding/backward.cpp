@@ -75,6 +75,9 @@ nb::object fused_moe_backward(Call& call) {
       .down = projection(call, Role::down),
       .adapters = call.optional_input("adapters"_arg),
   };
+  if ((args.needs & MOIETY_D_W1) != 0) args.d_w1 = call.optional_output("w1_grad"_arg, 1);
+  if ((args.needs & MOIETY_D_W2) != 0) args.d_w2 = call.optional_output("w2_grad"_arg, 2);
+  args.accumulate = (args.d_w1 != nullptr ? MOIETY_D_W1 : 0) | (args.d_w2 != nullptr ? MOIETY_D_W2 : 0);
   args.column_major =
       call.allocate_transposed((is_column_major(call, "w1"_arg, args.up->w) ? MOIETY_D_W1 : 0) |
                                (is_column_major(call, "w2"_arg, args.down->w) ? MOIETY_D_W2 : 0));

@@ -145,16 +145,16 @@ const moiety_experts* Call::separate(const char* argument, nb::handle arrays, bo
   return experts;
 }
 
-const moiety_tensor* Call::optional_out() {
-  const nb::handle array = (*this)["out"_arg];
+const moiety_tensor* Call::optional_output(Name name, size_t index) {
+  const nb::handle array = (*this)[name];
   if (array.is_none()) return nullptr;
-  out_ = array;
-  return keep(describe(label("out"), array, true));
+  callers_outputs_.at(index) = array;
+  return keep(describe(label(name.text), array, true));
 }
 
 const moiety_experts* Call::separate_out() {
-  out_ = (*this)["out"_arg];
-  return separate("out", out_, true);
+  callers_outputs_[0] = (*this)["out"_arg];
+  return separate("out", callers_outputs_[0], true);
 }
 
 size_t Call::optional_workspace() {
@@ -183,7 +183,8 @@ nb::object Call::empty(const moiety_output& output) const {
 }
 
 nb::object Call::allocate_output(const moiety_plan* plan, int32_t index, const moiety_tensor** field) {
-  if (index == 0 && out_.is_valid()) return nb::borrow(out_);
+  if (index < std::ssize(callers_outputs_) && callers_outputs_[index].is_valid())
+    return nb::borrow(callers_outputs_[index]);
   moiety_output output{};
   check(moiety_plan_output(plan, index, &output));
   if (output.ndim == 0) return nb::none();

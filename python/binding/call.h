@@ -55,8 +55,10 @@ class Call {
   const moiety_tensor* pairs(const char* argument, nb::handle values);
   // An array, a list or tuple of matrices, or QuantizedWeights.
   moiety_weights weights(const char* argument, nb::handle arrays);
+  // An array of the caller's that stands for output `index`, which is one of the first three.
+  const moiety_tensor* optional_output(Name name, size_t index);
   // Both stand for the first output. The second takes a list or tuple of matrices.
-  const moiety_tensor* optional_out();
+  const moiety_tensor* optional_out() { return optional_output("out"_arg, 0); }
   const moiety_experts* separate_out();
   // Returns its size; 0 for None.
   size_t optional_workspace();
@@ -104,7 +106,8 @@ class Call {
 
   Context context_;
   const char* operation_;
-  nb::handle first_, out_;
+  nb::handle first_;
+  std::array<nb::handle, 3> callers_outputs_;
   const TorchTable* torch_;
   const moiety_tensor* first_tensor_ = nullptr;
   moiety_launch launch_{};

@@ -44,9 +44,19 @@ nb::object grouped_wgrad(Call& call) {
       .accumulate = call.flag("accumulate"_arg),
       .tactic = call.option("tactic"_arg, to_optional_name),
       .max_sms = call.max_sms(),
+      .precision = call.option("precision"_arg, to_precision),
   };
   call.optional_workspace();
   return call.finish(args, moiety_grouped_wgrad_plan, moiety_grouped_wgrad_run, {&args.out});
+}
+
+// The first argument only stands for the weights, which may be a list.
+nb::object fp8_copy(Call& call) {
+  moiety_fp8_copy_args args{.size = sizeof(args),
+                            .w = call.weights("w", call["w"_arg]),
+                            .out = call.optional_out(),
+                            .max_sms = call.max_sms()};
+  return call.finish(args, moiety_fp8_copy_plan, moiety_fp8_copy_run, {&args.out});
 }
 
 }  // namespace
@@ -54,6 +64,7 @@ nb::object grouped_wgrad(Call& call) {
 void define_gradients(nb::module_& module) {
   define(module, "grouped_dglu", grouped_dglu);
   define(module, "grouped_wgrad", grouped_wgrad);
+  define(module, "fp8_copy", fp8_copy);
 }
 
 }  // namespace moiety::python

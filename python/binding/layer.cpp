@@ -74,6 +74,11 @@ class Layer {
     return bytes;
   }
 
+  void prepare_backward(handle max_tokens, handle weights_dtype) const {
+    check(without_gil(moiety_layer_prepare_backward, get(), to_integer({kName, "max_tokens"}, max_tokens),
+                      to_optional_dtype({kName, "weights_dtype"}, weights_dtype)));
+  }
+
  private:
   std::unique_ptr<moiety_layer, decltype(&moiety_layer_destroy)> layer_{nullptr, moiety_layer_destroy};
 };
@@ -138,7 +143,8 @@ void define_layer(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def_static("bind", &Layer::bind)
       .def_prop_ro("num_experts", &Layer::num_experts)
-      .def("prepare", &Layer::prepare, any, any, any);
+      .def("prepare", &Layer::prepare, any, any, any)
+      .def("prepare_backward", &Layer::prepare_backward, any, any);
   define(module, kName, run_layer);
   module.def("check_ranks", check_ranks, any, any);
   module.def("slice_experts", slice_experts, any, any);

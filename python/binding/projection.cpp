@@ -4,18 +4,20 @@ namespace moiety::python {
 namespace {
 
 struct Parts {
-  Name w, bias, input_scale, lora;
+  Name w, bias, input_scale, lora, fp8_copy;
 };
 
 Parts parts_of(Role role) {
   switch (role) {
-    case Role::up: return {"w1"_arg, "bias1"_arg, "x_scale"_arg, "lora1"_arg};
-    case Role::down: return {"w2"_arg, "bias2"_arg, "hidden_scale"_arg, "lora2"_arg};
+    case Role::up: return {"w1"_arg, "bias1"_arg, "x_scale"_arg, "lora1"_arg, "fp8_w1"_arg};
+    case Role::down: return {"w2"_arg, "bias2"_arg, "hidden_scale"_arg, "lora2"_arg, "fp8_w2"_arg};
     case Role::shared_up:
-      return {"shared.w1"_arg, "shared.bias1"_arg, "shared.x_scale"_arg, "shared.lora1"_arg};
+      return {"shared.w1"_arg, "shared.bias1"_arg, "shared.x_scale"_arg, "shared.lora1"_arg,
+              "shared.fp8_w1"_arg};
     case Role::shared_down:
-      return {"shared.w2"_arg, "shared.bias2"_arg, "shared.hidden_scale"_arg, "shared.lora2"_arg};
-    default: return {"w"_arg, "bias"_arg, "x_scale"_arg, "lora"_arg};
+      return {"shared.w2"_arg, "shared.bias2"_arg, "shared.hidden_scale"_arg, "shared.lora2"_arg,
+              "shared.fp8_w2"_arg};
+    default: return {"w"_arg, "bias"_arg, "x_scale"_arg, "lora"_arg, "fp8_w"_arg};
   }
 }
 
@@ -55,13 +57,14 @@ void set_lora(moiety_projection& projection, Call& call, Name name) {
 const moiety_projection* projection(Call& call, Role role) {
   if (role >= Role::shared_up && call["shared.w1"_arg].is_none() && call["shared.w2"_arg].is_none())
     return nullptr;
-  const auto [w, bias, input_scale, lora] = parts_of(role);
+  const auto [w, bias, input_scale, lora, fp8_copy] = parts_of(role);
   moiety_projection parts{.size = sizeof(moiety_projection),
                           .w = call.weights(w.text, call[w]),
                           .bias = call.optional_input(bias),
                           .input_scale = call.optional_scale(input_scale),
                           .fast_accumulation = call.flag("fast_accumulation"_arg),
-                          .precision = call.option("precision"_arg, to_precision)};
+                          .precision = call.option("precision"_arg, to_precision),
+                          .fp8_copy = call.optional_input(fp8_copy)};
   set_lora(parts, call, lora);
   return call.keep(parts);
 }

@@ -33,7 +33,8 @@ moiety_model to_model(nb::handle model) {
           .lora_rank = static_cast<int32_t>(field("lora_rank", to_integer)),
           .lora_dtype = field("lora_dtype", to_optional_dtype),
           .lora_pair = to_flag(model.attr("lora_pair")),
-          .lora_stacked = to_flag(model.attr("lora_stacked"))};
+          .lora_stacked = to_flag(model.attr("lora_stacked")),
+          .backward = to_flag(model.attr("backward"))};
 }
 
 nb::object explain_model(nb::handle described, const char* device, nb::handle tokens) {

@@ -13,6 +13,7 @@ from moiety._checkpoint.composed import ComposedMoE
 from moiety._checkpoint.load import load_layer
 from moiety._explain import Explanation, Kernel, Tactic, explain
 from moiety._files import Tuning, autotune, forget_tuning, load_bundle
+from moiety._fp8_copy import fp8_copy
 from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._layer import MoE, SharedExpert
 from moiety._layout import QuantizedLayout
@@ -55,6 +56,7 @@ __all__ = [
     "combine",
     "explain",
     "forget_tuning",
+    "fp8_copy",
     "fused_moe",
     "fused_moe_backward",
     "grouped_dglu",

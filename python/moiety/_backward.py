@@ -49,6 +49,9 @@ def fused_moe_backward(
     activation: str | Activation = "swiglu",
     bias1: Array | None = None,
     bias2: Array | None = None,
+    precision: str | None = None,
+    fp8_w1: Array | None = None,
+    fp8_w2: Array | None = None,
     lora1: LoRAOrPair | None = None,
     lora2: LoRA | None = None,
     adapters: Array | None = None,
@@ -57,6 +60,8 @@ def fused_moe_backward(
     weight_on_input: bool = False,
     expert_activation: Array | None = None,
     needs: Collection[str] = DIFFERENTIABLE,
+    w1_grad: Array | None = None,
+    w2_grad: Array | None = None,
     workspace: Array | None = None,
     tactic: str | tuple[str | None, str | None, str | None] | None = None,
     max_sms: int | None = None,
@@ -74,6 +79,9 @@ def fused_moe_backward(
         activation: As in the forward call.
         bias1: As in the forward call.
         bias2: As in the forward call.
+        precision: "fp8" allows the four products of 16-bit weights to run in FP8.
+        fp8_w1: As in the forward call.
+        fp8_w2: As in the forward call.
         lora1: As in the forward call.
         lora2: As in the forward call.
         adapters: As in the forward call.
@@ -82,6 +90,8 @@ def fused_moe_backward(
         weight_on_input: As in the forward call.
         expert_activation: As in the forward call.
         needs: The gradients to compute, by name. The rest, and those that do not exist, are None.
+        w1_grad: Of w1's shape, in any float dtype. Its gradient is added to this, which is returned.
+        w2_grad: Likewise.
         workspace: 1-D uint8 scratch memory on x's device. By default it is allocated.
         tactic: A name from `explain` for the steps dglu and dx, or a triple (dglu, dx, both wgrads).
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
@@ -97,6 +107,9 @@ def fused_moe_backward(
         activation,
         bias1,
         bias2,
+        precision,
+        fp8_w1,
+        fp8_w2,
         lora1,
         lora2,
         adapters,
@@ -105,11 +118,14 @@ def fused_moe_backward(
         weight_on_input,
         expert_activation,
         needs,
+        w1_grad,
+        w2_grad,
         workspace,
         tactic,
         max_sms,
     )
-    outputs = _dispatch.call("fused_moe_backward", arguments)
+    written = [buffer for buffer in (w1_grad, w2_grad) if buffer is not None]
+    outputs = _dispatch.call("fused_moe_backward", arguments, written or None)
     count = len(MoeGradients._fields)
     gradients = MoeGradients(*outputs[:count])
     if lora1 is not None or lora2 is not None:

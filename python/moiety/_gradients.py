@@ -85,6 +85,7 @@ def grouped_wgrad(
     x_scale: float | Array | None = None,
     columnwise: bool = False,
     swizzled: bool = False,
+    precision: str | None = None,
     workspace: Array | None = None,
     tactic: str | None = None,
     max_sms: int | None = None,
@@ -102,6 +103,7 @@ def grouped_wgrad(
         x_scale: Likewise, for x.
         columnwise: The scales are flat, and their blocks run down the columns, as in `quantize_mxfp8`.
         swizzled: The scales are flat, and swizzled group by group.
+        precision: "fp8" allows two 16-bit operands to be quantized, in blocks along each group's rows.
         workspace: 1-D uint8 scratch memory on dy's device. By default it is allocated.
         tactic: A name from `explain`. By default the planner chooses.
         max_sms: The most blocks in any launch, which leaves the other SMs free. The CPU ignores it.
@@ -120,6 +122,7 @@ def grouped_wgrad(
         x_scale,
         columnwise,
         swizzled,
+        precision,
         workspace,
         tactic,
         max_sms,

@@ -62,6 +62,7 @@ class MoE:
         fast_accumulation: As in `grouped_gemm`.
         precision: As in `fused_moe`. A shared expert follows it if its weights allow.
         lora1, lora2: Adapters of the routed experts, as in `fused_moe`.
+        fp8_w1, fp8_w2, w1_grad, w2_grad: For training the routed experts, as in `fused_moe`.
     """
 
     w1: Weights
@@ -97,6 +98,10 @@ class MoE:
     precision: str | None = None
     lora1: LoRAOrPair | None = None
     lora2: LoRA | None = None
+    fp8_w1: Array | None = None
+    fp8_w2: Array | None = None
+    w1_grad: Array | None = None
+    w2_grad: Array | None = None
     _settings: Settings = field(init=False)
     _bound: Bound | None = field(init=False)
     _cuts: Cuts = field(init=False)
@@ -167,18 +172,29 @@ class MoE:
             self._current()  # which refuses views that the whole layer has left behind
         return followed(self._settings, self._cuts)
 
-    def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:
+    def prepare(
+        self,
+        max_tokens: int,
+        *,
+        out_dtype: object = None,
+        weights_dtype: object = None,
+        backward: bool = False,
+    ) -> int:
         """Compile and load what any call with a dense x of up to `max_tokens` tokens needs.
 
         Args:
             max_tokens: The most tokens in one call.
             out_dtype: That of `out`, if it is not x's.
             weights_dtype: That of the `weights` given with ids, if it is not float32.
+            backward: Also compile both passes of a call that autograd records.
 
         Returns:
             The most bytes of workspace that such a call takes.
         """
-        return self._current().layer.prepare(max_tokens, out_dtype, weights_dtype)
+        layer = self._current().layer
+        if backward:
+            layer.prepare_backward(max_tokens, weights_dtype)
+        return layer.prepare(max_tokens, out_dtype, weights_dtype)
 
     def shard(
         self,
@@ -200,6 +216,8 @@ class MoE:
             raise ValueError("MoE: shard divides the experts once, and this layer is a shard of them")
         if tensor_parallel and self.tensor_parallel:
             raise ValueError("MoE: shard divides the width once, and this layer is a slice of it")
+        if whole := [name for name in (*_COPIES, "w1_grad", "w2_grad") if getattr(self, name) is not None]:
+            raise ValueError(f"MoE: shard cannot divide {whole[0]}: build each part with its own")
 
         settings, cuts = self._settings_now(), self._cuts
         if expert_parallel is not None:
@@ -213,10 +231,12 @@ class MoE:
         return part
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Copies and pickles are built from the settings, since the layer is a C object.
-        return _rebuilt, (type(self), self._settings_now())
+        # Copies and pickles are built from the settings, since the layer is a C object. An FP8 copy would
+        # not suit another card or release.
+        return _rebuilt, (type(self), self._settings_now() | dict.fromkeys(_COPIES))
 
 
+_COPIES = ("fp8_w1", "fp8_w2")
 _FIELDS = [f.name for f in fields(MoE) if f.init and f.name != "shared"]
 _SHARED = [f"shared_{name}" for name in SharedExpert._fields]
 SETTINGS = (*_FIELDS, *_SHARED)

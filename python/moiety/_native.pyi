@@ -48,6 +48,7 @@ class Layer:
     def bind(operation: Operation, keeper: Library, arguments: tuple[object, ...], /) -> Layer: ...
     @property
     def num_experts(self) -> int: ...
+    def prepare_backward(self, max_tokens: int, weights_dtype: object, /) -> None: ...
     def prepare(self, max_tokens: int, out_dtype: object, weights_dtype: object, /) -> int: ...
 
 class Quantized:
@@ -116,6 +117,7 @@ def parse_activation(
 grouped_gemm: Operation
 grouped_dglu: Operation
 grouped_wgrad: Operation
+fp8_copy: Operation
 route: Operation
 fused_moe: Operation
 fused_moe_backward: Operation

@@ -71,8 +71,8 @@ def grouped_gemm(
             or e4m3 for blocks of 16, as [M,blocks] or flat and swizzled group by group. With FP8 weights and
             an x that is not quantized, one static value: x is rounded to e4m3 by it.
         fast_accumulation: FP8 sums may stay in the tensor cores, which keep fewer bits than float32.
-        precision: "fp8" allows x to be quantized to MXFP8, for MXFP8 or MXFP4 weights. "fp4" allows the
-            weights' own format, which must be MXFP4 or NVFP4. What would gain nothing computes more exactly.
+        precision: "fp8" allows x to be quantized to FP8, and 16-bit weights too, in both passes. "fp4" allows
+            the weights' own format, which must be MXFP4 or NVFP4. What would gain nothing is more exact.
         lora: An adapter of w. With a gated activation also a pair (gate, up), of which either may be None.
         adapters: [M] int32 or int64: each row's, among several. One outside [0,L), such as -1, means none.
         out: Where to write the result.
@@ -157,6 +157,10 @@ def fused_moe(
     hidden_scale: float | Array | None = None,
     fast_accumulation: bool = False,
     precision: str | None = None,
+    fp8_w1: Array | None = None,
+    fp8_w2: Array | None = None,
+    w1_grad: Array | None = None,
+    w2_grad: Array | None = None,
     lora1: LoRAOrPair | None = None,
     lora2: LoRA | None = None,
     adapters: Array | None = None,
@@ -190,6 +194,10 @@ def fused_moe(
         hidden_scale: Like a static `x_scale`, for the activations and an FP8 w2.
         fast_accumulation: As in `grouped_gemm`.
         precision: Likewise, for x and for the activations.
+        fp8_w1: With "fp8", the `fp8_copy` of w1's present values. Neither pass then quantizes w1.
+        fp8_w2: Likewise.
+        w1_grad: Under autograd, w1's gradient is added to this, and not to `w1.grad`. It may be float32.
+        w2_grad: Likewise.
         lora1: An adapter of w1; or a pair (gate, up), each with N = I, of which either may be None.
         lora2: An adapter of w2.
         adapters: [T] int32 or int64: each token's, among several. One outside [0,L), such as -1, means none.
@@ -225,6 +233,10 @@ def fused_moe(
         hidden_scale,
         fast_accumulation,
         precision,
+        fp8_w1,
+        fp8_w2,
+        w1_grad,
+        w2_grad,
         lora1,
         lora2,
         adapters,

@@ -1,7 +1,8 @@
 """A Mixture-of-Experts layer as a torch module."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Literal, overload
 
 import torch
@@ -11,11 +12,12 @@ from moiety import _dispatch
 from moiety._activation import Activation, rows_per_column
 from moiety._arrays.torch_autocast import cast
 from moiety._bound import in_order
+from moiety._fp8_copy import fp8_copy
 from moiety._operations import route
 from moiety._torch import calls, cut  # noqa: F401, since an exported program needs the operators
 from moiety._torch.layer import Saved
 
-__all__ = ["MoE", "load_balancing_loss"]
+__all__ = ["MoE", "load_balancing_loss", "same_weights"]
 
 
 _MATRICES = ("router_weight", "w1", "w2", "shared_w1", "shared_w2", "shared_gate")
@@ -28,6 +30,9 @@ _OTHERS = (
     "selection_bias",
     "activation",
     "weight_on_input",
+    "precision",
+    "w1_grad",
+    "w2_grad",
 )
 
 
@@ -74,11 +79,14 @@ class MoE(torch.nn.Module):
         intermediate: I.
         num_experts: E.
         top_k, score, renormalize, groups, top_groups, scale: As in `route`.
-        activation, weight_on_input: As in `fused_moe`.
+        activation, weight_on_input, precision: As in `fused_moe`.
         bias: Give every expert both biases.
         shared_intermediate: The width of a shared expert, or 0 for none.
         shared_gate: The shared expert's output is multiplied by `sigmoid(x @ shared_gate)`.
         selection_bias: Keep a buffer of that name, [E] zeros, as the `bias` of `route`.
+
+    Attributes:
+        w1_grad, w2_grad: None, or as in `fused_moe`: buffers to which those gradients are added.
     """
 
     router_weight: Tensor
@@ -92,6 +100,10 @@ class MoE(torch.nn.Module):
     shared_bias2: Tensor | None
     shared_gate: Tensor | None
     selection_bias: Tensor | None
+    precision: str | None = None
+    w1_grad: Tensor | None = None
+    w2_grad: Tensor | None = None
+    _fp8_copies: tuple[Tensor, Tensor] | tuple[None, None] = None, None
 
     def __init__(
         self,
@@ -111,6 +123,7 @@ class MoE(torch.nn.Module):
         top_groups: int = 1,
         scale: float = 1.0,
         selection_bias: bool = False,
+        precision: str | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -121,6 +134,9 @@ class MoE(torch.nn.Module):
         if shared_intermediate < int(shared_gate):
             expected = "positive with shared_gate" if shared_gate else "positive or 0"
             raise ValueError(f"nn.MoE: shared_intermediate must be {expected}, got {shared_intermediate}")
+        if precision not in (None, "fp8"):
+            raise ValueError(f"nn.MoE: precision must be None or 'fp8', got {precision!r}")
+        self.precision = precision
         self.hidden, self.intermediate, self.num_experts, self.top_k = (
             hidden,
             intermediate,
@@ -184,6 +200,8 @@ class MoE(torch.nn.Module):
             dtype = torch.get_autocast_dtype(x.device.type)
             operands = {name: cast(value, dtype) for name, value in operands.items()}
         settings = {name: getattr(self, name) for name in (*_ROUTER, *_OTHERS)}
+        if operands["w1"].dtype != torch.float32:  # whose products stay in float32
+            settings["fp8_w1"], settings["fp8_w2"] = self._fp8_copies
         result = _dispatch.call(
             "MoE", in_order(operands | settings | {"first_expert": 0, "save": return_loss})
         )
@@ -204,3 +222,32 @@ class MoE(torch.nn.Module):
             "score",
         )
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+
+
+@contextmanager
+def same_weights(model: torch.nn.Module) -> Iterator[None]:
+    """A block of micro-batches, within which the experts' weights do not change.
+
+    Each `MoE` in `model` whose precision is "fp8" quantizes them once, on entry, and keeps that `fp8_copy`
+    until the block ends. Changing them within it is an error, which is raised at the end.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, MoE) and layer.precision == "fp8"]
+
+    def versions() -> list[tuple[int, int]]:
+        return [(w.data_ptr(), w._version) for layer in layers for w in (layer.w1, layer.w2)]
+
+    def copy_of(w: Tensor) -> Tensor:
+        copy: Tensor = fp8_copy(w.detach().bfloat16() if w.dtype == torch.float32 else w.detach())
+        return copy
+
+    outer = [layer._fp8_copies for layer in layers]
+    try:
+        for layer in layers:
+            layer._fp8_copies = copy_of(layer.w1), copy_of(layer.w2)
+        before = versions()
+        yield
+    finally:
+        for layer, copies in zip(layers, outer, strict=True):
+            layer._fp8_copies = copies
+    if versions() != before:
+        raise RuntimeError("same_weights: an expert's weights changed; step the optimizer after the block")

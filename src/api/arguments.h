@@ -72,7 +72,7 @@ class Arguments {
 
     bool overlaps(const Tensor& other) const;
   };
-  static constexpr size_t kMaxTensors = 36;  // a layer object's, with those of its call
+  static constexpr size_t kMaxTensors = 40;  // a layer object's, with those of its call
 
   const Tensor& keep(const Tensor& tensor, const SeparateExperts* separate = nullptr,
                      const moiety_quantized* quantized = nullptr);

@@ -7,7 +7,7 @@
 namespace moiety::api {
 namespace {
 
-void require_bits(const char* name, i32 given, i32 allowed, const char* expected) {
+void require_bits(const char* name, i64 given, i64 allowed, const char* expected) {
   if ((given & ~allowed) != 0) fail(MOIETY_BAD_VALUE, name, " is ", given, "; expected ", expected);
 }
 
@@ -68,6 +68,9 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
   require_bits("needs", args.needs, MOIETY_D_ALL | MOIETY_D_LORA1 | MOIETY_D_LORA2, "moiety_gradient bits");
   require_bits("column_major", args.column_major, MOIETY_D_W1 | MOIETY_D_W2,
                "MOIETY_D_W1, MOIETY_D_W2 or both");
+  require_bits("accumulate", args.accumulate,
+               (args.d_w1 != nullptr ? MOIETY_D_W1 : 0) | (args.d_w2 != nullptr ? MOIETY_D_W2 : 0),
+               "MOIETY_D_W1, MOIETY_D_W2 or both, for outputs that are given");
 
   Arguments read(phase);
   const Tensor& x = read.input("x", args.x, kFloats, {{"T", "H"}});
@@ -127,7 +130,9 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
                          d_lora1.types, d_lora2.types},
            .d_x_storage = rows_of(d_x),
            .d_w1_storage = weight_gradient_storage(d_w1, (args.column_major & MOIETY_D_W1) != 0),
-           .d_w2_storage = weight_gradient_storage(d_w2, (args.column_major & MOIETY_D_W2) != 0)},
+           .d_w2_storage = weight_gradient_storage(d_w2, (args.column_major & MOIETY_D_W2) != 0),
+           .adds_to_d_w1 = (args.accumulate & MOIETY_D_W1) != 0,
+           .adds_to_d_w2 = (args.accumulate & MOIETY_D_W2) != 0},
           {layer.operands, dout.matrix(), d_x.matrix(), d_w1.experts(), d_w2.experts(), d_weights.matrix(),
            d_bias1.matrix(), d_bias2.matrix(), d_lora1.operands, d_lora2.operands}};
 }

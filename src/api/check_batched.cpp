@@ -66,6 +66,9 @@ Call<ops::BatchedMoe> check(const moiety_batched_moe_args& args, Phase phase) {
   if (has_lora(given.up) || has_lora(given.down))
     fail(MOIETY_BAD_VALUE,
          "a projection has an adapter, which only fused_moe and grouped_gemm take; expected none");
+  if (given.up.fp8_copy != nullptr || given.down.fp8_copy != nullptr)
+    fail(MOIETY_BAD_VALUE,
+         "a projection has an FP8 copy, which is for training; expected none, or FP8 weights");
   const bool stacks_scales =
       input.quantized() && given.up.input_scale != nullptr && !is_single(*given.up.input_scale);
   const moiety_tensor* const x_scale = stacks_scales ? std::exchange(given.up.input_scale, nullptr) : nullptr;

@@ -125,6 +125,9 @@ Call<ops::GroupedWgrad> check(const moiety_grouped_wgrad_args& args, Phase phase
   if (args.accumulate != 0 && args.out == nullptr && separate == nullptr)
     fail(MOIETY_BAD_VALUE, "accumulate is set, but out is not given; expected an out to add to");
 
+  if (args.precision != MOIETY_PRECISION_DEFAULT && args.precision != MOIETY_PRECISION_FP8)
+    fail(MOIETY_BAD_VALUE, "precision is neither the default nor 'fp8'; expected one of those");
+
   Arguments read(phase);
   const Input dy = read_grouped_input(read, "dy", "dy_scale", args.dy, {{"M", "N"}});
   const Input x = read_grouped_input(read, "x", "x_scale", args.x, {{dy.rows, "K"}, {&dy.x}});
@@ -154,7 +157,8 @@ Call<ops::GroupedWgrad> check(const moiety_grouped_wgrad_args& args, Phase phase
            .output = out.type,
            .out_storage = separate != nullptr ? separate->storage() : storage_of(out),
            .separate_out = separate != nullptr,
-           .accumulate = args.accumulate != 0},
+           .accumulate = args.accumulate != 0,
+           .may_quantize = args.precision == MOIETY_PRECISION_FP8 && !dy.quantized() && !x.quantized()},
           {dy.rows, dy_rows.rows, x_rows.rows, offsets.index_vector(),
            separate != nullptr ? separate->weights() : ops::Weights{out.experts()}}};
 }

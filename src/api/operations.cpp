@@ -12,6 +12,7 @@
 #include "src/api/check_gradients.h"
 #include "src/api/check_moe.h"
 #include "src/api/devices.h"
+#include "src/api/fp8_copy.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
 #include "src/api/plan.h"
@@ -147,6 +148,15 @@ moiety_status moiety_grouped_wgrad_plan(const moiety_grouped_wgrad_args* args, m
 moiety_status moiety_grouped_wgrad_run(const moiety_plan* plan, const moiety_grouped_wgrad_args* args,
                                        moiety_launch launch) {
   return api::run_plan<ops::GroupedWgrad>(plan, args, launch);
+}
+
+moiety_status moiety_fp8_copy_plan(const moiety_fp8_copy_args* args, moiety_plan** plan) {
+  return api::make_plan<ops::Fp8Copy>(args, plan);
+}
+
+moiety_status moiety_fp8_copy_run(const moiety_plan* plan, const moiety_fp8_copy_args* args,
+                                  moiety_launch launch) {
+  return api::run_plan<ops::Fp8Copy>(plan, args, launch);
 }
 
 moiety_status moiety_route_plan(const moiety_route_args* args, moiety_plan** plan) {

@@ -1,5 +1,6 @@
 #include "src/api/projection.h"
 
+#include "src/api/fp8_copy.h"
 #include "src/api/guard.h"
 
 namespace moiety::api {
@@ -31,7 +32,7 @@ bool is_empty(const moiety_projection& parts) {
   const auto& [stacked, separate, quantized] = parts.w;
   return stacked == nullptr && separate == nullptr && quantized == nullptr && parts.bias == nullptr &&
          parts.input_scale == nullptr && parts.fast_accumulation == 0 && parts.precision == 0 &&
-         !has_lora(parts);
+         !has_lora(parts) && parts.fp8_copy == nullptr;
 }
 
 moiety_projection either_form(const char* name, const moiety_projection* projection,
@@ -83,13 +84,19 @@ CheckedProjection read_projection(Arguments& read, const ops::ProjectionNames& n
                                                (w.form.is_fp8() || decodes_to_fp8(given.precision, w)),
                           .precision = read_precision(given.precision, w, single),
                           .lora = lora.problem,
-                          .places = w.weights.scales.order.places};
+                          .places = w.weights.scales.order.places,
+                          .may_quantize = given.precision == MOIETY_PRECISION_FP8 && w.codes == DType::none &&
+                                          bytes_of(stack.type) == 2};
   if (comes_quantized) problem.take_input_scales(scales);
+  std::byte* const fp8_copy = given.fp8_copy != nullptr
+                                  ? read_fp8_copy(read, names.fp8_copy, given.fp8_copy, stack, problem)
+                                  : nullptr;
   return {problem,
           {.weights = w.weights,
            .bias = single ? Matrix{bias.data, 0, bias.strides[0]} : bias.matrix(),
            .input_scales = scales,
-           .lora = lora.operands},
+           .lora = lora.operands,
+           .fp8_copy = fp8_copy},
           stack,
           bias};
 }

@@ -1,7 +1,8 @@
-// The C ABI of tools.h.
+// The C ABI of tools.h, and all else that compiles ahead of time.
 #include "moiety/tools.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
 #include <utility>
@@ -14,6 +15,7 @@
 #include "src/api/plan.h"
 #include "src/cpu/tactics.h"
 #include "src/cuda/backend.h"
+#include "src/ops/layer/training.h"
 #include "src/plan/profiles.h"
 #include "src/plan/standing.h"
 #include "src/support/json.h"
@@ -37,6 +39,21 @@ void add_with_fewer_adapters(std::vector<ops::Layer::Problem>& problems) {
       ops::Lora& lora = (problem.block.experts.*projection).lora;
       if (std::exchange(lora, {}).present()) problems.push_back(problem);
     }
+  }
+}
+
+// All of a family's tactics are compiled, so a few batches stand for the rest: those of 1, 8, 64 and so on,
+// and the largest.
+void plan_training(const ops::ProfileBackend& backend, const std::vector<ops::Layer::Problem>& problems,
+                   const ops::Layer::Options& options) {
+  const auto tokens_of = [](const ops::Layer::Problem& problem) {
+    return static_cast<u32>(problem.block.tokens);
+  };
+  const u32 most = tokens_of(std::ranges::max(problems, {}, tokens_of));
+  for (const ops::Layer::Problem& problem : problems) {
+    const u32 tokens = tokens_of(problem);
+    if (tokens == most || (std::has_single_bit(tokens) && std::countr_zero(tokens) % 3 == 0))
+      ops::plan_training(backend, problem, options);
   }
 }
 
@@ -65,6 +82,7 @@ void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& mo
   }
   add_with_fewer_adapters(problems);
   const ops::Layer::Options options{.max_sms = read_max_sms(model.max_sms)};
+  if (model.backward != 0) plan_training(backend, problems, options);
   for (ops::Layer::Problem& problem : problems) {
     const ops::Layer planned(backend, problem, options);
     if (!is_fp8(problem.block.experts.up.codes)) continue;
@@ -194,6 +212,19 @@ moiety_status moiety_warm(const moiety_model* model, const char* device, int64_t
     }
     present ? moiety::cuda::warm(static_cast<int>(*present), warming)
             : moiety::cuda::warm(moiety::named_profile(device), warming);
+  });
+}
+
+moiety_status moiety_layer_prepare_backward(const moiety_layer* layer, int64_t max_tokens,
+                                            moiety_dtype weights_dtype) {
+  return api::guard(moiety::ops::Layer::kName, [&] {
+    const api::BoundLayer& bound = api::required("layer", layer);
+    const auto problems = bound.problems(max_tokens, {}, weights_dtype);
+    const api::Device device = problems.front().device;
+    if (device == api::Device::cpu) return;
+    moiety::cuda::precompile(static_cast<int>(device), [&](const auto& backend) {
+      api::plan_training(backend, problems, bound.options());
+    });
   });
 }
 

@@ -1,1 +1,1 @@
-target_sources(moiety_core PRIVATE profile_backend.cpp)
+target_sources(moiety_core PRIVATE backend.cpp profile_backend.cpp)

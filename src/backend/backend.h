@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/common/formats/dequantize.h"
+#include "kernels/common/formats/plain_rows.h"
 #include "kernels/common/steps/epilogue.h"
 #include "kernels/common/steps/filled_rows.h"
 #include "kernels/common/steps/gemm.h"
@@ -127,7 +128,24 @@ class Backend {
     return nullptr;
   }
 
+  // For 16-bit operands that may be quantized; see plan/fp8.h. The step is asked only of one with a recipe.
+  virtual Fp8Recipe fp8_recipe() const { return Fp8Recipe::none; }
+  virtual bool gains(const GemmProblem& /*plain*/, const GemmProblem& /*fp8*/, double /*pass_bytes*/,
+                     std::string_view /*tactic*/) const {
+    return false;
+  }
+  virtual bool gains(const WgradProblem& /*plain*/, const WgradProblem& /*fp8*/, double /*pass_bytes*/,
+                     std::string_view /*tactic*/) const {
+    return false;
+  }
+  virtual std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& /*problem*/) const {
+    return nullptr;
+  }
+
   virtual const FormatBackend& formats() const = 0;
+  // That of `formats`, which a profile lacks.
+  virtual std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
+                                                               int max_sms) const;
 
   // Waits for the stream and returns the indices. Returns none while the stream is being captured.
   virtual std::vector<i64> read(const IndexVector& indices, i32 count, Stream stream) const = 0;

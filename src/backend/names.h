@@ -7,6 +7,7 @@
 
 #include "kernels/common/activations/activation.h"
 #include "kernels/common/formats/scales.h"
+#include "src/plan/problem.h"
 
 namespace moiety::ops {
 
@@ -31,6 +32,9 @@ inline std::string_view describe(Activation kind) { return kActivationNames[stat
 inline std::string_view describe(GateLayout layout) { return kGateLayoutNames[static_cast<size_t>(layout)]; }
 inline std::string_view describe(Storage storage) { return kStorageNames[static_cast<size_t>(storage)]; }
 inline std::string_view describe(ScaleSpan span) { return kScaleSpanNames[static_cast<size_t>(span)]; }
+inline std::string_view describe(Fp8Recipe recipe) {
+  return std::to_array<std::string_view>({"absent", "in blocks", "in MXFP8"})[static_cast<size_t>(recipe)];
+}
 inline std::string describe(const WeightForm& form) {
   std::string text(kArrangementNames[static_cast<size_t>(form.arrangement)]);
   if (form.scales != DType::none)

@@ -1,6 +1,7 @@
 #include "src/backend/profile_backend.h"
 
 #include "src/backend/reports.h"
+#include "src/plan/fp8.h"
 #include "src/support/error.h"
 
 namespace moiety::ops {
@@ -143,6 +144,27 @@ std::unique_ptr<Step<recode::Params>> ProfileBackend::recode(const RecodeProblem
 
 std::unique_ptr<Step<FilledRowsParams>> ProfileBackend::filled_rows(const FilledRowsProblem& problem) const {
   return std::make_unique<Described<FilledRowsParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
+Fp8Recipe ProfileBackend::fp8_recipe() const { return fp8_recipe_of(profile_); }
+
+bool ProfileBackend::gains(const GemmProblem& plain, const GemmProblem& fp8, double pass_bytes,
+                           std::string_view tactic) const {
+  return moiety::gains(plain, fp8, pass_bytes, profile_, tactic);
+}
+
+bool ProfileBackend::gains(const WgradProblem& plain, const WgradProblem& fp8, double pass_bytes,
+                           std::string_view tactic) const {
+  return moiety::gains(plain, fp8, pass_bytes, profile_, tactic);
+}
+
+std::unique_ptr<Step<squares::Params>> ProfileBackend::squares(const SquaresProblem& problem) const {
+  return std::make_unique<Described<squares::Params>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
+std::unique_ptr<Step<plain_rows::Params>> ProfileBackend::plain_rows(const plain_rows::Spec& /*spec*/,
+                                                                     int /*max_sms*/) const {
+  return std::make_unique<Described<plain_rows::Params>>(*this, report_of(LaunchShape{}));
 }
 
 std::vector<i64> ProfileBackend::read(const IndexVector& /*indices*/, i32 /*count*/,

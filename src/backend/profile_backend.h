@@ -40,7 +40,15 @@ class ProfileBackend : public Backend {
   bool has_tensor_cores_for(const GemmProblem& problem, std::string_view tactic) const override;
   std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override;
   std::unique_ptr<Step<FilledRowsParams>> filled_rows(const FilledRowsProblem& problem) const override;
+  Fp8Recipe fp8_recipe() const override;
+  bool gains(const GemmProblem& plain, const GemmProblem& fp8, double pass_bytes,
+             std::string_view tactic) const override;
+  bool gains(const WgradProblem& plain, const WgradProblem& fp8, double pass_bytes,
+             std::string_view tactic) const override;
+  std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& problem) const override;
   const FormatBackend& formats() const override { refuse_to_run(); }
+  std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
+                                                       int max_sms) const override;
   std::vector<i64> read(const IndexVector& indices, i32 count, Stream stream) const override;
 
  private:

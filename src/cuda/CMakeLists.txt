@@ -16,7 +16,7 @@ add_custom_command(OUTPUT ${embedded} DEPENDS ${kernel_paths} ${embed_script} VE
 add_custom_target(moiety_embedded_kernels DEPENDS ${embedded})
 add_dependencies(moiety_core moiety_embedded_kernels)
 
-target_sources(moiety_core PRIVATE backend.cpp bundle.cpp bundles.cpp compiler.cpp device.cpp disk_cache.cpp
+target_sources(moiety_core PRIVATE backend.cpp bundle.cpp bundles.cpp collector.cpp compiler.cpp device.cpp disk_cache.cpp
                doctor.cpp driver.cpp formats.cpp gemm_step.cpp gpu_bench.cpp gpu_queue.cpp kernel_source.cpp
                kernel_store.cpp moe_steps.cpp backward_steps.cpp nvrtc.cpp proving.cpp selftest_record.cpp shelf.cpp
                tensor_maps.cpp warm.cpp wgrad_step.cpp ${embedded})

@@ -17,6 +17,7 @@ void add_nvrtc_folder(const std::string& /*folder*/) {}
 void add_bundle(const std::string& /*path*/) { fail(MOIETY_UNAVAILABLE, kAbsent); }
 void warm(const DeviceProfile& /*profile*/, const Warming& /*warming*/) { fail(MOIETY_UNAVAILABLE, kAbsent); }
 void warm(int /*index*/, const Warming& /*warming*/) { fail(MOIETY_UNAVAILABLE, kAbsent); }
+void precompile(int /*index*/, const Planning& /*plan*/) { fail(MOIETY_UNAVAILABLE, kAbsent); }
 
 std::string time_family(int /*index*/, std::string_view /*name*/, const tune::PlanLayer& /*plan*/) {
   fail(MOIETY_UNAVAILABLE, kAbsent);

@@ -10,6 +10,7 @@
 #include "src/cuda/gpu_bench.h"
 #include "src/cuda/steps.h"
 #include "src/plan/families/small_batch.h"
+#include "src/plan/fp8.h"
 #include "src/plan/logits.h"
 #include "src/plan/planner.h"
 #include "src/plan/wgrad.h"
@@ -103,6 +104,19 @@ class CudaBackend final : public Backend {
     return make_filled_rows(device_, problem);
   }
 
+  Fp8Recipe fp8_recipe() const override { return fp8_recipe_; }
+  bool gains(const GemmProblem& plain, const GemmProblem& fp8, double pass_bytes,
+             std::string_view tactic) const override {
+    return moiety::gains(plain, fp8, pass_bytes, device_.profile(), tactic);
+  }
+  bool gains(const WgradProblem& plain, const WgradProblem& fp8, double pass_bytes,
+             std::string_view tactic) const override {
+    return moiety::gains(plain, fp8, pass_bytes, device_.profile(), tactic);
+  }
+  std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& problem) const override {
+    return make_squares(device_, problem);
+  }
+
   const FormatBackend& formats() const override { return formats_; }
 
   std::vector<i64> read(const IndexVector& indices, i32 count, Stream stream) const override {
@@ -139,6 +153,7 @@ class CudaBackend final : public Backend {
 
   Device device_;
   CudaFormats formats_{device_};
+  Fp8Recipe fp8_recipe_ = fp8_recipe_of(device_.profile());
 };
 
 const CudaBackend& backend_at(int index) {

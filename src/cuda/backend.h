@@ -15,9 +15,11 @@ const Backend& backend(int index);
 void add_nvrtc_folder(const std::string& folder);
 void add_bundle(const std::string& path);
 
+// Makes, on the back end that it is given, the plans whose kernels are wanted.
+using Planning = std::function<void(const ops::ProfileBackend&)>;
+
 struct Warming {
-  // Makes, on the back end that it is given, the plans whose kernels are wanted.
-  std::function<void(const ops::ProfileBackend&)> plan;
+  Planning plan;
   std::string bundle_path;
   // Called on the caller's thread. It may throw to cancel.
   std::function<void(i64 done, i64 total)> progress;
@@ -26,6 +28,8 @@ struct Warming {
 // Puts into a bundle every kernel that those plans might use: for a named card, or for one of this machine.
 void warm(const DeviceProfile& profile, const Warming& warming);
 void warm(int index, const Warming& warming);
+// Compiles for this process those that the planner might choose.
+void precompile(int index, const Planning& plan);
 
 // As moiety_time_family and moiety_judge_family describe them.
 std::string time_family(int index, std::string_view name, const tune::PlanLayer& plan);

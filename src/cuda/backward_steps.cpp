@@ -1,4 +1,4 @@
-// The small steps of a backward pass.
+// The small steps of training.
 #include "kernels/quant/dequantize_plan.h"
 #include "src/cuda/plain_step.h"
 #include "src/cuda/steps.h"
@@ -59,6 +59,11 @@ std::unique_ptr<Step<RouteGradientParams>> make_route_gradient(const Device& dev
                                                                const RouteGradientProblem& problem) {
   return make_sized<RouteGradientParams>(device, route_gradient_source(), problem,
                                          [](auto& call, const auto& p) { call.tokens = p.tokens; });
+}
+
+std::unique_ptr<Step<squares::Params>> make_squares(const Device& device, const SquaresProblem& problem) {
+  return make_sized<squares::Params>(device, squares_source(problem.spec), problem,
+                                     [](auto& call, const auto& p) { call.rows = p.rows; });
 }
 
 std::unique_ptr<Step<dequantize::Params>> make_dequantize(const Device& device,

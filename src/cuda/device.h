@@ -73,6 +73,7 @@ class Kernel {
   Kernel(const Kernel&) = delete;
   Kernel& operator=(const Kernel&) = delete;
 
+  void wait_until_compiled() const { image_.get(); }
   void load() { kernel_ = device_.load(image_.get(), entry_, shared_); }
   // The device must be current.
   // `second` is read only if the kernel has a second parameter.

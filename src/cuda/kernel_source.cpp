@@ -12,7 +12,7 @@ std::string recoding_constant(const recode::Spec& spec) {
 
 KernelSource wgrad_segments_source(const WgradSpec& spec) {
   return {"kernels/wgrad/segments.cu", "moiety_wgrad_segments",
-          configuration("kernels/wgrad/plan.h", constant("bool kIsBlockScaled", spec.is_block_scaled()))};
+          configuration("kernels/wgrad/plan.h", constant("bool kIsQuantized", spec.is_quantized()))};
 }
 
 KernelSource wgrad_sum_source(const WgradSpec& spec) {
@@ -51,6 +51,13 @@ KernelSource spread_source(const SpreadSpec& spec) {
 KernelSource recode_source(const recode::Spec& spec) {
   return {"kernels/quant/recode.cu", "moiety_recode",
           configuration("kernels/common/formats/recode.h", recoding_constant(spec))};
+}
+
+KernelSource squares_source(const squares::Spec& spec) {
+  const auto& [input, grouped, straight, turned] = spec;
+  return {"kernels/quant/squares.cu", "moiety_squares",
+          configuration("kernels/common/formats/squares.h",
+                        constant("squares::Spec kSpec", input, grouped, straight, turned))};
 }
 
 KernelSource filled_rows_source(const FilledRowsProblem& problem) {

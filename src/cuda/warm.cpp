@@ -1,113 +1,18 @@
-// Kernels compiled ahead of time, into a bundle.
+// Kernels compiled ahead of time: into a bundle, or into this process's memory.
 #include <atomic>
+#include <deque>
 #include <future>
-#include <map>
 #include <thread>
 
-#include "kernels/common/steps/moe_launch.h"
-#include "src/cuda/backend.h"
+#include "src/cuda/collector.h"
 #include "src/cuda/device.h"
 #include "src/cuda/embedded.h"
 #include "src/cuda/proving.h"
-#include "src/plan/families/small_batch.h"
-#include "src/plan/logits.h"
-#include "src/plan/planner.h"
+#include "src/plan/standing.h"
 #include "src/support/folder_lock.h"
 
 namespace moiety::cuda {
 namespace {
-
-using Wanted = std::map<std::string, KernelSource>;  // by kernel_key
-
-// Notes every kernel that a step might use. That is more than the planner's choice, since a tuning file, or a
-// card whose clocks differ from its profile's, may choose otherwise.
-class Collector final : public ops::ProfileBackend {
- public:
-  Collector(const DeviceProfile& profile, Wanted& wanted, bool may_requantize)
-      : ProfileBackend(profile), wanted_(wanted), may_requantize_(may_requantize) {
-    // For separate weights, which need the same kernels otherwise.
-    want(upload_source(kFewUploadWords));
-    want(upload_source(kMostUploadWords));
-  }
-
-  std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view name) const override {
-    if (problem.spec.codes != DType::none) {  // for weights that are quantized or dequantized on the card
-      want(convert_source());
-      want(transfer_source());
-      want(dequantize_source());
-    }
-    GemmProblem variant = problem;
-    for (const bool batch_invariant : {false, true}) {
-      variant.batch_invariant = batch_invariant;
-      for (const GemmTactic& tactic : list_tactics(variant, profile())) {
-        if (!tactic.refused()) want(tactic.kernel->source());
-      }
-    }
-    return ProfileBackend::gemm(problem, name);
-  }
-  // As if a tactic were named that cannot quantize its output, which then takes a pass of its own.
-  bool has_tensor_cores_for(const GemmProblem& problem, std::string_view name) const override {
-    return (may_requantize_ || !problem.spec.requantizes) &&
-           ProfileBackend::has_tensor_cores_for(problem, name);
-  }
-  std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override {
-    want(route_source(problem.experts));
-    return ProfileBackend::route(problem);
-  }
-  // Declining it makes the plan go on to ask for the sorted layer's kernels too.
-  Verdict judge(const SmallBatchProblem& problem) const override {
-    if (ProfileBackend::judge(problem).refused.empty()) want(small_batch_source(problem));
-    SmallBatchProblem invariant = problem;
-    invariant.gemm.batch_invariant = true;
-    if (ProfileBackend::judge(invariant).refused.empty()) want(small_batch_source(invariant));
-    return {};
-  }
-  Verdict judge(const SlotLoraProblem& problem) const override {
-    want(slot_lora_source(problem));
-    return {};
-  }
-  std::unique_ptr<Step<LoraStepParams>> lora(const LoraProblem& problem) const override {
-    want(lora_source(problem));
-    return ProfileBackend::lora(problem);
-  }
-  Verdict judge(const LogitsProblem& problem) const override {
-    LogitsProblem variant = problem;
-    for (const bool batch_invariant : {false, true}) {
-      variant.gemm.batch_invariant = batch_invariant;
-      if (ProfileBackend::judge(variant).refused.empty()) want(logits_source(variant));
-    }
-    return {};
-  }
-  std::unique_ptr<Step<SortParams>> sort(const SortProblem& problem) const override {
-    want(sort_source(problem));
-    if (problem.routes()) want(route_source(problem.router_experts));  // for a caller who routes first
-    return ProfileBackend::sort(problem);
-  }
-  std::unique_ptr<Step<reorder::Params>> reorder(const ReorderProblem& problem) const override {
-    want(reorder_source());
-    return ProfileBackend::reorder(problem);
-  }
-  std::unique_ptr<Step<SpreadParams>> spread(const SpreadProblem& problem) const override {
-    want(spread_source(problem.spec));
-    return ProfileBackend::spread(problem);
-  }
-  std::unique_ptr<Step<recode::Params>> recode(const RecodeProblem& problem) const override {
-    want(recode_source(problem.spec));
-    return ProfileBackend::recode(problem);
-  }
-  std::unique_ptr<Step<CombineParams>> combine(const CombineProblem& problem) const override {
-    want(combine_source(problem.spec));
-    return ProfileBackend::combine(problem);
-  }
-
- private:
-  void want(const KernelSource& source) const {
-    wanted_.emplace(kernel_key(source, profile().target()), source);
-  }
-
-  Wanted& wanted_;
-  bool may_requantize_;
-};
 
 std::vector<BundleEntry> compile_all(const Wanted& wanted, const Target& target, int driver_major,
                                      const Warming& warming) {
@@ -153,9 +58,8 @@ std::vector<DeviceProfile> before_and_after_selftest(const DeviceProfile& card, 
 
 void warm(const DeviceProfile& profile, int driver_major, const Warming& warming) {
   Wanted wanted;
-  for (const DeviceProfile& variant : before_and_after_selftest(profile, driver_major)) {
-    for (const bool may_requantize : {true, false}) warming.plan(Collector(variant, wanted, may_requantize));
-  }
+  for (const DeviceProfile& variant : before_and_after_selftest(profile, driver_major))
+    collect(wanted, variant, warming.plan, Tactics::all);
   entries_so_far(warming.bundle_path);  // a file of another kind is refused before the work, not after
   std::vector<BundleEntry> entries = compile_all(wanted, profile.target(), driver_major, warming);
   const FolderLock lock(warming.bundle_path);  // another process may be adding to the same bundle
@@ -171,5 +75,19 @@ void warm(const DeviceProfile& profile, int driver_major, const Warming& warming
 void warm(const DeviceProfile& profile, const Warming& warming) { warm(profile, kNewestKnownMajor, warming); }
 
 void warm(int index, const Warming& warming) { warm(read_profile(index), driver_version() / 1000, warming); }
+
+void precompile(int index, const Planning& plan) {
+  const Device& device = device_at(index);
+  Wanted wanted;
+  collect(wanted, device.profile(), plan, Tactics::of_chosen_families);
+  std::deque<Kernel> running;
+  for (const auto& [key, source] : wanted) {
+    running.emplace_back(device, source);
+    if (running.size() <= std::thread::hardware_concurrency()) continue;
+    running.front().wait_until_compiled();
+    running.pop_front();
+  }
+  for (const Kernel& kernel : running) kernel.wait_until_compiled();
+}
 
 }  // namespace moiety::cuda

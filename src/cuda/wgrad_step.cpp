@@ -47,9 +47,11 @@ class Wgrad final : public WgradStep {
     const bool swaps = wgrad::swaps(spec);
     auto* const scratch = static_cast<std::byte*>(p.scratch);
     // With no rows nothing is read, but a tensor map still wants an address.
-    const Matrix b = p.rows == 0 ? Matrix{scratch, kVectorBytes, 1} : swaps ? p.dy : p.x;
-    return {.a = swaps ? p.x : p.dy,
-            .b = b,
+    const auto operand = [&](const Matrix& given) {
+      return p.rows == 0 ? Matrix{scratch, kVectorBytes, 1} : given;
+    };
+    return {.a = operand(swaps ? p.x : p.dy),
+            .b = operand(swaps ? p.dy : p.x),
             .gather = p.gather,
             .offsets = p.offsets,
             .out = p.out,

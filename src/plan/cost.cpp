@@ -118,6 +118,12 @@ Estimate estimate(const GemmProblem& problem, const GemmTactic& tactic, const De
       waves * sms / tactic.resident_blocks};
 }
 
+// Reading and writing in turn costs memory about a tenth of its rate.
+double estimate_pass(double bytes, const DeviceProfile& device) {
+  constexpr double kMixedBandwidth = 0.9;
+  return kLaunchSeconds + bytes / (kMixedBandwidth * kSustainedBandwidth * device.memory_bytes_per_second);
+}
+
 // The main launch starts under the one that orders the groups, so its clusters cost no more to start.
 Estimate estimate(const WgradProblem& problem, const WgradTactic& tactic, i32 longest,
                   const DeviceProfile& device) {

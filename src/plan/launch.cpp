@@ -132,6 +132,13 @@ LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& devi
   return share_among_warps(tasks_of(problem), problem.max_sms, device);
 }
 
+LaunchShape launch_shape(const SquaresProblem& problem, const DeviceProfile& device) {
+  const auto& [spec, groups, rows, columns, max_sms] = problem;
+  const i64 tasks = squares::Tasks::of(spec, groups, rows, columns).count();
+  return {is_capped(max_sms, device) ? std::min<i64>(tasks, max_sms) : tasks, squares::kThreads,
+          sizeof(squares::Shared)};
+}
+
 // A block may fill its SM. So few rows leave half of the SMs to the GEMM that follows, which prefetches its
 // weights meanwhile. The other half come near the memory's speed, should the rows be many after all.
 LaunchShape launch_shape(const FilledRowsProblem& problem, const DeviceProfile& device) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/common/formats/recode.h"
+#include "kernels/common/formats/squares.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
 #include "kernels/common/steps/reorder.h"
@@ -133,6 +134,24 @@ struct RecodeProblem {
   i32 rows, columns;
   int max_sms = 0;
 };
+
+struct SquaresProblem {
+  squares::Spec spec;
+  i32 groups, rows, columns;
+  int max_sms = 0;
+};
+
+// How a card multiplies 16-bit operands that it may quantize to FP8.
+enum class Fp8Recipe : u8 {
+  none,     // it would gain nothing
+  squares,  // float32 scales: one for 128 by 128 weights, and one for 128 of a row
+  micro,    // MXFP8
+};
+
+constexpr WeightForm form_of(Fp8Recipe recipe) {
+  if (recipe == Fp8Recipe::micro) return squares::kMicroUnit.form;
+  return {.arrangement = Arrangement::fp8_blocks, .square_blocks = true};
+}
 
 struct ReorderProblem {
   i32 rows, columns, places;

@@ -62,7 +62,7 @@ std::string why_not_block_scaled(const GemmProblem& problem) {
 }
 
 std::string why_not_unscaled(const WgradSpec& spec) {
-  return spec.is_block_scaled() ? "needs dy and x to be widened first, as they are if it is named" : "";
+  return spec.is_quantized() ? "needs dy and x to be widened first, as they are if it is named" : "";
 }
 
 bool splits_strips(const GemmProblem& problem, int rows) {

@@ -14,6 +14,10 @@ std::string literal(Storage value) { return "Storage{" + literal(static_cast<int
 std::string literal(Gathered value) { return "Gathered{" + literal(static_cast<int>(value)) + "}"; }
 std::string literal(ScaleSpan value) { return "ScaleSpan{" + literal(static_cast<int>(value)) + "}"; }
 
+std::string literal(squares::Scaling value) {
+  return "squares::Scaling{" + literal(static_cast<int>(value)) + "}";
+}
+
 std::string literal(const WeightForm& form) {
   const auto& [arrangement, row_factors, scales, zeros, group, square_blocks, narrow_scales, in_order,
                sorted] = form;
@@ -46,9 +50,9 @@ std::string constant(const GemmSpec& spec, const char* declaration) {
 
 // The planner has checked the storage of dy and x, so one kernel serves every kind.
 std::string constant(const WgradSpec& spec) {
-  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes] = spec;
+  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes, in_bands] = spec;
   return constant("WgradSpec kSpec", input, output, gathered, accumulate, Storage::strided, Storage::strided,
-                  out, x_codes);
+                  out, x_codes, in_bands);
 }
 
 std::string constant(const GateSpec& spec) {

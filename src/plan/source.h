@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "kernels/common/formats/squares.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/shared_gate.h"
 #include "kernels/common/steps/wgrad.h"
@@ -26,6 +27,7 @@ std::string literal(GateLayout value);
 std::string literal(Storage value);
 std::string literal(Gathered value);
 std::string literal(ScaleSpan value);
+std::string literal(squares::Scaling value);
 std::string literal(const WeightForm& form);
 std::string literal(const GradientSpec& spec);
 std::string literal(const LoraSpec& spec);

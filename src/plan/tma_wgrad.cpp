@@ -17,6 +17,18 @@ void encode_b(wgrad::Arguments& args, const WgradSpec& spec, int depth, int rows
                   {base, bytes, dimensions, Swizzle::over_128, widest_fetch(args.b.data, row_bytes)});
 }
 
+void encode_bands(wgrad::Arguments& args, const Launcher& launcher) {
+  const auto encode = [&](TensorMap& map, void* codes, i64 lines) {
+    const Dimension dimensions[] = {{kBandRows, 0, kBandRows},
+                                    {lines, kBandRows, kFp8Block},
+                                    {std::max(most_bands(args.rows, args.groups), 1), lines * kBandRows, 1},
+                                    {1, kLowDigitBytes, 1}};
+    launcher.encode(map, {codes, 1, dimensions, Swizzle::over_128, Fetch::two_lines});
+  };
+  encode(args.a_map, args.a.data, args.m);
+  encode(args.b_map, args.b.data, args.n);
+}
+
 bool can_store(const WgradProblem& problem) {
   const WgradSpec& spec = problem.spec;
   const i32 line = spec.out_storage == Storage::column_major ? problem.n : problem.k;

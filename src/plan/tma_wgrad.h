@@ -10,6 +10,9 @@ namespace moiety::tma {
 void encode_b(wgrad::Arguments& args, const WgradSpec& spec, int depth, int rows_before,
               const Launcher& launcher);
 
+// Both operands, if they are in bands. A box is a square.
+void encode_bands(wgrad::Arguments& args, const Launcher& launcher);
+
 bool can_store(const WgradProblem& problem);
 void encode_out(wgrad::Arguments& args, const WgradSpec& spec, const Launcher& launcher);
 

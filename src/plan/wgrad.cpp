@@ -69,7 +69,7 @@ WgradScratch WgradPlan::scratch() const {
   scratch.segments = scratch.unordered + segment_bytes;
   scratch.splits = scratch.segments + segment_bytes;
   scratch.banded = scratch.splits + partials * sizeof(Split);
-  const size_t banded = problem_.spec.is_block_scaled() ? problem_.groups : 0;
+  const size_t banded = problem_.spec.is_quantized() ? problem_.groups : 0;
   scratch.partials = round_up<size_t>(scratch.banded + banded * sizeof(plain_rows::Group), kCacheLineBytes);
   scratch.bytes = scratch.partials + partials * problem_.n * problem_.k * sizeof(float);
   return scratch;

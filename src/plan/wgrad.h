@@ -12,7 +12,7 @@ namespace moiety {
 std::vector<WgradTactic> list_tactics(const WgradProblem& problem, const DeviceProfile& device);
 
 // Whether the named tactic can run it, or with no name one that may be chosen. That is in doubt only for a
-// block-scaled problem.
+// quantized problem.
 bool has_tactic_for(const WgradProblem& problem, const DeviceProfile& device, std::string_view name);
 
 // Where each array of wgrad::Arguments starts in the scratch memory. The counts are at 0.

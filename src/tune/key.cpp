@@ -68,8 +68,8 @@ std::string words_for(const GemmProblem& problem) {
 std::string words_for(const WgradProblem& problem) {
   constexpr auto kGathered = std::to_array<std::string_view>({"neither", "dy", "x"});
   const auto& [spec, rows, groups, n, k, max_sms] = problem;
-  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes] =
-      spec;  // block-scaled ones are not tuned
+  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes, in_bands] =
+      spec;  // quantized ones are not tuned
   return concat("max_sms=", max_sms, " operation=wgrad input=", describe(input), " output=", describe(output),
                 " gathered=", kGathered.at(static_cast<size_t>(gathered)),
                 " accumulate=", describe(accumulate), " dy=", word_for(dy), " x=", word_for(x),

@@ -35,8 +35,8 @@ bool is_worth_tuning(const Problem& problem, const DeviceProfile& device) {
   const auto [rows, groups, n, k] = extents_of(problem);
   if (rows == 0 || groups == 0 || n == 0 || k == 0) return false;
   const auto* const gemm = std::get_if<GemmProblem>(&problem);
-  // Only one family takes a block-scaled wgrad, so there is nothing to check its results against.
-  if (gemm == nullptr) return !std::get<WgradProblem>(problem).spec.is_block_scaled();
+  // Only one family takes a quantized wgrad at FP8's rate, and it has at most two tactics.
+  if (gemm == nullptr) return !std::get<WgradProblem>(problem).spec.is_quantized();
   return gemm->spec.codes == DType::none || has_tensor_cores_for(*gemm, device, {});
 }
 

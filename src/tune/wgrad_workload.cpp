@@ -8,7 +8,7 @@ namespace moiety::tune {
 WgradWorkload::WgradWorkload(const WgradProblem& problem)
     : Operands(problem.spec.accumulate), problem_(problem) {
   const auto& [spec, rows, groups, n, k, max_sms] = problem;
-  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes] =
+  const auto& [input, output, gathered, accumulate, dy, x, out, x_codes, in_bands] =
       spec;  // a new field may need an operand
   const i32 tokens = gathered_rows(rows, groups);
   // The sums of an average group have a deviation of 1.

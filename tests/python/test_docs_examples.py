@@ -113,7 +113,7 @@ def test_block_scales():
 
 
 def test_training_a_layer():
-    example, _, _ = examples("docs/training.md")
+    example, _, _, _ = examples("docs/training.md")
     call, logits = random_layer("cpu"), torch.randn(90, 6, requires_grad=True)
     dout = random_like(call["x"])
     names = run(example, **call, logits=logits.detach(), top_k=3, dout=dout)
@@ -124,8 +124,29 @@ def test_training_a_layer():
     assert_gradient_close(names["d_logits"], *torch.autograd.grad(weights, logits, expected["weights"]))
 
 
+def test_gradient_buffers():
+    _, example, _, _ = examples("docs/training.md")
+    call = random_layer("cpu")
+    dout = random_like(call["x"])
+    names = run(
+        example, **call | {name: call[name].detach().requires_grad_() for name in ("w1", "w2")}, dout=dout
+    )
+    for name in ("w1", "w2"):
+        assert_gradient_close(names[f"{name}_grad"], expected_gradients(call, dout)[name], name)
+
+
+def test_training_in_fp8():
+    module, micro_batches, copies = examples("docs/fp8-training.md")
+    call = random_layer("cpu")
+    layer = run(module, hidden=136, intermediate=32, experts=4, top_k=2, x=call["x"])["layer"]
+    before, optimizer = layer.w1.detach().clone(), torch.optim.SGD(layer.parameters(), 0.1)
+    run(micro_batches, model=layer, micro_batches=call["x"].chunk(2), optimizer=optimizer)
+    assert not layer.w1.equal(before)
+    assert_is_the_layer(run(copies, **call))
+
+
 def test_training_by_the_backward_gemms():
-    _, plain, block_scaled = examples("docs/training.md")
+    _, _, plain, block_scaled = examples("docs/training.md")
     call = random_layer("cpu", torch.arange(3).repeat_interleave(torch.tensor(COUNTS))[:, None], 3)
     call["weights"] = torch.rand(sum(COUNTS), 1) + 0.5
     x, dy, offsets = call["x"], random_like(call["x"]), offsets_of(COUNTS, "cpu")

@@ -218,6 +218,38 @@ def test_nothing_compiles_after_prepare(tmp_path):
     assert process.run(PREPARED, MOIETY_CACHE_DIR=tmp_path) == "True True"
 
 
+TRAINED = """
+    import os, pathlib, torch, moiety
+    def ones(*shape):
+        return torch.ones(shape, dtype=torch.float16, device="cuda").requires_grad_()
+    def entries():
+        return sorted(pathlib.Path(os.environ["MOIETY_CACHE_DIR"]).rglob("*"))
+
+    w1, w2 = ones(8, 256, 128), ones(8, 128, 128)
+    router = {"router_weight": ones(8, 128), "router_bias": ones(8)}
+    shared = moiety.SharedExpert(ones(256, 128), ones(128, 128), gate=ones(128))
+    buffers = {"w1_grad": torch.zeros_like(w1).float(), "w2_grad": torch.zeros_like(w2).float()}
+    layers = [
+        moiety.MoE(*experts, 2, **router, shared=shared, bias2=ones(8, 128), **options)
+        for experts, options in (((w1, w2), {}), ((w1, w2), buffers), ((w1.detach(), w2.detach()), {}))
+    ]
+    layers[0].prepare(1500, backward=True)
+    prepared = entries()
+    for layer in layers:
+        for count in (1, 37, 1500):
+            for x in (ones(count, 128), ones(count, 128).detach()):
+                layer(x).sum().backward()
+    torch.cuda.synchronize()
+    print(len(prepared) > 4, entries() == prepared)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_no_training_step_compiles_after_prepare(tmp_path):
+    assert process.run(TRAINED, MOIETY_CACHE_DIR=tmp_path) == "True True"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [FEW, MANY])
 def test_10000_replays_beside_a_busy_stream_all_match(tokens):

@@ -3,10 +3,12 @@
 #pragma once
 
 #include "kernels/common/formats/scales.h"
+#include "kernels/common/views/band.h"
 
 namespace moiety::mxfp8 {
 
 using namespace scale_layout;
+static_assert(kBandRows == kTileRows);
 
 struct Spec {
   DType input;
@@ -25,25 +27,8 @@ struct Params {
   i32 rows, columns, groups;
 
   MOIETY_INLINE Groups grouping() const { return {offsets, offsets.data == nullptr ? 0 : groups, rows}; }
-  // Enough for any offsets. The rows past the last offset count as one more group, of zeros.
-  MOIETY_INLINE i32 bands() const { return rows == 0 ? 0 : ceil_div(rows, kTileRows) + grouping().count; }
-};
-
-struct Band {
-  i32 group;
-  i32 first, count;  // the numbers of its group's bands
-  i32 number;
-  i32 first_row, rows;
-
-  // A band that no group has. It only zeroes its scales.
-  static MOIETY_INLINE Band spare(i32 number) { return {kMaxExperts, number, 1, number, 0, 0}; }
-
-  // Band `number`, of a group that has the rows [begin, end) and whose first band is `first`.
-  static MOIETY_INLINE Band of(i32 group, i32 begin, i32 end, i32 first, i32 number) {
-    const i32 first_row = begin + (number - first) * kTileRows;
-    return {group,  first,     ceil_div(end - begin, kTileRows),
-            number, first_row, lesser(end - first_row, kTileRows)};
-  }
+  // The rows past the last offset become zeros, and so do the scales of a spare band.
+  MOIETY_INLINE i32 bands() const { return most_bands(rows, grouping().count); }
 };
 
 // A band's scales, padding included. Each is a task.

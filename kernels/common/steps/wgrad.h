@@ -17,8 +17,12 @@ struct WgradSpec {
   Storage dy_storage, x_storage, out_storage;
   // If it is set, both operands are FP8, with e8m0 scales that run down their columns. Neither is gathered.
   DType x_codes = DType::none;
+  // Or both are e4m3, as the turned images of formats/squares.h: dy with a scale for each line, and x with
+  // one for each square. The kernels then find no strides in the parameters, since all four arrays are dense.
+  bool in_bands = false;
 
   MOIETY_INLINE constexpr bool is_block_scaled() const { return x_codes != DType::none; }
+  MOIETY_INLINE constexpr bool is_quantized() const { return is_block_scaled() || in_bands; }
   bool operator==(const WgradSpec&) const = default;
 };
 

@@ -16,4 +16,15 @@ struct MmaTactic {
   MOIETY_INLINE constexpr int shared_bytes() const { return stages * kStageBytes; }
 };
 
+// For operands that are in bands. A stage is a square of a, one of b, and their scales.
+struct MmaBandsTactic {
+  static constexpr int kTileM = kFp8Block, kTileN = kFp8Block, kDepth = kBandRows;
+  static constexpr int kThreads = 256, kBlocksPerSm = 1;
+  static constexpr int kStageBytes = (kTileM + kTileN) * kDepth + round_up(kBandScaleBytes, kCacheLineBytes);
+
+  int stages;
+
+  MOIETY_INLINE constexpr int shared_bytes() const { return stages * kStageBytes; }
+};
+
 }  // namespace moiety::wgrad

@@ -22,7 +22,7 @@ struct Tactic {
   // A cluster's blocks split K; see split_sums.cuh. Otherwise they are a pair, which shares a tile's weights
   // and splits its tokens.
   bool splits_k = false;
-  // Tokens are on wgmma's M side. There are then two slices of a whole block, and `slice_tokens` is one
+  // Tokens are on wgmma's M side. Any slices are then two of a whole block, and `slice_tokens` is one
   // warp's.
   bool flipped = false;
   // Each stage's sums are scaled, and not its packed weights. That changes how they round.
@@ -69,7 +69,7 @@ MOIETY_INLINE constexpr SharedPlan shared_plan(const GemmSpec& spec, const Tacti
   plan.stage_bytes = plan.weight_bytes + token_sheets(spec) * tactic.max_tokens * kRowBytes;
   plan.slice_bytes =
       tactic.slices > 0 ? output_blocks(spec) * tactic.slice_tokens * kRowBytes : kRawSliceBytes;
-  if (tactic.flipped) plan.slice_bytes = kBlockBytes;
+  if (tactic.flipped && tactic.slices > 0) plan.slice_bytes = kBlockBytes;
   plan.staging = tactic.stages * plan.stage_bytes;
   plan.scale_bytes = scale_bytes(spec, tactic.weight_rows(), tactic.max_tokens);
   plan.scales = plan.staging + tactic.consumers * greater(tactic.slices, 1) * plan.slice_bytes;

@@ -23,6 +23,21 @@ MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_
   }
 }
 
+// With the tokens on the M side, one warp has a whole slice.
+MOIETY_DEVICE void write_flipped_slice(RawSlice& slice, const Sums& sums, int first_token, int thread) {
+  static_assert(kRawSliceRows == kWarpTokens);
+  if (first_token % kBlockRows != thread / kWarpSize * kWarpTokens) return;
+  float* corner = &slice[thread % kWarpSize / 4][thread % 4 * 2];
+#pragma unroll
+  for (int block = 0; block < kBlocks; ++block) {
+    if (block != first_token / kBlockRows) continue;
+#pragma unroll
+    for (int i = 0; i < (kTactic.flipped ? kFlippedSums : 0); i += 2)
+      *reinterpret_cast<float2*>(corner + i / 2 % 2 * 8 * kRawSlicePitch + i / 4 * 8) = {sums[block][i],
+                                                                                         sums[block][i + 1]};
+  }
+}
+
 class ThreadStore {
  public:
   explicit MOIETY_DEVICE ThreadStore(int consumer) : consumer_(consumer) {}
@@ -31,9 +46,14 @@ class ThreadStore {
   MOIETY_DEVICE void store(const Arguments& args, const Tile& tile, const Sums& sums) const {
     auto& slice =
         *reinterpret_cast<RawSlice*>(shared_memory + kShared.staging + consumer_ * kShared.slice_bytes);
-    store_slices<kTactic.max_tokens, false>(
-        args.params, tile, consumer_, slice, 0,
-        [&](int first, int thread) { write_raw_slice(slice, sums, first, thread); });
+    store_slices<kTactic.max_tokens, false>(args.params, tile, consumer_, slice, 0,
+                                            [&](int first, int thread) {
+                                              if constexpr (kTactic.flipped) {
+                                                write_flipped_slice(slice, sums, first, thread);
+                                              } else {
+                                                write_raw_slice(slice, sums, first, thread);
+                                              }
+                                            });
   }
 
   static MOIETY_DEVICE void drain() {}

@@ -5,16 +5,34 @@
 //   warp 0           also draws tasks, pushes them to the queue, and loads `b` by TMA
 //   warpgroups 1, 2  each multiply 64 columns of `a` by all of `b`, and store the result
 //
-// Every role pops every task, and walks the same ring of stages. In a cluster of two, block 0 draws for both.
-// They lie side by side along m, and each loads half of `b` into both.
-//
 // A segment's odd rows come first, at the end of a stage that starts with zeros. TMA can clip a box at its
 // start by a negative coordinate, but at its end only where the whole tensor ends.
-#include "kernels/gemm/wgmma/wgrad_load.cuh"
-#include "kernels/gemm/wgmma/wgrad_store.cuh"
-#include "kernels/ptx/registers.cuh"
+#include "kernels/gemm/wgmma/wgrad_roles.cuh"
 
 namespace moiety::wgrad {
+
+// Of a segment's first stage. An empty segment has one stage, of nothing else.
+MOIETY_DEVICE int leading_zeros(i32 rows) { return rows == 0 ? Shape::kDepth : -rows & (Shape::kDepth - 1); }
+
+// A box at (row, -zeros) starts with that many rows of zeros, and goes on from `row`; see tma::encode_b.
+MOIETY_DEVICE void load_b(const Arguments& args, const Task& task, const Stage& stage, i32 row, int zeros) {
+  constexpr int kBoxes = Shape::kTileN / kBoxColumns;
+  stage.full().arrive_and_expect(kBoxes * Shape::kBoxBytes);
+#pragma unroll
+  for (int turn = 0; turn < kBoxes; turn += kTactic.cluster) {
+    const int box = turn + static_cast<int>(blockIdx.x) % kTactic.cluster;
+    load_box_of_b(args, stage, (Shape::kConsumers + box) * Shape::kBoxBytes,
+                  {task.first_n + box * kBoxColumns, -zeros, row + zeros, 0});
+  }
+}
+
+MOIETY_DEVICE void load_task(const Arguments& args, const Task& task, Stage& stage, int warp) {
+  load_stages(args, task, task.segment.first_row - leading_zeros(task.segment.rows), stage, warp,
+              [&](i32 row) {
+                if (warp == 0 && ptx::elect_one())
+                  load_b(args, task, stage, row, greater(task.segment.first_row - row, 0));
+              });
+}
 
 constexpr int kInstructionDepth = 16;
 
@@ -60,52 +78,11 @@ MOIETY_DEVICE void multiply(Sums& sums, Stage& stage, int consumer, i32 rows) {
   }
 }
 
-// Consumers need not wait for the previous kernel: they touch global memory only after a loader has.
-MOIETY_DEVICE void consume(const Arguments& args, int consumer) {
-  TaskQueue queue;
-  Stage stage;
-  Store store(consumer);
-  Sums sums = {};
-  for (Task task = queue.pop(); task.segment.group >= 0; task = queue.pop()) {
-    if (task.first_n + Shape::kTileN / 2 >= args.n) {
-      multiply<Shape::kTileN / 2>(sums, stage, consumer, task.segment.rows);
-    } else {
-      multiply<Shape::kTileN>(sums, stage, consumer, task.segment.rows);
-    }
-#pragma unroll
-    for (float& sum : sums) ptx::pin(sum);
-    task.first_m += consumer * kBoxColumns;
-    if (task.first_m < args.m) store.store(args, task, sums);
-  }
-  Store::drain();
-}
-
 extern "C" __global__ void __launch_bounds__(Shape::kThreads, 1)
     moiety_wgrad_wgmma(const __grid_constant__ Arguments args) {
-  constexpr int kLoaderRegisters = 72, kConsumerRegisters = 216;
-  if (threadIdx.x == 0) {
-    Stage::init_barriers(1 + kWarpgroupThreads, Shape::kConsumers);
-    TaskQueue::init_barriers();
-  }
-  if (threadIdx.x == kWarpSize) {
-    ptx::prefetch(args.b_map);
-    if (kTactic.slices > 0) ptx::prefetch(args.out_map);
-  }
-  ptx::fence_async_proxy();
-  sync_all_blocks<kTactic.cluster>();
-
-  const int warp = warp_index();
-  if (warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kLoaderRegisters>();
-    ptx::wait_for_previous_kernel();
-    ptx::allow_next_kernel();
-    produce<Stage>(args, warp);
-  } else {
-    ptx::grow_registers<kConsumerRegisters>();
-    consume(args, warp / kWarpgroupWarps - 1);
-  }
-  // A block's barriers must outlive its partner's arrivals on them.
-  if constexpr (kTactic.cluster > 1) ptx::sync_cluster();
+  constexpr Roles kRoles{
+      .loader_warps = kWarpgroupWarps, .load_arrivals = 1 + kWarpgroupThreads, .loader_registers = 72};
+  play<kRoles>(args);
 }
 
 }  // namespace moiety::wgrad

@@ -162,15 +162,22 @@ class ComposedMoE:
         result = shared(x, ids=every, weights=weights.float().contiguous(), workspace=workspace)
         return result if self.shared_norm is None else self.shared_norm(result)
 
-    def prepare(self, max_tokens: int, *, out_dtype: object = None, weights_dtype: object = None) -> int:
+    def prepare(
+        self,
+        max_tokens: int,
+        *,
+        out_dtype: object = None,
+        weights_dtype: object = None,
+        backward: bool = False,
+    ) -> int:
         """As `MoE.prepare`. torch converts the result to `out`'s dtype, so that needs no kernel."""
         if self.router is not None:
             self.router.prepare()
         if self.expert_norm is None:
-            routed = self.experts.prepare(max_tokens, weights_dtype=weights_dtype)
+            routed = self.experts.prepare(max_tokens, weights_dtype=weights_dtype, backward=backward)
         else:
-            routed = self.experts.prepare(max_tokens * self.top_k)
-        return max(routed, 0 if self.shared is None else self.shared.prepare(max_tokens))
+            routed = self.experts.prepare(max_tokens * self.top_k, backward=backward)
+        return max(routed, 0 if self.shared is None else self.shared.prepare(max_tokens, backward=backward))
 
     def shard(
         self,

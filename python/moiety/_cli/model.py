@@ -35,6 +35,7 @@ class Model:
     lora_dtype: str | None = None
     lora_pair: bool = False
     lora_stacked: bool = False
+    backward: bool = False
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -70,6 +71,7 @@ class Model:
             f"{self.lora_dtype or self.dtype} adapters" if self.lora_rank else "",
             "a pair on w1" * self.lora_pair,
             "stacked" * self.lora_stacked,
+            "both passes" * self.backward,
             f"at most {self.max_sms} SMs" if self.max_sms else "",
         ]
         return ", ".join(filter(None, parts))
@@ -100,7 +102,7 @@ def read_model(
     fast_accumulation: Annotated[
         bool, model_option("FP8 sums may stay in the tensor cores.", "--fast-accumulation")
     ] = False,
-    precision: Annotated[str | None, model_option("fp8 or fp4: to what rows may be quantized.")] = None,
+    precision: Annotated[str | None, model_option("fp8 or fp4: to what operands may be quantized.")] = None,
     activation: Annotated[str | None, model_option("A kind of moiety.Activation; swiglu by default.")] = None,
     layout: Annotated[str | None, model_option("The order of gate and up rows; gate_up by default.")] = None,
     column_major: Annotated[

@@ -27,8 +27,10 @@ def warm(
     lora_dtype: Annotated[str | None, model_option("float32, if the factors do not have --dtype.")] = None,
     lora_pair: Annotated[bool, model_option("lora1 is a pair (gate, up).", "--lora-pair")] = False,
     lora_stacked: Annotated[bool, model_option("Calls name each token's adapter.", "--lora-stacked")] = False,
+    backward: Annotated[bool, model_option("Also the kernels of training.", "--backward")] = False,
 ) -> Report:
     """Compile a model's kernels into a bundle, which then runs with no NVRTC."""
+    model = replace(model, backward=backward)
     if lora or lora_dtype or lora_pair or lora_stacked:
         model = replace(
             model, lora_rank=_ANY_RANK, lora_dtype=lora_dtype, lora_pair=lora_pair, lora_stacked=lora_stacked

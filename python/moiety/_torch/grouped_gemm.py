@@ -40,10 +40,10 @@ def _is_linear(given: Given) -> bool:
 
 
 def _weight_gradient(
-    dz: Tensor, x: Tensor, w: Packed, offsets: Tensor, alpha: Tensor | float | None, max_sms: int | None
+    dz: Tensor, x: Tensor, w: Packed, offsets: Tensor, alpha: Tensor | float | None, options: Given
 ) -> Tensor:
     dw = w.empty_gradient(None if alpha is None else torch.float32)
-    grouped_wgrad(dz, x, offsets, out=dw, max_sms=max_sms)
+    grouped_wgrad(dz, x, offsets, out=dw, **options)
     if alpha is None:
         return dw
     if isinstance(alpha, Tensor):  # torch reads one value from the host with no copy
@@ -63,6 +63,7 @@ def _weight_gradient(
         "activation",
         "lora",
         "adapters",
+        "precision",
         "max_sms",
         "needs",
     ]
@@ -71,6 +72,7 @@ def grouped_gemm_backward(given: Given) -> list[Tensor]:
     """The gradients of bias and row_scale are float32."""
     dy, x, w, alpha, offsets = (given[name] for name in ("dout", "x", "w", "alpha", "offsets"))
     needs, max_sms = given["needs"], given["max_sms"]
+    options = {"precision": given["precision"], "max_sms": max_sms}  # of the products with plain weights
     dz = dy.to(x.dtype).contiguous()
     summed = dy  # for the bias, which may be wider than x
     found: dict[str, Tensor] = {}
@@ -94,11 +96,11 @@ def grouped_gemm_backward(given: Given) -> list[Tensor]:
 
     if "x" in needs and w.is_plain(x.dtype):
         transposed = w._replace(tensors=[tensor.mT for tensor in w.tensors]).unpack()
-        found["x"] = _operations.grouped_gemm(dz, transposed, offsets, alpha=alpha, max_sms=max_sms)
+        found["x"] = _operations.grouped_gemm(dz, transposed, offsets, alpha=alpha, **options)
     elif "x" in needs:
         found["x"] = through_weights(alpha).d_preactivation
     if "w" in needs:
-        found["w"] = _weight_gradient(dz, x, w, offsets, alpha, max_sms)
+        found["w"] = _weight_gradient(dz, x, w, offsets, alpha, options)
     if "bias" in needs:
         found["bias"] = grouped_sum(summed, offsets, max_sms=max_sms)
     if "alpha" in needs:

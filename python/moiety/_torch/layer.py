@@ -11,6 +11,7 @@ from moiety._bound import in_order
 from moiety._gradients import grouped_wgrad
 from moiety._layer import SETTINGS
 from moiety._operations import grouped_gemm
+from moiety._quantized import QuantizedWeights
 from moiety._torch.named import Given, deliver, empty_gradients, listed, named, parameters_of, unpacked
 from moiety._torch.route import SCORING
 
@@ -122,6 +123,7 @@ class _Backward:
             weights=gate if _is_present(gate) else torch.ones_like(ids, dtype=torch.float32),
             preactivation=given["shared_preactivation"],
             activation=given["activation"],
+            precision=None if isinstance(given["w1"], QuantizedWeights) else given["precision"],
             needs=needs | {"weights"} if through_gate else needs,
             max_sms=given["max_sms"],
         )

@@ -10,7 +10,7 @@ from moiety._arrays.torch_autocast import FLOATS
 from moiety._dispatch import PARAMETERS
 from moiety._lora import factors_of
 from moiety._torch.operator import Operator, flatten, nest, without_autocast
-from moiety._torch.table import KINDS, LORA, WEIGHTS
+from moiety._torch.table import BUFFERS, KINDS, LORA, WEIGHTS
 from moiety._torch.weights import Packed, unstack
 
 Given = dict[str, Any]
@@ -34,8 +34,16 @@ def _keyword(name: str) -> str:
     return name if KINDS[name].input is None else f"{name}_option"
 
 
+def has_buffers(given: Given) -> bool:
+    return any(given.get(buffer) is not None for buffer in BUFFERS.values())
+
+
 class NamedOperator:
-    """`moiety::<the function's name>`. `function` and the fake rule take one `Given`."""
+    """`moiety::<the function's name>`. `function` and the fake rule take one `Given`.
+
+    torch.compile takes no operator that both writes to an input and returns a list. So a backward pass that
+    can add gradients to `BUFFERS` has a twin for that, which returns an empty tensor for each of them.
+    """
 
     def __init__(self, function: Callable[[Given], Any], names: Iterable[str], returns: str) -> None:
         self.names = sorted(set(names), key=list(KINDS).index)
@@ -49,13 +57,28 @@ class NamedOperator:
                 return function(self.unpack(inputs, options))
 
         run.__name__ = function.__name__
-        self.operator = Operator(f"({inputs}, *, {options}) -> {returns}", run)
+        schema = f"({inputs}, *, {options}) -> {returns}"
+        self.operator = self._adding = Operator(schema, run)
+        if "needs" not in self.names or not set(BUFFERS.values()) <= set(self.names):
+            return
+
+        def add(*inputs: Any, **options: Any) -> list[Tensor]:
+            gradients = run(*inputs, **options)
+            return [g.new_empty(0) if any(g is given for given in inputs) else g for g in gradients]
+
+        add.__name__ = function.__name__.removesuffix("backward") + "adding_backward"
+        for alias, buffer in zip("ab", BUFFERS.values(), strict=True):
+            schema = schema.replace(f"Tensor? {buffer}", f"Tensor({alias}!)? {buffer}")
+        self._adding = Operator(schema, add)
+
+    def _for(self, given: Given) -> Operator:
+        return self._adding if has_buffers(given) else self.operator
 
     def __call__(self, given: Given) -> Any:
         """It ignores the names that it does not take, and takes a missing one for None."""
         packed = {name: KINDS[name].pack(given.get(name)) for name in self.names}
         options = {keyword: packed[name][1] for name, keyword in self.keywords.items()}
-        return self.operator(*[packed[name][0] for name in self.inputs], **options)
+        return self._for(given)(*[packed[name][0] for name in self.inputs], **options)
 
     def unpack(self, inputs: Sequence[Any], options: dict[str, Any]) -> Given:
         tensors = dict(zip(self.inputs, inputs, strict=True))
@@ -65,7 +88,8 @@ class NamedOperator:
         }
 
     def fake(self, rule: Callable[[Given], Any]) -> None:
-        self.operator.register_fake(lambda *inputs, **options: rule(self.unpack(inputs, options)))
+        for operator in {self.operator, self._adding}:
+            operator.register_fake(lambda *inputs, **options: rule(self.unpack(inputs, options)))
 
     def differentiate(
         self,
@@ -81,13 +105,15 @@ class NamedOperator:
         does. `unused` tells from those arguments and outputs which of the inputs this call has not read.
         """
         gradients = ["dout", *(f"d_{name}" for name in outputs[1:])]
-        saved = [name for name in backward.inputs if name not in gradients]
+        saved = [name for name in backward.inputs if name not in (*gradients, *BUFFERS.values())]
 
         def setup(ctx: Any, inputs: Any, keyword_only_inputs: dict[str, Any], output: Any) -> None:
             results = _several(output)
             known = dict(zip([*self.inputs, *outputs], [*inputs, *results], strict=True))
             ctx.unused = unused(known | keyword_only_inputs)
             ctx.options = keyword_only_inputs
+            # Saving them would forbid other micro-batches to add to them meanwhile.
+            ctx.buffers = {buffer: known.get(buffer) for buffer in BUFFERS.values()}
             flat, ctx.saved_lengths = flatten(known[name] for name in saved)
             ctx.save_for_backward(*flat)
             ctx.set_materialize_grads(False)
@@ -101,13 +127,14 @@ class NamedOperator:
             found: Given = {}
             if needs and any(dout is not None for dout in douts):
                 known = dict(zip(saved, nest(ctx.saved_tensors, ctx.saved_lengths), strict=True))
-                known |= dict(zip(gradients, douts, strict=True))
+                known |= dict(zip(gradients, douts, strict=True)) | ctx.buffers
                 options = {key: ctx.options[key] for key in backward.keywords.values() if key != "needs"}
-                computed = backward.operator(
+                computed = backward._for(known)(
                     *[known[name] for name in backward.inputs], needs=needs, **options
                 )
                 lengths = [len(known[name]) if KINDS[name] is LORA else None for name in needs]
                 found = dict(zip(needs, nest(_several(computed), lengths), strict=True))
+                found |= {name: None for name, buffer in BUFFERS.items() if known[buffer] is not None}
             return tuple(_as_input(name, found.get(name), wanted[name], ctx.options) for name in self.inputs)
 
         self.operator.register_autograd(derive, setup_context=setup)

@@ -4,6 +4,7 @@ Whatever traces or intercepts a call gets `torch.ops.moiety.*`. That way takes h
 torch's Python, so a plain eager call runs the same rules as an `autograd.Function`.
 """
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, NoReturn
@@ -56,7 +57,7 @@ class Operator:
 
     def __init__(self, schema: str, function: Callable[..., Any]) -> None:
         self._name, self._function = function.__name__, function
-        written = ("out",) if "Tensor(a!) out" in schema else ()
+        written = re.findall(r"!\)\?? (\w+)", schema)
         self._defined = torch.library.custom_op(
             f"moiety::{self._name}", function, mutates_args=written, schema=schema
         )
@@ -64,7 +65,7 @@ class Operator:
         self.register_fake = self._defined.register_fake
         for key in _AUTOCAST_KEYS if self._name in OPERANDS else ():
             _LIBRARY.impl(self._name, self._cast, key)
-        if self._name.endswith("_backward"):
+        if self._name.endswith("_backward") and not written:
             self._defined.register_autograd(self._refuse)
 
     def register_autograd(self, backward: Callable[..., Any], *, setup_context: Callable[..., None]) -> None:

@@ -102,7 +102,7 @@ _NAMES = {
     "tokens factor": TENSOR,
     "saved_chunks": TENSOR._replace(input="Tensor[]"),
     "lora lora1 lora2": LORA,
-    "adapters": TENSOR,
+    "adapters fp8_w1 fp8_w2 w1_grad w2_grad": TENSOR,
     "out": TENSOR._replace(input="Tensor(a!)"),
     "activation": _option("str?", activation_text, _activation),
     "tactic": _option("str?", _tactic_text, _tactic),
@@ -121,6 +121,9 @@ _NAMES = {
     "renormalize weight_on_input fast_accumulation batch_invariant save": _option("bool", bool),
 }
 KINDS = {name: kind for names, kind in _NAMES.items() for name in names.split()}
+
+BUFFERS = {"w1": "w1_grad", "w2": "w2_grad"}
+"""For these weights, the input to which a backward pass adds their gradient, if it is given."""
 
 CONSTANTS = ("x_scale", "hidden_scale", "shared_x_scale", "shared_hidden_scale", "expert_activation")
 """The inputs that change a result and have no gradient."""

@@ -10,7 +10,7 @@ from moiety._bound import in_order
 from moiety._layer_shards import Cuts, QuantizedCut, RowsCut, followed
 from moiety._quantized import QuantizedWeights
 from moiety._torch import calls, cut, layer
-from moiety._torch.named import Given
+from moiety._torch.named import Given, has_buffers
 
 
 def _call_shard_eagerly(given: Given, cuts: Cuts) -> Any:
@@ -28,7 +28,7 @@ def records_grad(given: Given) -> bool:
 
 def fits_a_graph(name: str, given: Given, grad: bool) -> bool:
     in_torch = all(w._in_torch for w in given.values() if isinstance(w, QuantizedWeights))
-    return in_torch and calls.obstacle(name, given, grad) is None
+    return in_torch and not (grad and has_buffers(given)) and calls.obstacle(name, given, grad) is None
 
 
 def call(name: str, arguments: tuple[Any, ...], out: Any) -> Any:

@@ -32,6 +32,7 @@ class WorkspaceLayout {
     return part;
   }
 
+  size_t end() const { return end_; }
   // With the slack that aligning the base may take.
   size_t bytes() const { return end_ == 0 ? 0 : end_ + kWorkspaceAlignment; }
 

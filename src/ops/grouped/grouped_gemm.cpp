@@ -10,11 +10,15 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
     : Plan(kName, backend), problem_(problem) {
   GemmProblem shape = problem.w.forward(problem.spec, problem.rows);
   shape.max_sms = options.max_sms;
-  x_ = RecodedInput(backend, problem.w, shape, RecodedInput::usual_span(problem.w), options.tactic);
-  ordered_x_ = OrderedInput(backend, problem.w, shape);
+  fp8_ = Fp8Weights(backend, problem.w, Pass::forward, shape, shape.rows, options.tactic);
+  fp8_.add_step(steps(), "quantize w");
+  shape = fp8_.in(shape);
+  const Projection& w = fp8_.used() ? fp8_.projection() : problem.w;
+  x_ = RecodedInput(backend, w, shape, RecodedInput::usual_span(w), options.tactic);
+  ordered_x_ = OrderedInput(backend, w, shape);
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 
-  size_t block_bytes = problem.w.table_bytes() + upload_bytes(problem.alpha_source, shape.groups);
+  size_t block_bytes = w.table_bytes() + upload_bytes(problem.alpha_source, shape.groups);
   if (gemm->wants_tile_counter()) block_bytes += sizeof(u32);
   if (block_bytes > 0) upload_ = add("upload", backend.upload(block_bytes));
   if (const Lora& lora = problem.w.lora; lora.present()) {
@@ -27,6 +31,7 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
 
   WorkspaceLayout workspace;
   workspace.reserve<std::byte>(block_bytes);
+  fp8_room_ = workspace.reserve<std::byte>(fp8_.bytes());
   x_room_ = workspace.reserve<std::byte>(x_.bytes(shape.rows));
   ordered_x_room_ = workspace.reserve<std::byte>(OrderedInput::bytes(problem.w, shape.rows));
   shrunk_ = workspace.reserve<std::byte>(problem.w.lora.bytes(shape.rows));
@@ -58,6 +63,7 @@ void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) con
                                              .preactivation = operands.preactivation});
   if (params.rows == 0 || params.columns == 0) return;
 
+  if (fp8_.used()) fp8_.redirect(params, operands.w, fp8_room_.in(workspace), launch.stream);
   if (upload_ != nullptr) upload(operands, workspace, launch.stream, params);
   const LoraRun lora{w.lora,         operands.w.lora, operands.adapters,     nullptr,
                      params.offsets, params.rows,     shrunk_.in(workspace), launch.stream};
@@ -71,7 +77,7 @@ void GroupedGemm::run(const Operands& operands, const moiety_launch& launch) con
 [[gnu::noinline]] void GroupedGemm::upload(const Operands& operands, std::byte* workspace, Stream stream,
                                            GemmParams& params) const {
   HostBlock block(workspace);
-  params.w.table = block.append(operands.w.weights.table);
+  if (!fp8_.used()) params.w.table = block.append(operands.w.weights.table);
   params.alpha = operands.alpha.append_to(block, params.groups);
   if (gemm_->wants_tile_counter()) params.tile_counter = block.append_one(u32{0});
   block.send(*upload_, stream);

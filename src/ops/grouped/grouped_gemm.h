@@ -1,10 +1,11 @@
-// The grouped GEMM: an upload and passes over x if the call needs them, then one GEMM step.
+// The grouped GEMM: an upload and passes over w and x if the call needs them, then one GEMM step.
 #pragma once
 
 #include "src/ops/core/plan.h"
 #include "src/ops/core/problem.h"
 #include "src/ops/core/workspace.h"
 #include "src/ops/inputs/expert_scalars.h"
+#include "src/ops/inputs/fp8_weights.h"
 #include "src/ops/inputs/ordered_input.h"
 #include "src/ops/inputs/recoded_input.h"
 
@@ -67,10 +68,11 @@ class GroupedGemm final : public Plan {
 
   Problem problem_;
   const Step<UploadParams>* upload_ = nullptr;
+  Fp8Weights fp8_;
   RecodedInput x_;
   OrderedInput ordered_x_;
   const LoraStep* shrink_ = nullptr;
-  Part<std::byte> x_room_, ordered_x_room_, shrunk_;
+  Part<std::byte> fp8_room_, x_room_, ordered_x_room_, shrunk_;
   const GemmStep* gemm_;
 };
 

@@ -40,19 +40,19 @@ GroupedWgrad::GroupedWgrad(const Backend& backend, const Problem& problem, const
     step.spec.dy_storage = dy_.storage();
     step.spec.x_storage = x_.storage();
   }
-  std::unique_ptr<WgradStep> wgrad = backend.wgrad(step, options.tactic);
 
   const size_t table_bytes = problem.separate_out ? problem.groups * sizeof(Matrix) : 0;
   if (table_bytes > 0) upload_ = add("upload", backend.upload(table_bytes));
   if (dy_.needed()) dy_.take(add("rewrite_dy", dy_.make_step(backend, options.max_sms)));
   if (x_.needed()) x_.take(add("rewrite_x", x_.make_step(backend, options.max_sms)));
-  wgrad_ = add("wgrad", std::move(wgrad));
+  wgrad_ = WgradProduct(backend, step, problem.may_quantize, options.tactic);
+  wgrad_.add_steps(steps(), {"wgrad", "quantize dy", "quantize x"}, options.tactic);
 
   WorkspaceLayout workspace;
   workspace.reserve<std::byte>(table_bytes);
   dy_room_ = workspace.reserve<std::byte>(dy_.bytes(problem.rows));
   x_room_ = workspace.reserve<std::byte>(x_.bytes(problem.rows));
-  scratch_ = workspace.reserve<std::byte>(wgrad_->scratch_bytes());
+  scratch_ = workspace.reserve<std::byte>(wgrad_.bytes());
   load({{problem.output, {problem.groups, problem.n, problem.k}}}, workspace.bytes());
 }
 
@@ -71,19 +71,19 @@ void GroupedWgrad::run(const Operands& operands, const moiety_launch& launch) co
 
   Experts out = operands.out.experts;
   if (upload_ != nullptr) out.table = upload(operands.out.table, workspace, launch.stream);
-  wgrad_->run({.dy = dy_.of(operands.dy, groups, dy_room_.in(workspace), launch.stream),
-               .x = x_.of(operands.x, groups, x_room_.in(workspace), launch.stream),
-               .offsets = groups.source,
-               .out = out,
-               .rows = groups.rows,
-               .groups = groups.count,
-               .n = problem_.n,
-               .k = problem_.k,
-               .scratch = scratch_.in(workspace),
-               .dy_scales = operands.dy.scales,
-               .x_scales = operands.x.scales,
-               .swizzled = operands.dy.swizzled},
-              launch.stream);
+  wgrad_.run({.dy = dy_.of(operands.dy, groups, dy_room_.in(workspace), launch.stream),
+              .x = x_.of(operands.x, groups, x_room_.in(workspace), launch.stream),
+              .offsets = groups.source,
+              .out = out,
+              .rows = groups.rows,
+              .groups = groups.count,
+              .n = problem_.n,
+              .k = problem_.k,
+              .scratch = scratch_.in(workspace),
+              .dy_scales = operands.dy.scales,
+              .x_scales = operands.x.scales,
+              .swizzled = operands.dy.swizzled},
+             launch.stream);
 }
 
 // Out of line, so that only the calls that upload take a HostBlock's worth of stack.

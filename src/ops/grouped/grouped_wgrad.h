@@ -6,6 +6,7 @@
 #include "src/ops/core/plan.h"
 #include "src/ops/core/workspace.h"
 #include "src/ops/inputs/plain_operand.h"
+#include "src/ops/inputs/wgrad_product.h"
 
 namespace moiety::ops {
 
@@ -20,6 +21,7 @@ class GroupedWgrad final : public Plan {
     DType output;
     Storage out_storage;
     bool separate_out, accumulate;
+    bool may_quantize;  // 16-bit operands, to FP8
 
     bool operator==(const Problem&) const = default;
 
@@ -35,6 +37,7 @@ class GroupedWgrad final : public Plan {
       visit("whether x_scale is column-wise", p.x.columnwise...);
       visit("out's dtype", p.output...);
       visit("accumulate", p.accumulate...);
+      visit("whether precision allows FP8", p.may_quantize...);
       visit("whether out is separate", p.separate_out...);
       visit("dy", p.dy.storage...);
       visit("x", p.x.storage...);
@@ -63,7 +66,7 @@ class GroupedWgrad final : public Plan {
   bool is_block_scaled_;
   const Step<UploadParams>* upload_ = nullptr;
   PlainOperand dy_, x_;
-  const WgradStep* wgrad_;
+  WgradProduct wgrad_;
   Part<std::byte> dy_room_, x_room_, scratch_;
 };
 

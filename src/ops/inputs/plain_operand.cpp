@@ -1,6 +1,5 @@
 #include "src/ops/inputs/plain_operand.h"
 
-#include "src/backend/format_backend.h"
 #include "src/ops/inputs/offsets.h"
 
 namespace moiety::ops {
@@ -18,8 +17,7 @@ size_t PlainOperand::bytes(i32 rows) const {
 
 std::unique_ptr<Step<plain_rows::Params>> PlainOperand::make_step(const Backend& backend, int max_sms) const {
   const bool vectorized = is_narrow(given_.type) && given_.storage == Storage::row_major;
-  return backend.formats().plain_rows({given_.type, given_.plain_type(), given_.columnwise, vectorized},
-                                      max_sms);
+  return backend.plain_rows({given_.type, given_.plain_type(), given_.columnwise, vectorized}, max_sms);
 }
 
 void PlainOperand::check(const char* scale_name, const ScaledRows& rows, std::span<const i64> ends) const {

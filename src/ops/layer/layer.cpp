@@ -32,19 +32,25 @@ std::vector<Output> outputs_of(const Layer::Problem& layer) {
 }  // namespace
 
 Layer::Parts::Parts(const Backend& backend, const Problem& problem, const Options& options, i32 chunk_tokens)
-    : tokens(chunk_tokens),
-      block(backend, with_tokens(problem.block, tokens),
-            {.max_sms = options.max_sms, .batch_invariant = options.batch_invariant}) {
-  const MoeProblem& p = block.problem();
+    : tokens(chunk_tokens) {
+  const MoeProblem& p = problem.block;
   WorkspaceLayout layout;
+  if (problem.source == RoutingSource::router_weight) {
+    logits = layout.reserve<float>(aligned_elements(DType::fp32, tokens, p.all_experts));
+    tickets = layout.reserve<u32>(kSortTickets);
+  }
+  // The chunk fits in what the cap leaves. The block is told, since it may want more for FP8 weights.
+  const size_t cap = tokens == 0 ? 0 : options.max_workspace_bytes;
+  block.emplace(backend, with_tokens(p, tokens),
+                MoeOptions{.max_workspace_bytes = cap == 0 ? 0 : cap - layout.end() - kWorkspaceAlignment,
+                           .max_sms = options.max_sms,
+                           .batch_invariant = options.batch_invariant});
   if (problem.source == RoutingSource::router_weight) {
     router.emplace(backend,
                    Linear::Problem{tokens, problem.router, p.input, p.x_storage, problem.logits_storage},
                    Linear::Options{options.max_sms, options.batch_invariant});
-    logits = layout.reserve<float>(aligned_elements(DType::fp32, tokens, p.all_experts));
-    tickets = layout.reserve<u32>(kSortTickets);
   }
-  rest = layout.reserve<std::byte>(greater(block.workspace_bytes(), router ? router->workspace_bytes() : 0));
+  rest = layout.reserve<std::byte>(greater(block->workspace_bytes(), router ? router->workspace_bytes() : 0));
   bytes = tokens == 0 ? 0 : layout.bytes();
 }
 
@@ -52,8 +58,9 @@ Layer::Parts::Parts(const Backend& backend, const Problem& problem, const Option
 i32 Layer::tokens_at_once(const Problem& problem, const Options& options) {
   if (options.max_workspace_bytes == 0) return problem.block.tokens;
   const ProfileBackend sizer(named_profiles().front());
+  const Options uncapped{0, options.max_sms, options.batch_invariant};
   return chunk_tokens(problem.block.tokens, problem.block.saves, options.max_workspace_bytes,
-                      [&](i32 tokens) { return Parts(sizer, problem, options, tokens).bytes; });
+                      [&](i32 tokens) { return Parts(sizer, problem, uncapped, tokens).bytes; });
 }
 
 Layer::Layer(const Backend& backend, const Problem& problem, const Options& options)
@@ -61,7 +68,7 @@ Layer::Layer(const Backend& backend, const Problem& problem, const Options& opti
       problem_(problem),
       parts_(backend, problem, options, tokens_at_once(problem, options)) {
   if (parts_.router) include("router ", *parts_.router);
-  include("", parts_.block);
+  include("", *parts_.block);
   load(outputs_of(problem), parts_.bytes, count_chunks(problem.block.tokens, parts_.tokens));
 }
 
@@ -88,7 +95,7 @@ void Layer::run_chunk(const Operands& operands, i32 first, std::byte* workspace,
     block.tickets = parts_.tickets.in(workspace);
     parts_.router->run({block.tokens, block.x, operands.router, block.route.logits, block.tickets}, rest);
   }
-  parts_.block.run(block, rest);
+  parts_.block->run(block, rest);
 }
 
 }  // namespace moiety::ops

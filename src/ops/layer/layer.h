@@ -72,7 +72,7 @@ class Layer final : public Plan {
 
     i32 tokens;
     std::optional<Linear> router;
-    FusedMoe block;
+    std::optional<FusedMoe> block;  // always, once it is constructed
     Part<float> logits;
     Part<u32> tickets;
     Part<std::byte> rest;

@@ -32,8 +32,8 @@ FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& proble
   add_up_steps(options);
 
   const i32 experts = problem.layer.experts.count();
-  const size_t tables = dglu_.table_bytes + dx_.table_bytes;
-  const size_t uploaded = tables + (dglu_.uploaded_counters() + dx_.uploaded_counters()) * sizeof(u32);
+  const size_t uploaded =
+      dglu_.table_bytes() + dx_.table_bytes() + dglu_.counter_bytes() + dx_.counter_bytes();
   if (uploaded > 0) upload_ = add_first("upload", backend.upload(uploaded));
   if (problem.gradients != kNoGradients)
     sort_ = add_first("sort", backend.sort({planned_rows(), experts, options.max_sms}));
@@ -76,8 +76,10 @@ void FusedMoeBackward::add_down_steps(const Options& options) {
     gemm.k = dglu_depth_;
     if (!multiplies) gemm.spec.lora = {};
     gemm.max_sms = options.max_sms;
-    dglu_ = add_product(multiplies ? "dglu" : "activate", p.experts.down, gemm, "dglu_tactic",
-                        options.dglu_tactic);
+    dglu_ = BackwardProduct(backend(), p.experts.down, gemm, p.tokens, options.dglu_tactic);
+    with_tactic("dglu_tactic", options.dglu_tactic, [&](std::string_view named) {
+      dglu_.add_steps(steps(), {multiplies ? "dglu" : "activate", "quantize w2", "quantize dout"}, named);
+    });
   }
   if (sums_rows) {
     const bool vectorized = problem_.bias2_storage == Storage::row_major && p.hidden() % kSumVector == 0;
@@ -88,8 +90,14 @@ void FusedMoeBackward::add_down_steps(const Options& options) {
   }
   if (wanted(d.bias2)) d_bias2_ = add_column_sums("d_bias2", p.hidden(), options);
   if (wanted(d.w2)) {
-    const WgradSpec spec{.output = d.w2, .gathered = Gathered::dy, .out_storage = problem_.d_w2_storage};
-    d_w2_ = add_wgrad("d_w2", spec, p.hidden(), intermediate(), options);
+    const WgradSpec spec{.output = d.w2,
+                         .gathered = Gathered::dy,
+                         .accumulate = problem_.adds_to_d_w2,
+                         .out_storage = problem_.d_w2_storage};
+    d_w2_ = wgrad_of(p.experts.down, spec, options);
+    with_tactic("wgrad_tactic", options.wgrad_tactic, [&](std::string_view named) {
+      d_w2_.add_steps(steps(), {"d_w2", "turn dout", "turn activations"}, named);
+    });
   }
   lora2_.add_d_a(steps(), aligned);
   lora2_.add_d_b(steps(), aligned, aligned);
@@ -107,28 +115,41 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
     x_.copy = add("copy x", backend().spread(x_.problem(p.tokens, options.max_sms)));
   }
   if (wanted(d.w1)) {
-    const WgradSpec spec{.output = d.w1,
-                         .gathered = p.weight_on_input ? Gathered::neither : Gathered::x,
-                         .out_storage = problem_.d_w1_storage};
-    d_w1_ = add_wgrad("d_w1", spec, p.experts.up.n, p.hidden(), options);
+    d_w1_ = wgrad_of(p.experts.up,
+                     {.output = d.w1,
+                      .gathered = p.weight_on_input ? Gathered::neither : Gathered::x,
+                      .accumulate = problem_.adds_to_d_w1,
+                      .out_storage = problem_.d_w1_storage},
+                     options);
+  }
+  const bool dots_rows = wanted(d.weights) && p.weight_on_input, multiplies = wanted(d.x) || dots_rows;
+  if (multiplies) {
+    const GemmSpec spec{.input = p.input,
+                        .output = p.input,
+                        .activation = Activation::identity,
+                        .x_storage = Storage::row_major,
+                        .out_storage = Storage::row_major};
+    GemmProblem gemm = p.experts.up.backward(spec, planned_rows());
+    gemm.max_sms = options.max_sms;
+    dx_ = BackwardProduct(backend(), p.experts.up, gemm, planned_rows(), options.dx_tactic,
+                          d_w1_.offers_dy_by_rows());
+  }
+  if (wanted(d.w1)) {
+    with_tactic("wgrad_tactic", options.wgrad_tactic, [&](std::string_view named) {
+      d_w1_.add_steps(steps(), {"d_w1", "turn dz", "turn x"}, named, dx_.takes_offered_dy());
+    });
   }
 
-  const bool dots_rows = wanted(d.weights) && p.weight_on_input;
-  const bool multiplies = wanted(d.x) || dots_rows, rewrites_x = scale_x_ != nullptr || x_.copy != nullptr;
+  const bool rewrites_x = scale_x_ != nullptr || x_.copy != nullptr;
   const LoraInput x{rewrites_x ? Storage::row_major : p.x_storage, planned_rows(), options.max_sms};
   const LoraInput dz{Storage::row_major, planned_rows(), options.max_sms};
   lora1_.add_d_b(steps(), x, dz);
   lora1_.add_g(steps(), dz, multiplies);
   lora1_.add_d_a(steps(), x);
   if (!multiplies) return;
-  const GemmSpec spec{.input = p.input,
-                      .output = p.input,
-                      .activation = Activation::identity,
-                      .x_storage = Storage::row_major,
-                      .out_storage = Storage::row_major};
-  GemmProblem gemm = p.experts.up.backward(spec, planned_rows());
-  gemm.max_sms = options.max_sms;
-  dx_ = add_product("dx", p.experts.up, gemm, "dx_tactic", options.dx_tactic);
+  with_tactic("dx_tactic", options.dx_tactic, [&](std::string_view named) {
+    dx_.add_steps(steps(), {"dx", "quantize w1", "quantize dz"}, named);
+  });
   if (dots_rows)
     d_weights_ = add("d_weights",
                      backend().row_sums({{p.input, p.input, x_by_vectors}, planned_rows(), options.max_sms}));
@@ -139,35 +160,22 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
   }
 }
 
-FusedMoeBackward::Product FusedMoeBackward::add_product(const char* name, const Projection& w,
-                                                        GemmProblem gemm, const char* argument,
-                                                        const std::string& tactic) {
-  Product product{.weights = TransposedGemm(backend(), gemm, tactic), .table_bytes = w.table_bytes()};
-  if (product.weights.dequantizes())
-    product.weights.take(add("dequantize", backend().dequantize(product.weights.problem())));
-  product.gemm = add(name, with_tactic(argument, tactic,
-                                       [&](std::string_view named) { return backend().gemm(gemm, named); }));
-  scratch_bytes_ = greater(scratch_bytes_, product.weights.bytes());
-  return product;
-}
-
-const WgradStep* FusedMoeBackward::add_wgrad(const char* name, WgradSpec spec, i32 n, i32 k,
-                                             const Options& options) {
+// As the forward pass does, it leaves a projection with an adapter in 16 bits.
+WgradProduct FusedMoeBackward::wgrad_of(const Projection& w, WgradSpec spec, const Options& options) const {
   spec.input = problem_.layer.input;
   spec.dy_storage = spec.x_storage = Storage::row_major;
-  const WgradProblem wgrad{spec, planned_rows(), problem_.layer.experts.count(), n, k, options.max_sms};
-  const WgradStep* const step =
-      add(name, with_tactic("wgrad_tactic", options.wgrad_tactic,
-                            [&](std::string_view named) { return backend().wgrad(wgrad, named); }));
-  scratch_bytes_ = greater(scratch_bytes_, step->scratch_bytes());
-  return step;
+  return {backend(),
+          {spec, planned_rows(), w.experts, w.n, w.k, options.max_sms},
+          w.may_quantize && !w.lora.present(),
+          options.wgrad_tactic};
 }
 
 const Step<ColumnSumParams>* FusedMoeBackward::add_column_sums(const char* name, i32 columns,
                                                                const Options& options) {
   const MoeProblem& p = problem_.layer;
-  scratch_bytes_ = greater(
-      scratch_bytes_, column_sum_scratch_floats(planned_rows(), p.experts.count(), columns) * sizeof(float));
+  column_sum_bytes_ =
+      greater(column_sum_bytes_,
+              column_sum_scratch_floats(planned_rows(), p.experts.count(), columns) * sizeof(float));
   const ColumnSumSpec spec = column_sum_spec(p.input, Storage::row_major, columns);
   return add(name,
              backend().column_sums({spec, planned_rows(), p.experts.count(), columns, options.max_sms}));
@@ -185,23 +193,25 @@ size_t FusedMoeBackward::lay_out_workspace(size_t uploaded_bytes) {
   if (sort_ == nullptr) return 0;
   const MoeProblem& p = problem_.layer;
   const i32 rows = planned_rows();
-  const bool has_dglu = dglu_.gemm != nullptr;
   WorkspaceLayout up;
   sorted_ = SortScratch(up, p.experts.count(), rows, true);
   uploaded_ = up.reserve<std::byte>(uploaded_bytes);
-  scratch_ = up.reserve<std::byte>(scratch_bytes_);
-  dz_ = up.reserve<std::byte>(has_dglu ? bytes_of_rows(rows, p.experts.up.n) : 0);
+  scratch_ = up.reserve<std::byte>(std::max(
+      {column_sum_bytes_, dglu_.scratch_bytes(), dx_.scratch_bytes(), d_w1_.bytes(), d_w2_.bytes()}));
+  dz_ = up.reserve<std::byte>(dglu_.present() ? bytes_of_rows(rows, p.experts.up.n) : 0);
   shrunk_ = up.reserve<std::byte>(greater(p.experts.up.lora.bytes(rows), p.experts.down.lora.bytes(rows)));
 
   WorkspaceLayout down = up;
   dout_copy_ =
       down.reserve<std::byte>(convert_dout_ != nullptr || dout_.copy != nullptr ? dout_.bytes(p.tokens) : 0);
+  fp8_dout_ = down.reserve<std::byte>(dglu_.dy_bytes());
   activation_ = down.reserve<std::byte>(keeps_activation() ? bytes_of_rows(rows, intermediate()) : 0);
-  row_sums_ = down.reserve<float>(has_dglu ? static_cast<size_t>(rows) * dglu_.gemm->row_sum_parts() : 0);
+  row_sums_ = down.reserve<float>(static_cast<size_t>(rows) * dglu_.row_sum_parts());
 
-  const bool by_row = scale_x_ != nullptr || dx_.gemm != nullptr;
+  const bool by_row = scale_x_ != nullptr || dx_.present();
   up_room_ = up.reserve<std::byte>(
       greater(x_.copy != nullptr ? x_.bytes(p.tokens) : 0, by_row ? bytes_of_rows(rows, p.hidden()) : 0));
+  fp8_dz_ = up.reserve<std::byte>(dx_.dy_bytes());
   return greater(down.bytes(), up.bytes());
 }
 
@@ -269,10 +279,10 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
 [[gnu::noinline]] void FusedMoeBackward::upload(Run& run) const {
   HostBlock block(uploaded_.in(run.workspace));
   const FeedForward::Operands& experts = run.operands.layer.experts;
-  if (dglu_.table_bytes > 0) run.dglu.w.table = dglu_.weights.append_table(block, experts.down.weights.table);
-  if (dx_.table_bytes > 0) run.dx.w.table = dx_.weights.append_table(block, experts.up.weights.table);
-  if (dglu_.uploaded_counters() > 0) run.dglu.tile_counter = dglu_.weights.append_counters(block);
-  if (dx_.uploaded_counters() > 0) run.dx.tile_counter = dx_.weights.append_counters(block);
+  dglu_.append_table(block, run.dglu, experts.down);
+  dx_.append_table(block, run.dx, experts.up);
+  dglu_.append_counters(block, run.dglu);
+  dx_.append_counters(block, run.dx);
   block.send(*upload_, run.stream);
 }
 
@@ -297,11 +307,12 @@ void FusedMoeBackward::run_down(Run& run) const {
   const LoraRun lora = lora_run(run, p.experts.down, operands.layer.experts.down);
   const GatheredRows dy{dout, sort.token_of_row};
   const LoraParams expansion = lora2_.run_g(lora, dy);
-  const i32 parts = dglu_.gemm != nullptr ? dglu_.gemm->row_sum_parts() : 0;
-  if (dglu_.gemm != nullptr) {
+  const i32 parts = dglu_.row_sum_parts();
+  if (dglu_.present()) {
     dglu.x = dout;
     dglu.row_sums = {row_sums_.in(workspace), parts, 1};
-    dglu_.weights.run(*dglu_.gemm, dglu, scratch, stream, expansion);
+    const recode::Params fp8_dout = dglu_.redirect(dglu, slots.tokens, fp8_dout_.in(workspace));
+    dglu_.run(dglu, operands.layer.experts.down, fp8_dout, scratch, stream, expansion);
   }
   if (d_weights_ != nullptr && !p.weight_on_input) {
     d_weights_->run({.parts = dglu.row_sums,
@@ -322,10 +333,10 @@ void FusedMoeBackward::run_down(Run& run) const {
                    reinterpret_cast<float*>(scratch)},
                   stream);
   }
-  if (d_w2_ != nullptr) {
-    d_w2_->run({dout, dglu.kept_activation, sort.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
-                p.experts.count(), p.hidden(), intermediate(), scratch},
-               stream);
+  if (d_w2_.present()) {
+    d_w2_.run({dout, dglu.kept_activation, sort.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
+               p.experts.count(), p.hidden(), intermediate(), scratch},
+              stream);
   }
   lora2_.run_d_a(lora, operands.d_lora2, {dglu.kept_activation});
   lora2_.run_d_b(lora, operands.d_lora2, {dglu.kept_activation}, dy);
@@ -356,16 +367,17 @@ void FusedMoeBackward::run_up(Run& run) const {
                    .y_rows = slots.tokens},
                   stream);
   }
-  if (d_w1_ != nullptr) {
-    d_w1_->run({dz, x.matrix, x.gather, dx.offsets, operands.d_w1, dx.rows, p.experts.count(), p.experts.up.n,
-                p.hidden(), scratch},
-               stream);
+  const recode::Params fp8_dz = dx_.redirect(dx, dx.rows, fp8_dz_.in(workspace));
+  if (d_w1_.present()) {
+    d_w1_.run({dz, x.matrix, x.gather, dx.offsets, operands.d_w1, dx.rows, p.experts.count(), p.experts.up.n,
+               p.hidden(), scratch},
+              stream, fp8_dz);
   }
   const LoraRun lora = lora_run(run, p.experts.up, operands.layer.experts.up);
   lora1_.run_d_b(lora, operands.d_lora1, x, {dz});
   const LoraParams expansion = lora1_.run_g(lora, {dz});
   lora1_.run_d_a(lora, operands.d_lora1, x);
-  if (dx_.gemm != nullptr) dx_.weights.run(*dx_.gemm, dx, scratch, stream, expansion);
+  if (dx_.present()) dx_.run(dx, operands.layer.experts.up, fp8_dz, scratch, stream, expansion);
   if (d_weights_ != nullptr && p.weight_on_input) {
     d_weights_->run({.slots = slots,
                      .row_of_slot = sort.row_of_slot,

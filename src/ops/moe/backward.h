@@ -10,13 +10,15 @@
 // and column sums for the biases. Neither a nor the experts' outputs were saved: <dout, a @ w2.T> is <g, a>.
 // With `weight_on_input`, s leaves dglu, d_weights and d_w2 and scales x instead, so d_weights is
 // <dz @ w1, x>. An adapter joins dglu or the GEMM of d_x, and has steps of its own; see LoraBackward.
+// Each of the four products may be in FP8; see Fp8Weights and WgradProduct.
 #pragma once
 
 #include <string>
 
 #include "src/ops/core/plan.h"
 #include "src/ops/inputs/aligned_input.h"
-#include "src/ops/inputs/transposed_gemm.h"
+#include "src/ops/inputs/backward_product.h"
+#include "src/ops/inputs/wgrad_product.h"
 #include "src/ops/moe/lora_backward.h"
 #include "src/ops/moe/problem.h"
 #include "src/ops/moe/sort_scratch.h"
@@ -43,6 +45,7 @@ class FusedMoeBackward final : public Plan {
     Storage dout_storage, bias2_storage;
     ForGradients<DType> gradients;  // `none` for one that is not computed
     Storage d_x_storage, d_w1_storage, d_w2_storage;
+    bool adds_to_d_w1, adds_to_d_w2;
 
     bool operator==(const Problem&) const = default;
 
@@ -61,6 +64,8 @@ class FusedMoeBackward final : public Plan {
           visit("the dtype of a gradient of lora2", p.gradients.lora2[part][side]...);
         }
       }
+      visit("whether d_w1 is added to", p.adds_to_d_w1...);
+      visit("whether d_w2 is added to", p.adds_to_d_w2...);
       visit("dout", p.dout_storage...);
       visit("bias2", p.bias2_storage...);
       visit("d_x", p.d_x_storage...);
@@ -90,28 +95,13 @@ class FusedMoeBackward final : public Plan {
   void run(const Operands& operands, const moiety_launch& launch) const;
 
  private:
-  // A GEMM with the transpose of the forward pass's weights.
-  struct Product {
-    TransposedGemm weights;
-    const GemmStep* gemm = nullptr;
-    size_t table_bytes = 0;
-
-    bool wants_counter() const { return gemm != nullptr && gemm->wants_tile_counter(); }
-    // The sort zeroes one tile counter for each product. One that takes several launches needs more.
-    i32 uploaded_counters() const {
-      return wants_counter() && weights.launches() > 1 ? weights.launches() : 0;
-    }
-  };
-
   // One call's state.
   struct Run;
 
   // The steps of w2's side, which read dout, and then those of w1's. The two share their memory.
   void add_down_steps(const Options& options);
   void add_up_steps(const Options& options);
-  Product add_product(const char* name, const Projection& w, GemmProblem gemm, const char* argument,
-                      const std::string& tactic);
-  const WgradStep* add_wgrad(const char* name, WgradSpec spec, i32 n, i32 k, const Options& options);
+  WgradProduct wgrad_of(const Projection& w, WgradSpec spec, const Options& options) const;
   const Step<ColumnSumParams>* add_column_sums(const char* name, i32 columns, const Options& options);
   size_t lay_out_workspace(size_t uploaded_bytes);
   std::vector<Output> gradient_outputs() const;
@@ -139,21 +129,20 @@ class FusedMoeBackward final : public Plan {
   const Step<CombineParams>* convert_dout_ = nullptr;
   const Step<CombineParams>* scale_x_ = nullptr;
   const Step<CombineParams>* d_x_ = nullptr;
-  Product dglu_, dx_;
+  BackwardProduct dglu_, dx_;
   i32 dglu_depth_ = 0;
   const Step<RowSumParams>* d_weights_ = nullptr;
-  const WgradStep* d_w1_ = nullptr;
-  const WgradStep* d_w2_ = nullptr;
+  WgradProduct d_w1_, d_w2_;
   const Step<ColumnSumParams>* d_bias1_ = nullptr;
   const Step<ColumnSumParams>* d_bias2_ = nullptr;
 
-  size_t scratch_bytes_ = 0;  // the most that one step needs
+  size_t column_sum_bytes_ = 0;
   SortScratch sorted_;
   Part<std::byte> uploaded_, scratch_, dz_, shrunk_;
-  // These three lie in the room that w1's side then uses: first for x, and then for the rows of d_x.
-  Part<std::byte> dout_copy_, activation_;
+  // These lie in the room that w1's side then uses: first for x, and then for the rows of d_x.
+  Part<std::byte> dout_copy_, fp8_dout_, activation_;
   Part<float> row_sums_;
-  Part<std::byte> up_room_;
+  Part<std::byte> up_room_, fp8_dz_;
 };
 
 }  // namespace moiety::ops

@@ -10,14 +10,19 @@ bool may_recode_x(const MoeProblem& problem, const FeedForward& experts) {
 
 }  // namespace
 
-FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options& options)
+FusedMoe::FusedMoe(const Backend& backend, const Problem& given, const Options& options)
     : Plan(kName, backend),
-      problem_(problem),
-      chunk_tokens_(chunk_tokens(problem.tokens, problem.saves, options.max_workspace_bytes,
-                                 [&](i32 tokens) { return ChunkScratch(problem, tokens, false).bytes; })),
-      scratch_(problem, chunk_tokens_, false),
-      x_{problem.input, problem.hidden()} {
+      given_(given),
+      fp8_(backend, given, options),
+      problem_(fp8_.problem()),
+      chunk_tokens_(chunk_tokens(problem_.tokens, problem_.saves,
+                                 fp8_.bytes() > 0 ? 0 : options.max_workspace_bytes,
+                                 [&](i32 tokens) { return ChunkScratch(problem_, tokens, false).bytes; })),
+      scratch_(problem_, chunk_tokens_, false),
+      x_{problem_.input, problem_.hidden()} {
+  const Problem& problem = problem_;
   const i32 tokens = chunk_tokens_;
+  fp8_.add_steps(steps());
   if (scratch_.table_bytes > 0) upload_ = add("upload", backend.upload(scratch_.table_bytes));
   const bool reads_x_as_it_is = !may_recode_x(problem, problem.experts) ||
                                 (problem.has_shared() && !may_recode_x(problem, problem.shared));
@@ -36,13 +41,13 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& problem, const Options
 
   std::vector<Output> outputs{{problem.output, {problem.tokens, problem.hidden()}}};
   if (problem.saves) outputs.push_back({problem.input, {gemms.routed.up.rows, problem.experts.up.n}});
-  load(std::move(outputs), scratch_.bytes, count_chunks(problem.tokens, tokens));
+  load(std::move(outputs), fp8_.bytes() + scratch_.bytes, count_chunks(problem.tokens, tokens));
 }
 
 void FusedMoe::run(const Operands& operands, const moiety_launch& launch) const {
   std::byte* const workspace = workspace_base(launch, workspace_bytes());
   if (operands.tokens == 0 || problem_.writes_nothing()) return;
-  if (upload_ != nullptr) return upload_and_run(operands, workspace, launch.stream);
+  if (upload_ != nullptr || fp8_.used()) return stage_and_run(operands, workspace, launch.stream);
   run_chunks(operands, workspace, launch.stream);
 }
 
@@ -66,13 +71,16 @@ void FusedMoe::run_chunk(const Operands& operands, std::byte* workspace, Stream 
   if (sorted_) sorted_->run(problem_, chunk, scratch_, workspace, stream);
 }
 
-// Out of line, so that only the calls that upload take a HostBlock's worth of stack.
-[[gnu::noinline]] void FusedMoe::upload_and_run(Operands operands, std::byte* workspace,
-                                                Stream stream) const {
-  HostBlock block(scratch_.tables.in(workspace));
-  operands.experts.up.append_table_to(block);
-  operands.experts.down.append_table_to(block);
-  block.send(*upload_, stream);
+// Out of line, so that only the calls whose weights need a launch first take a HostBlock's worth of stack.
+[[gnu::noinline]] void FusedMoe::stage_and_run(Operands operands, std::byte* workspace, Stream stream) const {
+  fp8_.run(operands, workspace, stream);
+  workspace += fp8_.bytes();
+  if (upload_ != nullptr) {
+    HostBlock block(scratch_.tables.in(workspace));
+    operands.experts.up.append_table_to(block);
+    operands.experts.down.append_table_to(block);
+    block.send(*upload_, stream);
+  }
   run_chunks(operands, workspace, stream);
 }
 

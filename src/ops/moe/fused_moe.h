@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "src/ops/inputs/aligned_input.h"
+#include "src/ops/moe/fp8_experts.h"
 #include "src/ops/moe/small_batch.h"
 #include "src/ops/moe/sorted.h"
 
@@ -19,15 +20,17 @@ class FusedMoe final : public Plan {
 
   FusedMoe(const Backend& backend, const Problem& problem, const Options& options);
 
-  const Problem& problem() const { return problem_; }
+  const Problem& problem() const { return given_; }
   void run(const Operands& operands, const moiety_launch& launch) const;
 
  private:
   void run_chunks(const Operands& operands, std::byte* workspace, Stream stream) const;
   void run_chunk(const Operands& operands, std::byte* workspace, Stream stream) const;
-  void upload_and_run(Operands operands, std::byte* workspace, Stream stream) const;
+  void stage_and_run(Operands operands, std::byte* workspace, Stream stream) const;
 
-  Problem problem_;
+  Problem given_;
+  Fp8Experts fp8_;          // whose room is the start of the workspace
+  const Problem& problem_;  // as it is computed
   i32 chunk_tokens_;
   ChunkScratch scratch_;
   AlignedInput x_;

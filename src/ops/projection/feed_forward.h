@@ -13,11 +13,12 @@ inline constexpr FeedForwardNames kRoutedExperts{
     {"w1",
      "bias1",
      "x_scale",
-     {"lora1", {"lora1.a", "lora1.b"}, {"lora1.gate.a", "lora1.gate.b"}, {"lora1.up.a", "lora1.up.b"}}},
-    {"w2", "bias2", "hidden_scale", {"lora2", {"lora2.a", "lora2.b"}}}};
+     {"lora1", {"lora1.a", "lora1.b"}, {"lora1.gate.a", "lora1.gate.b"}, {"lora1.up.a", "lora1.up.b"}},
+     "fp8_w1"},
+    {"w2", "bias2", "hidden_scale", {"lora2", {"lora2.a", "lora2.b"}}, "fp8_w2"}};
 inline constexpr FeedForwardNames kSharedExpert{
-    {"shared.w1", "shared.bias1", "shared.x_scale", {"shared.lora1"}},
-    {"shared.w2", "shared.bias2", "shared.hidden_scale", {"shared.lora2"}}};
+    {"shared.w1", "shared.bias1", "shared.x_scale", {"shared.lora1"}, "shared.fp8_w1"},
+    {"shared.w2", "shared.bias2", "shared.hidden_scale", {"shared.lora2"}, "shared.fp8_w2"}};
 
 struct FeedForward {
   Projection up, down;

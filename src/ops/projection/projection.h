@@ -14,13 +14,15 @@ namespace moiety::ops {
 struct ProjectionNames {
   const char *w, *bias, *input_scale;
   LoraNames lora;
+  const char* fp8_copy;
 };
 
 inline constexpr ProjectionNames kOnlyProjection{
     "w",
     "bias",
     "x_scale",
-    {"lora", {"lora.a", "lora.b"}, {"lora.gate.a", "lora.gate.b"}, {"lora.up.a", "lora.up.b"}}};
+    {"lora", {"lora.a", "lora.b"}, {"lora.gate.a", "lora.gate.b"}, {"lora.up.a", "lora.up.b"}},
+    "fp8_w"};
 
 // What block-scaled MMA can make of the scales of rows that come quantized.
 enum class ScaleFit : u8 {
@@ -47,7 +49,9 @@ struct Projection {
   ScaleFit input_fit;
   DType precision;  // the codes to which 16-bit rows may be quantized for packed weights; or `none`
   Lora lora;
-  i32 places;  // of sorted weights; see ColumnOrder
+  i32 places;          // of sorted weights; see ColumnOrder
+  bool may_quantize;   // the weights have 16 bits, and the precision allows FP8; see Fp8Weights
+  Fp8Recipe fp8_copy;  // of such a copy of them that the caller brings; or `none`
 
   // What a call brings.
   struct Operands {
@@ -55,6 +59,7 @@ struct Projection {
     Matrix bias;
     InputScales input_scales;
     Lora::Operands lora;
+    std::byte* fp8_copy;
 
     void append_table_to(HostBlock& block) { weights.experts.table = block.append(weights.table); }
   };
@@ -146,6 +151,8 @@ struct Projection {
     visit("fast_accumulation", p.fast_accumulation...);
     visit(Phrase{"how the tensor cores read ", names.input_scale, ""}, p.input_fit...);
     visit("the dtype that precision allows", p.precision...);
+    visit(Phrase{"whether precision allows ", names.w, " to be quantized"}, p.may_quantize...);
+    visit(names.fp8_copy, p.fp8_copy...);
     Lora::properties(names.lora.name, visit, p.lora...);
   }
 };

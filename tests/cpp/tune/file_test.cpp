@@ -54,7 +54,7 @@ TEST(TuningKeys, ChangeWithEveryFieldOfTheProblemAndTheCard) {
     change(*type, DType::fp16);
   change(activation, Activation::geglu);
   change(layout, GateLayout::interleaved);
-  for (bool* flag : {&gather, &accumulate, &up_from_counts, &x_zipped}) change(*flag, !*flag);
+  for (bool* flag : {&gather, &accumulate, &up_from_counts}) change(*flag, !*flag);
   for (Storage* storage : {&x, &w, &out}) {
     change(*storage, Storage::column_major);
     change(*storage, Storage::strided);
@@ -82,7 +82,7 @@ TEST(TuningKeys, ChangeWithEveryFieldOfAWgrad) {
     EXPECT_TRUE(keys.insert(key_of(problem, card(), "0")).second);
     field = before;
   };
-  auto& [input, output, gathered, accumulate, dy, x, out, x_codes] =
+  auto& [input, output, gathered, accumulate, dy, x, out, x_codes, in_bands] =
       problem.spec;  // block-scaled ones are not tuned
   for (DType* type : {&input, &output}) change(*type, DType::fp16);
   for (const Gathered other : {Gathered::neither, Gathered::dy}) change(gathered, other);

@@ -1,6 +1,7 @@
 // The tcgen05 wgrad: its tactics and source.
 #include "kernels/gemm/tcgen05/wgrad_plan.h"
 #include "src/plan/families/tcgen05/family.h"
+#include "src/plan/refusals.h"
 #include "src/plan/tma_operands.h"
 #include "src/plan/tma_wgrad.h"
 
@@ -39,7 +40,8 @@ WgradTactic fit(int cluster, const WgradProblem& problem, const DeviceProfile& d
   while (shape.stages > kFewestStages && shape.shared_bytes() > device.shared_limit(1)) --shape.stages;
   WgradTactic tactic = tiled_as(shape, "tcgen05", cluster);
   tactic.kernel = std::make_shared<WgradKernel<Shape>>(problem.spec, shape);
-  tactic.report.refused = tma::why_not(problem, Shape::kTileM);
+  tactic.report.refused =
+      problem.spec.in_bands ? why_not_unscaled(problem.spec) : tma::why_not(problem, Shape::kTileM);
   // A tile is stored under the next one's products.
   tactic.pace = {.macs_per_cycle = macs_per_cycle(device) * 2 / bytes_of(problem.spec.input),
                  .gap_cycles = 0,

@@ -16,8 +16,9 @@ inline std::string why_absent(const DeviceProfile& device) {
 inline double macs_per_cycle(const DeviceProfile& device) { return 2.0 * device.mma_macs_per_cycle; }
 
 // Measured on an H100, for each consumer warpgroup.
-constexpr double kGapCycles = 30;     // in a step, when another consumer fills most of the gap
-constexpr double kStoreCycles = 4.5;  // for a row of 128 outputs
+constexpr double kGapCycles = 30;         // in a step, when another consumer fills most of the gap
+constexpr double kPromotionCycles = 300;  // to scale a stage's FP8 sums. A second consumer hides half
+constexpr double kStoreCycles = 4.5;      // for a row of 128 outputs
 
 std::vector<GemmTactic> gemm_tactics(const GemmProblem& problem, const DeviceProfile& device);
 std::vector<WgradTactic> wgrad_tactics(const WgradProblem& problem, const DeviceProfile& device);

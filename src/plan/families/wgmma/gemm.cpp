@@ -132,8 +132,7 @@ bool gains_by_scaling_sums(const Tactic& kernel, const GemmProblem& problem) {
 
 // FP8 takes half the time, so a step of it is like a 16-bit one.
 Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& device) {
-  constexpr double kLoneGapCycles = 240;    // with no second consumer on the SM
-  constexpr double kPromotionCycles = 300;  // of which a second consumer hides half
+  constexpr double kLoneGapCycles = 240;  // with no second consumer on the SM
   const bool alone = kernel.consumers * kernel.blocks_per_sm == 1;
   const double promotion = promotes(spec) ? kPromotionCycles / (alone ? 1 : 2) : 0;
   return {.macs_per_cycle = macs_per_cycle(device) * (is_fp8(spec.input) ? 2 : 1),
@@ -156,7 +155,8 @@ int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
   const bool staged = stores_rounded_vectors(problem);
-  kernel.flipped = staged && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
+  const bool trains = problem.spec.preactivation != DType::none;
+  kernel.flipped = (staged || trains) && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
   kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
   kernel.carries = adds_in_chains(problem.spec) && problem.k > kChainDepth && !problem.spec.fast_accumulation;
   if (problem.spec.codes != DType::none) {

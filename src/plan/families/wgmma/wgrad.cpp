@@ -15,15 +15,18 @@ class WgradKernel final : public FamilyKernel<wgrad::Arguments> {
   WgradKernel(const WgradSpec& spec, const Shape& shape) : spec_(spec), shape_(shape) {}
 
   KernelSource source() const override {
-    const auto& [stages, cluster, slices] = shape_;
-    return {"kernels/gemm/wgmma/wgrad.cu", "moiety_wgrad_wgmma",
-            configuration("kernels/gemm/wgmma/wgrad_plan.h",
-                          constant(spec_) + constant("wgrad::WgmmaTactic kTactic", stages, cluster, slices))};
+    const auto& [stages, cluster, slices, in_bands] = shape_;
+    return {in_bands ? "kernels/gemm/wgmma/wgrad_bands.cu" : "kernels/gemm/wgmma/wgrad.cu",
+            in_bands ? "moiety_wgrad_wgmma_bands" : "moiety_wgrad_wgmma",
+            configuration(
+                "kernels/gemm/wgmma/wgrad_plan.h",
+                constant(spec_) + constant("wgrad::WgmmaTactic kTactic", stages, cluster, slices, in_bands))};
   }
 
   void launch(const wgrad::Arguments& params, const Launcher& launcher) const override {
     wgrad::Arguments args = params;
-    tma::encode_b(args, spec_, Shape::kDepth, 0, launcher);
+    spec_.in_bands ? tma::encode_bands(args, launcher)
+                   : tma::encode_b(args, spec_, Shape::kDepth, 0, launcher);
     if (shape_.slices > 0) tma::encode_out(args, spec_, launcher);
     launcher.launch(&args);
   }
@@ -34,8 +37,10 @@ class WgradKernel final : public FamilyKernel<wgrad::Arguments> {
 };
 
 WgradTactic fit(int cluster, const WgradProblem& problem, const DeviceProfile& device) {
-  constexpr int kSmRegisters = 65536, kRegisterGranule = 8;
-  const Shape shape{.stages = 4, .cluster = cluster, .slices = tma::can_store(problem) ? 2 : 0};
+  const Shape shape{.stages = 4,
+                    .cluster = cluster,
+                    .slices = tma::can_store(problem) ? 2 : 0,
+                    .in_bands = problem.spec.in_bands};
   WgradTactic tactic = tiled_as(shape, "wgmma", cluster);
   tactic.kernel = std::make_shared<WgradKernel>(problem.spec, shape);
   tactic.report.refused =
@@ -44,8 +49,13 @@ WgradTactic fit(int cluster, const WgradProblem& problem, const DeviceProfile& d
                  .gap_cycles = kGapCycles * Shape::kConsumers,
                  .store_cycles = kStoreCycles * Shape::kConsumers,
                  .memory_stall = tma::memory_stall(shape.stages)};
+  if (shape.in_bands) {
+    tactic.depth = kBandRows;
+    tactic.pace.macs_per_cycle *= 2;
+    tactic.pace.gap_cycles += kPromotionCycles / Shape::kConsumers;
+  }
   // Its warpgroups trade registers, and wait for ever unless they start with these.
-  tactic.registers = kSmRegisters / Shape::kThreads / kRegisterGranule * kRegisterGranule;
+  tactic.registers = Shape::kEvenRegisters;
   return tactic;
 }
 
