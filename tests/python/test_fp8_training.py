@@ -186,9 +186,10 @@ def test_a_small_batch_stays_in_16_bits_unless_it_has_copies():
 
 @with_fp8
 def test_a_cap_that_has_no_room_for_the_weights_keeps_them_in_16_bits():
-    call = small_layer(precision="fp8", tactic=GEMMS[0])
-    needed = moiety.explain(moiety.fused_moe, **call).workspace_bytes
-    assert "quantize w1" in steps_of(moiety.fused_moe, **call, max_workspace_bytes=needed)
+    for tactic in (GEMMS[0], GEMMS[-1]):  # the last also takes 16 bits
+        call = small_layer(precision="fp8", tactic=tactic)
+        needed = moiety.explain(moiety.fused_moe, **call).workspace_bytes
+        assert "quantize w1" in steps_of(moiety.fused_moe, **call, max_workspace_bytes=needed)
     capped = moiety.explain(moiety.fused_moe, **call, max_workspace_bytes=needed - 1)
     assert capped.workspace_bytes < needed
     assert "quantize w1" not in [kernel.step for kernel in capped.kernels]
