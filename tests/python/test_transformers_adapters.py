@@ -476,3 +476,12 @@ def test_trls_trainer(tmp_path):
     )
     trainer.train()
     assert_trained_the_experts(trainer, plain, tmp_path / "checkpoint-3")
+
+
+def test_a_base_model_that_is_still_wrapped_is_not_saved(tmp_path):
+    [model] = adapted(models("int4")[:1])
+    with raises(ValueError, "PEFT still wraps|experts|unload()"):
+        model.get_base_model().save_pretrained(tmp_path / "base")
+    assert not (tmp_path / "base").exists()
+    model.unload().save_pretrained(tmp_path / "base")
+    assert_near(from_pretrained(tmp_path / "base")(IDS).logits, model(IDS).logits, ERROR)

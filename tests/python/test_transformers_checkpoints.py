@@ -330,6 +330,7 @@ def test_what_transformers_would_misread_is_refused(tmp_path, family, format):
 def test_layers_in_different_formats_and_shards_are_saved(tmp_path):
     model = families.build("qwen3_moe", num_hidden_layers=3)
     quantize_experts(model.model.layers[0], "int4", group_size=16)
+    model.save_pretrained(tmp_path)  # as one file, which the shards must replace
     quantize_experts(model.model.layers[2], "mxfp4")
     model.save_pretrained(tmp_path, max_shard_size="50KB")
     assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))

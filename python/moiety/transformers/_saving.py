@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -51,6 +52,11 @@ def _taken_stack(state: dict[str, Any], name: str, module: Any, projection: str)
 
 def _exported(model: Any, state: dict[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors to write, and the quantization_config."""
+    if wrapped := next((key.partition(".base_layer.")[0] for key in state if ".base_layer." in key), None):
+        raise ValueError(
+            f"save_pretrained: PEFT still wraps {wrapped}, so the files would not load; save the PeftModel, "
+            "or the model that its merge_and_unload() or unload() returns"
+        )
     writer, layers = _writer_for(model), _modules.by_position(model)
     others = dict(state)
     experts: dict[str, Tensor] = {}
@@ -76,6 +82,21 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
+@contextmanager
+def _without_stale_weights(folder: Path, variant: str | None) -> Iterator[None]:
+    """transformers leaves an earlier single file beside new shards, and would then load that file."""
+    infix = f".{variant}" if variant else ""
+    index = folder / f"model.safetensors.index{infix}.json"
+
+    def written_at() -> int | None:
+        return index.stat().st_mtime_ns if index.is_file() else None
+
+    before = written_at()
+    yield
+    if written_at() not in (before, None):
+        (folder / f"model{infix}.safetensors").unlink(missing_ok=True)
+
+
 def _save_pretrained(original: Callable[..., Any], model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """After `add_adapter`, transformers writes only the adapter. A quantizer would drop `state_dict`."""
     if not packed_in(model) or getattr(model, "_hf_peft_config_loaded", False):
@@ -83,7 +104,11 @@ def _save_pretrained(original: Callable[..., Any], model: Any, /, *arguments: An
     call = inspect.signature(original).bind(model, *arguments, **keywords)
     state = call.arguments.get("state_dict")
     call.arguments["state_dict"], settings = _exported(model, model.state_dict() if state is None else state)
-    with _replaced(model.config, "quantization_config", settings), _replaced(model, "hf_quantizer", None):
+    with (
+        _replaced(model.config, "quantization_config", settings),
+        _replaced(model, "hf_quantizer", None),
+        _without_stale_weights(Path(call.arguments["save_directory"]), call.arguments.get("variant")),
+    ):
         return original(*call.args, **call.kwargs)
 
 
