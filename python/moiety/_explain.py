@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from moiety._arrays import LIBRARIES
 from moiety._backward import fused_moe_backward, grouped_sum, route_backward
 from moiety._dispatch import OPERATIONS
+from moiety._fp8_copy import fp8_copy, with_first_matrix
 from moiety._gradients import grouped_dglu, grouped_wgrad
 from moiety._layer import MoE
 from moiety._operations import batched_moe, combine, fused_moe, grouped_gemm, permute, route
@@ -33,6 +34,7 @@ _OPERATIONS = (
     swizzle_scales,
     unswizzle_scales,
     quantize_mxfp8,
+    fp8_copy,
 )
 
 
@@ -135,5 +137,7 @@ def explain(op: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> Ex
     bound = inspect.signature(op).bind(*args, **kwargs)
     bound.apply_defaults()
     arguments = tuple(bound.arguments.values())
+    if op is fp8_copy:
+        arguments = with_first_matrix(*arguments)
     name, arguments = ("MoE", op._arguments(arguments)) if isinstance(op, MoE) else (op.__name__, arguments)
     return parse_explanation(OPERATIONS[name].explain(LIBRARIES[type(arguments[0])], arguments))

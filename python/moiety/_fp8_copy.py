@@ -9,6 +9,11 @@ from moiety._arrays.library import Array
 _dispatch.define("fp8_copy", ("w", "w", "out", "max_sms"))
 
 
+def with_first_matrix(w: Array | Sequence[Array], *options: Any) -> tuple[Any, ...]:
+    """The operation's arguments. The first must be an array, which tells the library and the device."""
+    return w[0] if isinstance(w, list | tuple) and w else w, w, *options
+
+
 def fp8_copy(w: Array | Sequence[Array], *, out: Array | None = None, max_sms: int | None = None) -> Any:
     """What `precision="fp8"` makes of these weights, for both passes. Calls take it as `fp8_w1` or `fp8_w2`.
 
@@ -23,5 +28,4 @@ def fp8_copy(w: Array | Sequence[Array], *, out: Array | None = None, max_sms: i
     Returns:
         uint8, a little over two bytes for each weight. It is empty where those calls would not use FP8.
     """
-    first = w[0] if isinstance(w, list | tuple) and w else w
-    return _dispatch.call("fp8_copy", (first, w, out, max_sms), out)
+    return _dispatch.call("fp8_copy", with_first_matrix(w, out, max_sms), out)

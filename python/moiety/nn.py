@@ -7,6 +7,7 @@ from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from moiety import _dispatch
 from moiety._activation import Activation, rows_per_column
@@ -187,6 +188,12 @@ class MoE(torch.nn.Module):
             self.selection_bias = bias.to(self.selection_bias.device)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """No `same_weights` would ever take its FP8 copies from a clone."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        state.pop("_fp8_copies", None)
+        return state
+
     @overload
     def forward(self, x: Tensor, return_loss: Literal[False] = False) -> Tensor: ...
     @overload
@@ -232,9 +239,17 @@ def same_weights(model: torch.nn.Module) -> Iterator[None]:
     until the block ends. Changing them within it is an error, which is raised at the end.
     """
     layers = [layer for layer in model.modules() if isinstance(layer, MoE) and layer.precision == "fp8"]
+    stepped: set[int] = set()  # a fused optimizer leaves its parameters' versions as they are
 
-    def versions() -> list[tuple[int, int]]:
-        return [(w.data_ptr(), w._version) for layer in layers for w in (layer.w1, layer.w2)]
+    def note_step(optimizer: Optimizer, *_: object) -> None:
+        stepped.update(
+            id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None
+        )
+
+    def versions() -> list[tuple[int, int, bool]]:
+        return [
+            (w.data_ptr(), w._version, id(w) in stepped) for layer in layers for w in (layer.w1, layer.w2)
+        ]
 
     def copy_of(w: Tensor) -> Tensor:
         copy: Tensor = fp8_copy(w.detach().bfloat16() if w.dtype == torch.float32 else w.detach())
@@ -245,7 +260,8 @@ def same_weights(model: torch.nn.Module) -> Iterator[None]:
         for layer in layers:
             layer._fp8_copies = copy_of(layer.w1), copy_of(layer.w2)
         before = versions()
-        yield
+        with register_optimizer_step_post_hook(note_step):
+            yield
     finally:
         for layer, copies in zip(layers, outer, strict=True):
             layer._fp8_copies = copies

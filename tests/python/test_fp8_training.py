@@ -3,6 +3,7 @@
 import copy
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from support.gradients import expected_gradients, random_like, run_guarded, with
 
 import moiety
 import moiety.nn
+from moiety._torch import grouped_gemm as gemm_operators
 
 FP8 = "float8_e4m3fn"
 GENERATION = CARD.architecture // 10 if CARD else None
@@ -221,6 +223,37 @@ def test_a_module_keeps_copies_while_its_weights_are_the_same(backend):
         assert layer(x).equal(copy.copy(kept)(x))
         with raises(RuntimeError, "weights changed"), moiety.nn.same_weights(layer):
             layer.w2.mul_(2)
+
+
+def test_a_fused_optimizer_may_step_only_other_weights_within_the_block():
+    layer = moiety.nn.MoE(32, 32, 4, 2, precision="fp8", dtype=BF16)
+    layer(torch.randn(8, 32, dtype=BF16)).sum().backward()
+    with moiety.nn.same_weights(layer):
+        torch.optim.AdamW([layer.router_weight], fused=True).step()
+    with raises(RuntimeError, "weights changed"), moiety.nn.same_weights(layer):
+        torch.optim.AdamW([layer.w1], fused=True).step()
+
+
+def test_a_clone_that_is_made_within_the_block_has_no_copies():
+    layer = moiety.nn.MoE(32, 32, 4, 2, precision="fp8", dtype=BF16)
+    with moiety.nn.same_weights(layer):
+        assert copy.deepcopy(layer)._fp8_copies == (None, None)
+        assert layer._fp8_copies[0] is not None
+
+
+@pytest.mark.parametrize(("adapted", "precision"), [(False, "fp8"), (True, None)])
+def test_an_adapter_keeps_a_gemms_backward_pass_in_16_bits(adapted, precision):
+    x, w = torch.randn(8, 32, dtype=BF16), torch.randn(1, 32, 32, dtype=BF16, requires_grad=True)
+    lora = moiety.LoRA(torch.randn(1, 4, 32), torch.randn(1, 32, 4)) if adapted else None
+    out = moiety.grouped_gemm(x, w, offsets_of([8], "cpu"), lora=lora, precision="fp8")
+    with mock.patch.object(gemm_operators, "grouped_wgrad", wraps=moiety.grouped_wgrad) as wgrads:
+        out.sum().backward()
+    assert wgrads.call_args.kwargs["precision"] == precision
+
+
+def test_making_a_copy_is_explained():
+    w = torch.zeros(2, 32, 32, dtype=BF16)
+    assert {moiety.explain(moiety.fp8_copy, each).operation for each in (w, list(w))} == {"fp8_copy"}
 
 
 @on([Backend("cpu")])

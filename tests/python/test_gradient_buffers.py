@@ -8,6 +8,7 @@ from support.calls import ids_with_counts, random_layer
 from support.compare import raises
 from support.gradients import assert_gradient_close, expected_gradients, random_like, run_guarded
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import moiety
 import moiety.nn
@@ -75,6 +76,26 @@ def test_autograd_adds_micro_batches_in_any_order(way):
     for name in WEIGHTS:
         assert leaves[name].grad is None
         assert_gradient_close(buffers[f"{name}_grad"], expected[name], name)
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_pass_adds_only_the_gradients_that_it_asks_for(recomputed):
+    call = layer_with_an_idle_expert("cpu")
+    buffers = buffers_for(call)
+    leaves = {name: call[name].detach().requires_grad_() for name in ("x", *WEIGHTS)}
+
+    def forward():
+        return moiety.fused_moe(**call | leaves, **buffers).sum()
+
+    loss = checkpoint(forward, use_reentrant=False) if recomputed else forward()
+    torch.autograd.grad(loss, leaves["x"], retain_graph=True)
+    assert [bool(buffer.any()) for buffer in buffers.values()] == [False, False]
+    loss.backward(inputs=[leaves["w2"]], retain_graph=True)
+    assert [bool(buffer.any()) for buffer in buffers.values()] == [False, True]
+    once = buffers["w2_grad"].clone()
+    assert torch.autograd.grad(loss, leaves["w1"], allow_unused=True) == (None,)
+    assert buffers["w1_grad"].any()
+    assert buffers["w2_grad"].equal(once)
 
 
 def test_a_module_adds_only_the_gradient_that_has_a_buffer():

@@ -72,7 +72,8 @@ def grouped_gemm_backward(given: Given) -> list[Tensor]:
     """The gradients of bias and row_scale are float32."""
     dy, x, w, alpha, offsets = (given[name] for name in ("dout", "x", "w", "alpha", "offsets"))
     needs, max_sms = given["needs"], given["max_sms"]
-    options = {"precision": given["precision"], "max_sms": max_sms}  # of the products with plain weights
+    # Of the products with plain weights. As in the forward pass, an adapter keeps them in 16 bits.
+    options = {"precision": given["precision"] if given["lora"] is None else None, "max_sms": max_sms}
     dz = dy.to(x.dtype).contiguous()
     summed = dy  # for the bias, which may be wider than x
     found: dict[str, Tensor] = {}

@@ -128,16 +128,30 @@ class NamedOperator:
             if needs and any(dout is not None for dout in douts):
                 known = dict(zip(saved, nest(ctx.saved_tensors, ctx.saved_lengths), strict=True))
                 known |= dict(zip(gradients, douts, strict=True)) | ctx.buffers
+                buffered = [name for name, buffer in BUFFERS.items() if known[buffer] is not None]
+                needs = [name for name in needs if name not in buffered or any(map(_is_sought, known[name]))]
                 options = {key: ctx.options[key] for key in backward.keywords.values() if key != "needs"}
                 computed = backward._for(known)(
                     *[known[name] for name in backward.inputs], needs=needs, **options
                 )
                 lengths = [len(known[name]) if KINDS[name] is LORA else None for name in needs]
                 found = dict(zip(needs, nest(_several(computed), lengths), strict=True))
-                found |= {name: None for name, buffer in BUFFERS.items() if known[buffer] is not None}
+                found |= dict.fromkeys(buffered)
             return tuple(_as_input(name, found.get(name), wanted[name], ctx.options) for name in self.inputs)
 
         self.operator.register_autograd(derive, setup_context=setup)
+
+
+def _is_sought(tensor: Tensor) -> bool:
+    """Whether the running backward pass wants its gradient. `needs_input_grad` is the same in all of them."""
+    if not tensor.requires_grad:
+        return False
+    with torch.enable_grad():
+        node = torch.autograd.graph.get_gradient_edge(tensor).node
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # it is a leaf for which torch.autograd.grad asks
+        return True
 
 
 def _as_input(name: str, gradient: Any, wanted: Any, options: dict[str, Any]) -> Any:
