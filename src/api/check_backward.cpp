@@ -97,8 +97,10 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
   const auto gradient = [&](const char* name, const moiety_tensor* given, i32 bit, DType usual,
                             const Shape& shape) -> const Tensor& {
     if (usual == DType::none && given != nullptr) {
-      fail(MOIETY_BAD_VALUE, name, " is given, but ", name + 2, " is ",
-           bit == MOIETY_D_W1 || bit == MOIETY_D_W2 ? "quantized" : "absent", "; expected none");
+      const std::string reason = bit == MOIETY_D_W1   ? "w1 is quantized"
+                                 : bit == MOIETY_D_W2 ? "w2 is quantized"
+                                                      : concat(name + 2, " is absent");
+      fail(MOIETY_BAD_VALUE, name, " is given, but ", reason, "; expected none");
     }
     const bool wanted = given != nullptr || (usual != DType::none && (args.needs & bit) != 0);
     return wanted ? read.output(name, given, kFloats, usual, shape) : Arguments::kAbsent;
@@ -107,10 +109,12 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
     return w.quantized() ? DType::none : x.type;
   };
   const Tensor& d_x = gradient("d_x", args.d_x, MOIETY_D_X, x.type, {{tokens, hidden}, {&x}});
-  const Tensor& d_w1 =
-      gradient("d_w1", args.d_w1, MOIETY_D_W1, unless_quantized(up), {{up.experts, up.n, up.k}});
-  const Tensor& d_w2 =
-      gradient("d_w2", args.d_w2, MOIETY_D_W2, unless_quantized(down), {{down.experts, down.n, down.k}});
+  const bool adds_to_d_w1 = (args.accumulate & MOIETY_D_W1) != 0,
+             adds_to_d_w2 = (args.accumulate & MOIETY_D_W2) != 0;
+  const Tensor& d_w1 = gradient(adds_to_d_w1 ? "w1_grad" : "d_w1", args.d_w1, MOIETY_D_W1,
+                                unless_quantized(up), {{up.experts, up.n, up.k}});
+  const Tensor& d_w2 = gradient(adds_to_d_w2 ? "w2_grad" : "d_w2", args.d_w2, MOIETY_D_W2,
+                                unless_quantized(down), {{down.experts, down.n, down.k}});
   const Tensor& d_weights =
       gradient("d_weights", args.d_weights, MOIETY_D_WEIGHTS, weights.type, {{tokens, p.top_k}, {&ids}});
   const Tensor& d_bias1 = gradient("d_bias1", args.d_bias1, MOIETY_D_BIAS1, up.bias, {{up.experts, up.n}});
@@ -131,8 +135,8 @@ Call<ops::FusedMoeBackward> check(const moiety_fused_moe_backward_args& args, Ph
            .d_x_storage = rows_of(d_x),
            .d_w1_storage = weight_gradient_storage(d_w1, (args.column_major & MOIETY_D_W1) != 0),
            .d_w2_storage = weight_gradient_storage(d_w2, (args.column_major & MOIETY_D_W2) != 0),
-           .adds_to_d_w1 = (args.accumulate & MOIETY_D_W1) != 0,
-           .adds_to_d_w2 = (args.accumulate & MOIETY_D_W2) != 0},
+           .adds_to_d_w1 = adds_to_d_w1,
+           .adds_to_d_w2 = adds_to_d_w2},
           {layer.operands, dout.matrix(), d_x.matrix(), d_w1.experts(), d_w2.experts(), d_weights.matrix(),
            d_bias1.matrix(), d_bias2.matrix(), d_lora1.operands, d_lora2.operands}};
 }

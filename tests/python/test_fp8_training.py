@@ -10,7 +10,7 @@ import torch
 from support import backward_gemms, oracle
 from support.arrays import BF16, FP16, FP32, Guarded, offsets_of, place
 from support.backends import Backend, every_device, on
-from support.calls import ids_with_counts, random_layer
+from support.calls import ids_with_counts, random_ids, random_layer
 from support.card import CARD
 from support.compare import assert_close, raises, relative_error
 from support.formats import spread
@@ -184,6 +184,15 @@ def test_a_small_batch_stays_in_16_bits_unless_it_has_copies():
     copies = {f"fp8_{name}": moiety.fp8_copy(call[name]) for name in ("w1", "w2")}
     out = moiety.fused_moe(**call, **copies, precision="fp8")
     assert ONE_PRODUCT < relative_error(out, oracle.fused_moe(**call)) < 2 * ONE_PRODUCT
+
+
+@with_fp8
+@pytest.mark.parametrize("copied", [["w1"], ["w2"], ["w1", "w2"]])
+def test_a_few_tokens_take_copies(copied):
+    call = random_layer("cuda", random_ids(2, 2, 4), experts=4, hidden=288, width=128, dtype=BF16)
+    copies = {f"fp8_{name}": moiety.fp8_copy(call[name]) for name in copied}
+    out = moiety.fused_moe(**call, **copies, precision="fp8")
+    assert relative_error(out, oracle.fused_moe(**call)) < 3 * ONE_PRODUCT
 
 
 @with_fp8

@@ -47,7 +47,7 @@ def test_one_that_is_not_needed_is_left_alone():
     buffers = buffers_for(call)
     assert moiety.fused_moe_backward(call["x"], **call, preactivation=z, **buffers, needs=["w2"]).w1 is None
     assert [bool(buffer.any()) for buffer in buffers.values()] == [False, True]
-    with raises(ValueError, "d_w1 has shape"):
+    with raises(ValueError, "w1_grad has shape"):
         moiety.fused_moe_backward(call["x"], **call, preactivation=z, w1_grad=buffers["w2_grad"])
 
 
@@ -56,7 +56,7 @@ class Watching(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("way", ["eager", "watched", "compiled"])
+@pytest.mark.parametrize("way", ["eager", "watched", "compiled", "checkpointed"])
 def test_autograd_adds_micro_batches_in_any_order(way):
     call = layer_with_an_idle_expert("cpu")
     buffers, douts = buffers_for(call), [random_like(call["x"]) for _ in range(2)]
@@ -65,10 +65,12 @@ def test_autograd_adds_micro_batches_in_any_order(way):
     def forward():
         return moiety.fused_moe(**call | leaves, **buffers)
 
+    ways = {
+        "compiled": torch.compile(forward, backend="aot_eager"),
+        "checkpointed": lambda: checkpoint(forward, use_reentrant=False),
+    }
     with Watching() if way == "watched" else torch.enable_grad():
-        outs = [
-            (torch.compile(forward, backend="aot_eager") if way == "compiled" else forward)() for _ in douts
-        ]
+        outs = [ways.get(way, forward)() for _ in douts]
         for out, dout in zip(outs, douts, strict=True):
             out.backward(dout)
     expected = expected_gradients(call, douts[0].double() + douts[1])

@@ -58,6 +58,9 @@ Verdict judge(const Backend& backend, const MoeProblem& problem, const ChunkGemm
   for (const FeedForward* experts : {&problem.experts, &problem.shared}) {
     if (experts->up.static_scale || experts->down.static_scale)
       return {"does not round rows by a static scale"};
+    // An Fp8Image keeps its recipe there.
+    if (experts->up.fp8_copy == Fp8Recipe::micro || experts->down.fp8_copy == Fp8Recipe::micro)
+      return {"cannot decode an MXFP8 copy, which lacks the bounds of packed weights"};
   }
   if (gemms.routed.up.batch_invariant && problem.weight_on_input && problem.experts.up.bias != DType::none)
     return {"is not batch-invariant with both a bias and weights on the input"};

@@ -10,7 +10,8 @@ Fp8Image::Fp8Image(const Projection& w, Fp8Recipe recipe, Pass pass)
            .codes = DType::e4m3,
            .form = form_of(recipe),
            .bias = pass == Pass::forward ? w.bias : DType::none,
-           .precision = recipe == Fp8Recipe::micro ? DType::e4m3 : DType::none} {
+           .precision = recipe == Fp8Recipe::micro ? DType::e4m3 : DType::none,
+           .fp8_copy = recipe} {
   const i32 blocks = ceil_div(fp8_.k, kFp8Block);
   if (is_micro()) {
     const i64 unit = squares::kMicroUnit.bytes();
