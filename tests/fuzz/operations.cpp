@@ -7,6 +7,7 @@
 #include "src/api/check_batched.h"
 #include "src/api/check_formats.h"
 #include "src/api/check_gradients.h"
+#include "src/api/fp8_copy.h"
 #include "src/api/guard.h"
 #include "src/api/layer.h"
 #include "src/backend/profile_backend.h"
@@ -97,7 +98,8 @@ constexpr std::array kOperations{OPERATION(grouped_gemm),   OPERATION(fused_moe)
                                  OPERATION(permute),        OPERATION(combine),
                                  OPERATION(grouped_sum),    OPERATION(dequantize),
                                  OPERATION(swizzle_scales), OPERATION(unswizzle_scales),
-                                 OPERATION(quantize_mxfp8), OPERATION(batched_moe)};
+                                 OPERATION(quantize_mxfp8), OPERATION(batched_moe),
+                                 OPERATION(fp8_copy)};
 
 }  // namespace
 

@@ -19,6 +19,13 @@ _FP32_ERROR = 2e-5  # of the sums, and of a GPU's approximate exponential
 
 
 @dataclass(frozen=True)
+class Fp8CopyOf:
+    """An argument that only the device can make."""
+
+    w: Any
+
+
+@dataclass(frozen=True)
 class Case:
     name: str
     operation: Callable[..., Any]  # MoE is made from all the arguments but x

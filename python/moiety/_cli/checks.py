@@ -13,11 +13,12 @@ import numpy as np
 
 from moiety import _native
 from moiety._activation import Activation
-from moiety._cli.cases import Case, cases
+from moiety._cli.cases import Case, Fp8CopyOf, cases
 from moiety._cli.family_cases import family_cases
 from moiety._cli.memory import Memory, memory_of
 from moiety._cli.model import Model
 from moiety._explain import Explanation, Kernel, explain
+from moiety._fp8_copy import fp8_copy
 from moiety._layer import MoE, SharedExpert
 from moiety._lora import LoRA
 from moiety._quantized import QuantizedWeights
@@ -65,6 +66,8 @@ class _Trial:
                 return type(value)(*map(upload, value))
             if isinstance(value, QuantizedWeights):
                 return value.to(device)
+            if isinstance(value, Fp8CopyOf):
+                return fp8_copy(upload(value.w))
             if isinstance(value, list):
                 return [upload(matrix) for matrix in value]
             return memory.upload(value) if isinstance(value, np.ndarray) else value

@@ -12,7 +12,7 @@ import numpy as np
 
 from moiety._activation import Activation
 from moiety._backward import fused_moe_backward
-from moiety._cli.cases import FP8_ROUNDING, GROUPS, Case, rows_in_fp8
+from moiety._cli.cases import FP8_ROUNDING, GROUPS, Case, Fp8CopyOf, rows_in_fp8
 from moiety._gradients import grouped_dglu, grouped_wgrad
 from moiety._lora import LoRA
 from moiety._operations import batched_moe, fused_moe, grouped_gemm
@@ -232,6 +232,33 @@ def _gradients(host: Cpu) -> Iterator[Case]:
     )
 
 
+def _fp8_training(host: Cpu) -> Iterator[Case]:
+    """With copies, so small a batch takes FP8. The operands are e4m3 values, of which MXFP8 loses nothing."""
+    layer = _layer(host)
+    for name in ("w1", "w2"):
+        experts, n, k = layer[name].shape
+        layer[name] = host.cast(
+            rows_in_fp8(host, experts * n, k, "float32").reshape(-1, n, k) / 16, "bfloat16"
+        )
+    copies = {"precision": "fp8", "fp8_w1": Fp8CopyOf(layer["w1"]), "fp8_w2": Fp8CopyOf(layer["w2"])}
+    yield _case("layer, FP8 copies", fused_moe, FP8_ROUNDING, **layer, gpu_only=copies)
+    yield _case(
+        "the layer's backward pass, FP8 copies",
+        fused_moe_backward,
+        FP8_ROUNDING,
+        every_tactic=False,
+        dout=rows_in_fp8(host, _TOKENS, _HIDDEN, "bfloat16"),
+        preactivation=fused_moe(**layer, return_preactivation=True)[1],
+        needs=("x",),
+        **layer,
+        gpu_only=copies,
+    )
+    dy, x = (rows_in_fp8(host, _ROWS, columns, "bfloat16") for columns in (416, 288))
+    yield _case(
+        "wgrad, precision fp8", grouped_wgrad, 1, dy=dy, x=x, offsets=_ENDS, gpu_only={"precision": "fp8"}
+    )
+
+
 def family_cases() -> list[Case]:
     host = Cpu()
     return [
@@ -241,4 +268,5 @@ def family_cases() -> list[Case]:
         *_adapted(host),
         _batched(host),
         *_gradients(host),
+        *_fp8_training(host),
     ]

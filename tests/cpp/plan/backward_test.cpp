@@ -69,6 +69,33 @@ TEST(BackwardPlan, SharesItsWorkspaceBetweenSteps) {
   EXPECT_EQ(family_of(frozen, "dglu"), "wgmma");
 }
 
+// The passes that quantize each operand of a layer with Mixtral's widths.
+std::string fp8_passes(const char* card, i32 tokens) {
+  MoeProblem layer = usual_layer(tokens, 8);
+  layer.top_k = 2;
+  layer.experts.up = {.experts = 8, .n = 28672, .k = 4096, .may_quantize = true};
+  layer.experts.down = {.experts = 8, .n = 4096, .k = 14336, .may_quantize = true};
+  const ProfileBackend backend(named_profile(card));
+  const FusedMoe forward(backend, layer, {});
+  const FusedMoeBackward backward(backend, backward_of(layer), {});
+  std::string passes;
+  for (const Plan* plan : std::initializer_list<const Plan*>{&forward, &backward}) {
+    for (const char* step : {"quantize w1", "quantize w2", "turn x", "turn dout"})
+      if (family_of(*plan, step) != "absent") passes += concat(step, "; ");
+  }
+  return passes;
+}
+
+TEST(BackwardPlan, TakesFp8OnlyWhereItGains) {
+  for (const char* card : {"H100", "L40S"}) {
+    EXPECT_EQ(fp8_passes(card, 16384),
+              "quantize w1; quantize w2; quantize w1; quantize w2; turn x; turn dout; ")
+        << card;
+    EXPECT_EQ(fp8_passes(card, 1), "") << card;
+  }
+  EXPECT_EQ(fp8_passes("A100", 16384), "");
+}
+
 TEST(BackwardPlan, GivesArraysInSharedMemoryWholeVectors) {
   const DeviceProfile& device = named_profile("H100");
   const WgradSpec spec{bf16, bf16};

@@ -1,5 +1,8 @@
 #include "tests/fuzz/support/calls.h"
 
+#include <utility>
+
+#include "src/ops/projection/fp8_image.h"
 #include "tests/fuzz/support/harness.h"
 
 namespace moiety::fuzz {
@@ -32,6 +35,54 @@ Model draw_experts(Arguments& a, Args& args) {
   args.weight_on_input = a.sometimes();
   args.max_sms = a.max_sms();
   return m;
+}
+
+moiety_lora draw_lora(Arguments& a, DType type, i64 experts, i64 n, i64 k, i64 adapters) {
+  const i64 rank = a.mostly(a.one_of<i64>({1, 8, 24, 256}));
+  const auto factor = [&](i64 rows, i64 columns) {
+    Sizes shape{a.sometimes() ? 1 : experts, rows, columns};
+    if (adapters > 0) shape.insert(shape.begin(), adapters);
+    return a.tensors.input(a.sometimes() ? fp32 : type, shape);
+  };
+  return {factor(rank, k), factor(n, rank), {a.flag(), 0.5f}};
+}
+
+// Gives `parts` what only a projection can hold.
+const moiety_projection* draw_projection(Arguments& a, moiety_projection parts, DType type,
+                                         const Sizes& shape, i64 adapters) {
+  const i64 experts = shape[0], n = shape[1], k = shape[2];
+  parts.size = sizeof parts;
+  parts.precision =
+      a.mostly(a.one_of<i64>({MOIETY_PRECISION_FP8, MOIETY_PRECISION_DEFAULT, MOIETY_PRECISION_FP4}));
+  if (adapters > 0 || a.sometimes()) {
+    if (a.sometimes())
+      (a.flag() ? parts.gate_lora : parts.up_lora) = draw_lora(a, type, experts, n / 2, k, adapters);
+    else
+      parts.lora = draw_lora(a, type, experts, n, k, adapters);
+  }
+  if (a.sometimes())
+    parts.fp8_copy = a.tensors.dense_input(uint8, {a.mostly(0), ops::Fp8Image::kCopyColumns});
+  return a.keep(
+      new moiety_projection(parts), +[](moiety_projection* kept) { delete kept; });
+}
+
+// Often moves the short form's fields into `up` and `down`.
+template <class Args>
+void draw_projections(Arguments& a, Args& args, const Model& m) {
+  if (a.flag()) return;
+  moiety_projection up{.w = std::exchange(args.w1, {}), .bias = std::exchange(args.bias1, {})};
+  moiety_projection down{.w = std::exchange(args.w2, {}), .bias = std::exchange(args.bias2, {})};
+  if constexpr (requires { args.hidden_scale; }) {
+    up.input_scale = std::exchange(args.x_scale, {});
+    down.input_scale = std::exchange(args.hidden_scale, {});
+    up.fast_accumulation = down.fast_accumulation = std::exchange(args.fast_accumulation, {});
+  }
+  i64 adapters = 0;
+  if constexpr (requires { args.adapters; }) {
+    if (a.sometimes()) args.adapters = a.indices({m.tokens}, adapters = 1 + a.below(3));
+  }
+  args.up = draw_projection(a, up, m.type, {m.experts, m.w1_rows, m.hidden}, adapters);
+  args.down = draw_projection(a, down, m.type, {m.experts, m.hidden, m.width}, adapters);
 }
 
 Arguments::Rows draw_rows(Arguments& a, DType type, i64 rows, i64 columns, i64 groups,
@@ -120,6 +171,13 @@ moiety_grouped_gemm_args grouped_gemm(Arguments& a) {
   args.out = a.tensors.output(output, {rows, columns});
   if (args.accumulate == 0 && a.sometimes()) args.preactivation = a.tensors.output(output, {rows, n});
   args.keep_preactivation = a.rarely();
+  if (a.flag()) {
+    const moiety_projection parts{.w = std::exchange(args.w, {}),
+                                  .bias = std::exchange(args.bias, {}),
+                                  .input_scale = std::exchange(args.x_scale, {}),
+                                  .fast_accumulation = std::exchange(args.fast_accumulation, {})};
+    args.projection = draw_projection(a, parts, type, {groups, n, k}, 0);
+  }
   return args;
 }
 
@@ -150,6 +208,7 @@ moiety_fused_moe_args fused_moe(Arguments& a) {
   args.out = out_or_x(a, m, args.x);
   if (a.sometimes()) args.preactivation = a.tensors.output(m.type, {m.tokens * m.top_k, m.w1_rows});
   args.keep_preactivation = a.rarely();
+  draw_projections(a, args, m);
   return args;
 }
 
@@ -227,6 +286,7 @@ moiety_layer_args layer(Arguments& a) {
   config.dtype = a.setting(m.type);
   if (m.quantized) config.x_scale = a.static_scale(), config.hidden_scale = a.static_scale();
   config.fast_accumulation = a.flag();
+  draw_projections(a, config, m);
   moiety_layer* made = nullptr;
   accepted(moiety_layer_create(&config, &made));
   require((moiety_layer_num_experts(made) > 0) == (made != nullptr), "a layer has experts");
@@ -239,6 +299,8 @@ moiety_layer_args layer(Arguments& a) {
   args.out = out_or_x(a, m, args.x);
   if (size_t bytes = 0; a.rarely() && a.tensors.usable())
     accepted(moiety_layer_prepare(made, a.mostly(a.below(4)), a.setting(m.type), a.setting(m.type), &bytes));
+  if (a.rarely() && a.tensors.usable())
+    accepted(moiety_layer_prepare_backward(made, a.mostly(a.below(4)), a.setting(m.type)));
   return args;
 }
 
@@ -285,6 +347,15 @@ moiety_grouped_wgrad_args grouped_wgrad(Arguments& a) {
           .out_dtype = a.setting(output),
           .accumulate = a.sometimes(),
           .tactic = a.tactic(),
+          .max_sms = a.max_sms(),
+          .precision = a.mostly(a.below(2))};
+}
+
+moiety_fp8_copy_args fp8_copy(Arguments& a) {
+  const DType type = a.float_type();
+  const i64 experts = a.experts(), n = a.width(), k = a.width();
+  return {.w = a.weights(type, experts, n, k, a.rarely()),
+          .out = a.tensors.output(uint8, {a.mostly(0), ops::Fp8Image::kCopyColumns}, true),
           .max_sms = a.max_sms()};
 }
 
@@ -308,6 +379,8 @@ moiety_fused_moe_backward_args fused_moe_backward(Arguments& a) {
   args.needs = a.mostly(a.sometimes() ? a.byte() & MOIETY_D_ALL : 0);
   args.column_major = a.mostly(a.byte() & (MOIETY_D_W1 | MOIETY_D_W2));
   if (a.flag()) args.dglu_tactic = a.tactic(), args.dx_tactic = a.tactic(), args.wgrad_tactic = a.tactic();
+  if (a.sometimes()) args.accumulate = a.mostly(a.byte() & (MOIETY_D_W1 | MOIETY_D_W2));
+  draw_projections(a, args, m);
   return args;
 }
 

@@ -17,6 +17,7 @@ moiety_layer_args layer(Arguments& a);
 
 moiety_grouped_dglu_args grouped_dglu(Arguments& a);
 moiety_grouped_wgrad_args grouped_wgrad(Arguments& a);
+moiety_fp8_copy_args fp8_copy(Arguments& a);
 moiety_fused_moe_backward_args fused_moe_backward(Arguments& a);
 moiety_route_backward_args route_backward(Arguments& a);
 moiety_grouped_sum_args grouped_sum(Arguments& a);
