@@ -1,2 +1,2 @@
-add_executable(moiety_compile_gate compile_gate.cpp covering_set.cpp)
+add_executable(moiety_compile_gate compile_gate.cpp covering_blackwell.cpp covering_set.cpp)
 target_link_libraries(moiety_compile_gate PRIVATE moiety_core)

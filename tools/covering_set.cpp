@@ -9,11 +9,9 @@
 #include "kernels/common/steps/moe_launch.h"
 #include "src/plan/families/small_batch.h"
 #include "src/plan/logits.h"
-#include "src/plan/planner.h"
-#include "src/plan/profiles.h"
-#include "src/plan/wgrad.h"
 #include "src/support/error.h"
-#include "tools/covering_specs.h"
+#include "tools/covering_blackwell.h"
+#include "tools/covering_tactics.h"
 
 namespace moiety::tools {
 namespace {
@@ -32,38 +30,6 @@ constexpr auto kCards = std::to_array<Card>({{"V100", 2},
                                              {"H100", 2},
                                              {"B200", 1, "B300"},
                                              {"RTX 5090", 1, "GB10"}});
-
-template <class Tactic>
-Job job_of(std::string name, const Tactic& tactic, const DeviceProfile& device) {
-  return {std::move(name), device.target(), tactic.kernel->source(), tactic.registers};
-}
-
-bool has_wgmma(const DeviceProfile& device) { return device.architecture == 90; }
-
-GemmProblem sized(const GemmSpec& spec) {
-  return {.spec = spec, .rows = 4096, .groups = 8, .n = 2048, .k = 1024};
-}
-WgradProblem sized(const WgradSpec& spec) {
-  return {.spec = spec, .rows = 4096, .groups = 8, .n = 2048, .k = 1024};
-}
-GemmProblem joined(const GemmSpec& spec) { return sized(spec).joined_by(sized(spec)); }
-
-// The older families meet their variants over many targets. Blackwell's have one each, and are covered apart.
-enum class Age : u8 { older, blackwell };
-
-template <class Problem>
-auto tactics_of(const Problem& problem, const DeviceProfile& device, Age age = Age::older) {
-  auto tactics = list_tactics(problem, device);
-  std::erase_if(tactics, [&](const auto& tactic) {
-    const Family& family = *std::ranges::find(families(), tactic.report.family, &Family::name);
-    return family.why_absent(named_profile("H100")).empty() != (age == Age::older);
-  });
-  return tactics;
-}
-
-std::vector<GemmTactic> tactics_of(const GemmSpec& spec, const DeviceProfile& device) {
-  return tactics_of(sized(spec), device);
-}
 
 void add_gemms(std::vector<Job>& jobs, const Card& card, std::map<std::string, size_t>& turn_of_family) {
   const DeviceProfile& device = named_profile(card.profile);
@@ -157,14 +123,6 @@ void add_small_kernels(std::vector<Job>& jobs, const Target& target, size_t turn
       {"row_sums with a dot product", target, cuda::row_sums_source({type, turn < 4 ? type : fp32, !even})});
   jobs.push_back({"route_gradient", target, cuda::route_gradient_source()});
   jobs.push_back({"upload", target, cuda::upload_source(even ? kFewUploadWords : kMostUploadWords)});
-}
-
-// As this card keeps them.
-auto packed_formats(const DeviceProfile& device) {
-  auto formats = kPackedFormats;
-  if (device.tensor_cores() == TensorCores::fp4)
-    for (Format& format : formats) format.form = in_order(format.form);
-  return formats;
 }
 
 // Each of the three kernels that recode takes another format.
@@ -433,90 +391,6 @@ void add_transposed_gemms(std::vector<Job>& jobs, const DeviceProfile& device, s
     const char* const format = formats[(turn + index) % formats.size()].name;
     jobs.push_back(job_of(concat("transposed, ", tactic.report.name, ", ", format), tactic, device));
   }
-}
-
-template <class Problem>
-using Named = std::vector<std::pair<std::string, Problem>>;
-
-// Each problem, on the least used of Blackwell's tactics that take it. Then, for `every_tactic`, each one
-// that is left, on a problem that it takes.
-template <class Problem>
-void cover(std::vector<Job>& jobs, const DeviceProfile& device, const Named<Problem>& problems,
-           bool every_tactic) {
-  constexpr const char* kPrefix = std::is_same_v<Problem, WgradProblem> ? "wgrad, " : "";
-  std::map<std::string, int> uses;
-  const auto uses_of = [&](const auto& tactic) { return uses[tactic.report.name]; };
-  const auto add = [&](const auto& named, bool only_if_unused) {
-    auto tactics = tactics_of(named.second, device, Age::blackwell);
-    std::erase_if(tactics, [&](const auto& tactic) {
-      return tactic.refused() || (only_if_unused && uses_of(tactic) > 0);
-    });
-    if (tactics.empty()) return;
-    const auto& tactic = *std::ranges::min_element(tactics, {}, uses_of);
-    ++uses[tactic.report.name];
-    jobs.push_back(job_of(concat(kPrefix, tactic.report.name, ", ", named.first), tactic, device));
-  };
-  for (const auto& named : problems) add(named, false);
-  for (size_t before = 0; every_tactic && std::exchange(before, jobs.size()) != jobs.size();) {
-    for (const auto& named : problems) add(named, true);
-  }
-}
-
-// Each format with the next variant. An up GEMM of FP8 requantizes, if some tactic can.
-Named<GemmProblem> problems_of(std::span<const Format> formats, const DeviceProfile& device) {
-  constexpr auto kRowMajorVariants = std::to_array<size_t>({0, 1, 6, 3});
-  Named<GemmProblem> problems;
-  for (const Format& format : formats) {
-    const Variant& variant = kVariants[kRowMajorVariants[problems.size() % kRowMajorVariants.size()]];
-    GemmSpec spec = format.in(variant.spec);
-    spec.requantizes = spec.form.is_fp8() && spec.gather;
-    if (std::ranges::all_of(tactics_of(sized(spec), device, Age::blackwell), &GemmTactic::refused))
-      spec.requantizes = false;
-    problems.emplace_back(concat(format.name, ", ", variant.name), sized(spec));
-  }
-  return problems;
-}
-
-// So many in 16 bits, and in MXFP8.
-Named<WgradProblem> wgrad_problems(size_t count) {
-  Named<WgradProblem> problems;
-  constexpr std::array kNames = {"gathered x", "added to float32", "gathered dy"};
-  for (size_t index = 0; index < count; ++index)
-    problems.emplace_back(kNames[index], sized(wgrad_specs(bf16)[index]));
-  for (size_t index = 0; index < std::min(count, kBlockScaledWgrads.size()); ++index)
-    problems.emplace_back(index == 0 ? "mxfp8" : "mxfp8, added to float32", sized(kBlockScaledWgrads[index]));
-  return problems;
-}
-
-// Every variant and format, and every tactic with each kind of operand.
-void add_blackwell(std::vector<Job>& jobs, const DeviceProfile& device) {
-  Named<GemmProblem> half;
-  for (const auto& [name, spec] : kVariants) half.emplace_back(name, sized(spec));
-  for (const auto& [name, spec] : training_variants(bf16)) half.emplace_back(name, sized(spec));
-  half.emplace_back("joined", joined(kVariants[0].spec));
-  half.emplace_back("batched", sized(up_from_counts()));
-  cover(jobs, device, half, true);
-  cover(jobs, device, problems_of(packed_formats(device), device), true);
-  cover(jobs, device, problems_of(kFp8Formats, device), true);
-  cover(jobs, device, problems_of(kBlockScaledFormats, device), true);
-  cover(jobs, device, wgrad_problems(wgrad_specs(bf16).size()), true);
-  jobs.push_back(
-      {"wgrad, segments in bands", device.target(), cuda::wgrad_segments_source(kBlockScaledWgrads[0])});
-
-  // Gathered NVFP4 leaves both roles of scaled_mma's widest tile the fewest registers to spare.
-  const GemmProblem tightest = joined(kBlockScaledFormats[3].in(kVariants[0].spec));
-  for (const GemmTactic& tactic : tactics_of(tightest, device, Age::blackwell)) {
-    if (!tactic.refused() && tactic.report.family == "scaled_mma" && tactic.registers > 0)
-      jobs.push_back(job_of(tactic.report.name + ", joined, nvfp4 by nvfp4", tactic, device));
-  }
-}
-
-// A sibling may lack an instruction, so it gets each kind of MMA once.
-void add_sibling(std::vector<Job>& jobs, const DeviceProfile& device) {
-  std::vector<Format> formats = {{"bf16", bf16}, packed_formats(device)[1], kFp8Formats[0]};
-  formats.insert(formats.end(), kBlockScaledFormats.begin(), kBlockScaledFormats.end() - 1);
-  cover(jobs, device, problems_of(formats, device), false);
-  cover(jobs, device, wgrad_problems(1), false);
 }
 
 // The older families' kernels are the same code on both targets, so the sibling takes some of them over.
