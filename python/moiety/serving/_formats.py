@@ -11,6 +11,8 @@ import torch
 from moiety._quantized import QuantizedWeights
 from moiety.serving._engines import Unsupported
 
+MICRO_BLOCK = 32
+
 Parameters = Mapping[str, torch.Tensor]
 
 
@@ -21,6 +23,12 @@ class Read(NamedTuple):
 
 
 Reader = Callable[[Parameters], Read]
+
+
+def check_groups(columns: int, group: int) -> None:
+    """An engine cuts codes and scales into equal shares, which otherwise do not go together."""
+    if columns % group:
+        raise Unsupported(f"a rank's {columns} columns are not whole groups of {group}")
 
 
 def plain(given: Parameters) -> Read:
@@ -58,8 +66,7 @@ def integers(bits: int, group_size: int | None, *, transposed: bool = False) -> 
         experts, rows, words = codes.shape
         columns = words * 32 // bits
         group = group_size if group_size and group_size > 0 else columns
-        if columns % group:
-            raise Unsupported(f"a rank's {columns} columns are not whole groups of {group}")
+        check_groups(columns, group)
         # The engine's `weight_shape` is that of the whole matrix, and its scales may have room for all of it.
         shape = torch.tensor([[rows, columns]] * experts, device="cpu")
         groups = slice(columns // group)
@@ -89,12 +96,18 @@ def awq(group_size: int) -> Reader:
     return read
 
 
-def mxfp4(given: Parameters) -> Read:
+def microscaled(given: Parameters) -> Read:
+    """MXFP4 or MXFP8."""
+    codes = given["weight"] if "weight" in given else given["weight_packed"]
     scales = given.get("weight_scale_inv", given.get("weight_scale"))
     assert scales is not None
     if scales.dtype != torch.uint8:  # powers of two, as floats
         scales = scales.to(torch.float8_e8m0fnu).view(torch.uint8)
-    return Read(QuantizedWeights.from_mxfp4(given["weight"].view(torch.uint8), scales))
+    if codes.dtype == torch.float8_e4m3fn:
+        check_groups(codes.shape[-1], MICRO_BLOCK)
+        return Read(QuantizedWeights.from_compressed_tensors(codes, scales, group_size=MICRO_BLOCK))
+    check_groups(2 * codes.shape[-1], MICRO_BLOCK)
+    return Read(QuantizedWeights.from_mxfp4(codes.view(torch.uint8), scales))
 
 
 def nvfp4(given: Parameters) -> Read:

@@ -44,7 +44,9 @@ _built: list[Any] = []  # the layers that no line has named yet
 def _fp8(method: Any, layer: Any) -> _formats.Reader:
     if not method.quant_config.is_checkpoint_fp8_serialized:
         raise Unsupported("it is to be quantized as it loads")
-    return _formats.mxfp4 if method.is_fp4_expert else _formats.fp8(method.weight_block_size)
+    if method.is_fp4_expert or method.use_mxfp8:
+        return _formats.microscaled
+    return _formats.fp8(method.weight_block_size)
 
 
 def _compressed_tensors(method: Any, layer: Any) -> _formats.Reader:
@@ -75,7 +77,7 @@ _READERS: dict[tuple[str, str], Callable[[Any, Any], _formats.Reader]] = {
     ("compressed_tensors.compressed_tensors", "CompressedTensorsFusedMoEMethod"): _compressed_tensors,
     ("gptq.gptq", "GPTQMarlinMoEMethod"): _gptq,
     ("awq.awq", "AWQMoEMethod"): lambda method, _: _formats.awq(method.quant_config.group_size),
-    ("mxfp4", "Mxfp4MoEMethod"): lambda *_: _formats.mxfp4,
+    ("mxfp4", "Mxfp4MoEMethod"): lambda *_: _formats.microscaled,
     ("modelopt_quant", "ModelOptFp8MoEMethod"): lambda *_: _formats.fp8(None),
     ("modelopt_quant", "ModelOptNvFp4FusedMoEMethod"): lambda *_: _formats.nvfp4,
 }
@@ -216,8 +218,12 @@ def _create_weights(
         return stock(method, layer, **sizes)
     _check(layer)
     reader = reader_of(method, layer)
-    if reader is _formats.mxfp4:  # a rank's share is whole blocks
-        sizes["intermediate_size_per_partition"] += -sizes["intermediate_size_per_partition"] % 32
+    if reader is _formats.microscaled:
+        width = sizes["intermediate_size_per_partition"]
+        if layer.quant_config.get_name() == "mxfp4":  # gpt-oss gives each rank whole blocks of its width
+            sizes["intermediate_size_per_partition"] += -width % _formats.MICRO_BLOCK
+        else:
+            _formats.check_groups(width, _formats.MICRO_BLOCK)
     projections = [Updated(layer, projection, reader) for projection in PROJECTIONS]
     stock_loader = sizes["weight_loader"]
 

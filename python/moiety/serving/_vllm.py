@@ -27,6 +27,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBackend
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
 from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.v1.worker.workspace import current_workspace_manager
 
@@ -55,8 +56,13 @@ _READERS: dict[str, Callable[[Any], _formats.Reader]] = {
         method.quant_config.weight_bits, method.quant_config.group_size, transposed=True
     ),
     "AutoAWQMoEMethod": lambda method: _formats.awq(method.quant_config.group_size),
-    "GptOssMxfp4MoEMethod": lambda _: _formats.mxfp4,
-    "Mxfp4MoEMethod": lambda _: _formats.mxfp4,
+    "GptOssMxfp4MoEMethod": lambda _: _formats.microscaled,
+    "Mxfp4MoEMethod": lambda _: _formats.microscaled,
+    "PackedMxfp4MoEMethod": lambda _: _formats.microscaled,
+    "CompressedTensorsW4A4Mxfp4MoEMethod": lambda _: _formats.microscaled,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": lambda _: _formats.microscaled,
+    "CompressedTensorsW8A8Mxfp8MoEMethod": lambda _: _formats.microscaled,
+    "ModelOptMxFp8FusedMoE": lambda _: _formats.microscaled,
     "ModelOptNvFp4FusedMoE": lambda _: _formats.nvfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": lambda _: _formats.nvfp4,
 }
@@ -73,11 +79,13 @@ _SEARCHES: list[tuple[str, str, object]] = [
     ("quantization.fp8", "select_fp8_moe_backend", _NO_KERNEL),
     ("quantization.modelopt", "select_fp8_moe_backend", _NO_KERNEL),
     ("quantization.modelopt", "select_nvfp4_moe_backend", _NO_KERNEL),
+    ("quantization.modelopt", "select_mxfp8_moe_backend", _NO_KERNEL),
     ("quantization.mxfp4", "select_mxfp4_moe_backend", _NO_KERNEL),
     ("quantization.mxfp4", "select_deepseek_v4_mxfp4_moe_backend", _NO_KERNEL),
     ("quantization.auto_gptq", "select_wna16_moe_backend", _NO_KERNEL),
     ("quantization.auto_awq", "select_wna16_moe_backend", _NO_KERNEL),
     (f"{_COMPRESSED}w8a8_fp8", "select_fp8_moe_backend", _NO_KERNEL),
+    (f"{_COMPRESSED}w8a8_mxfp8", "select_mxfp8_moe_backend", _NO_KERNEL),
     (f"{_COMPRESSED}w4a4_nvfp4", "select_nvfp4_moe_backend", _NO_KERNEL),
     # Only as Marlin does it take scales for whole rows.
     (f"{_COMPRESSED}wna16", "select_wna16_moe_backend", (WNA16MoEBackend.MARLIN, _NO_KERNEL[1])),
@@ -197,9 +205,11 @@ class Method(FusedMoEMethodBase):
         return self.moiety_block is not None
 
     def maybe_roundup_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
-        """A rank's share of MXFP4 weights is whole blocks. The stock kernels' padding is not needed."""
+        """gpt-oss gives each rank whole blocks of its width. The stock kernels' padding is not needed."""
         hidden, width = FusedMoEMethodBase.maybe_roundup_sizes(self, *args, **kwargs)
-        return hidden, width + (-width % 32 if self.moiety_reader is _formats.mxfp4 else 0)
+        return hidden, width + (
+            -width % _formats.MICRO_BLOCK if isinstance(self, GptOssMxfp4MoEMethod) else 0
+        )
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         return self.moe_quant_config

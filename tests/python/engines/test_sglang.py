@@ -32,6 +32,7 @@ from support.compare import assert_close, assert_layer_close, raises, relative_e
 from support.formats import E4M3, spread
 
 import moiety
+from moiety.serving._engines import Unsupported
 
 NAME = "model.layers.0.mlp.experts"
 CPU = torch.device("cpu")
@@ -78,10 +79,10 @@ def server(by_width=(0, 1), by_experts=(0, 1), **settings):
 
 
 def quantization(format):
-    config = stored.FORMATS[format].config
+    config = stored.IN_SGLANG[format].config
     if config is None:
         return None
-    kinds = {"fp8": Fp8Config, "gptq": GPTQMarlinConfig, "awq": awq.AWQMarlinConfig}
+    kinds = {"fp8": Fp8Config, "mxfp8": Fp8Config, "gptq": GPTQMarlinConfig, "awq": awq.AWQMarlinConfig}
     kinds |= {"compressed-tensors": CompressedTensorsConfig}
     kinds |= {
         "modelopt": modelopt_quant.ModelOptFp4Config if "fp4" in format else modelopt_quant.ModelOptFp8Config
@@ -149,7 +150,7 @@ def test_float32_is_exact_and_the_layers_are_named(caplog):
     assert caplog.messages == [f"Moiety {moiety.__version__} runs 1 of 1 MoE layers: {NAME} (float32)"]
 
 
-@pytest.mark.parametrize("format", stored.FORMATS)
+@pytest.mark.parametrize("format", stored.IN_SGLANG)
 def test_a_format_is_held_once_updated_in_place_and_moved_by_expert(format):
     first, second, (x, ids, weights) = stored.experts(format), stored.experts(format), batch()
     ids[-2:, 1] = -1
@@ -174,13 +175,19 @@ def test_a_format_is_held_once_updated_in_place_and_moved_by_expert(format):
 
 
 @pytest.mark.parametrize("cut", HALVES)
-@pytest.mark.parametrize("format", stored.FORMATS)
+@pytest.mark.parametrize("format", stored.IN_SGLANG)
 def test_the_shards_sum_to_the_layer(format, cut):
     experts, given, total = stored.experts(format), batch(), 0
     for rank in HALVES[cut]:
         with server(**rank):
             total += call(loaded(experts, format), *given).float()
     assert_close(total.bfloat16(), experts(*given), roundings=3)
+
+
+def test_shares_that_split_a_block_of_scales_are_refused():
+    config = CompressedTensorsConfig.from_config(stored.IN_VLLM["mxfp4-w4a16"].config)
+    with server(by_width=(0, 2)), raises(Unsupported, "48 columns are not whole groups of 32"):
+        built(intermediate_size=96, quant_config=config)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.router import router_factory
 
 import moiety
 import moiety.transformers
+from moiety.serving._engines import Unsupported
 
 MXFP4 = {"quant_method": "mxfp4"}
 
@@ -58,10 +59,10 @@ def test_the_tokens_are_those_of_transformers_before_and_after_a_reload(family, 
         assert models.tokens(engine) == second != first
 
 
-@pytest.mark.parametrize("format", stored.FORMATS)
+@pytest.mark.parametrize("format", stored.IN_VLLM)
 def test_a_format_is_held_once_reloaded_in_place_and_moved_by_expert(format, tmp_path, lines):
     first, second = stored.experts(format), stored.experts(format)
-    held, _, quantization = stored.FORMATS[format]
+    held, _, quantization = stored.IN_VLLM[format]
     tensors = models.save_with(tmp_path, first, quantization)
     loaded = Loaded(tmp_path)
     assert f"runs 1 of 1 MoE layers: model.layers.0.mlp.experts ({held}" in lines[0]
@@ -80,6 +81,34 @@ def test_a_format_is_held_once_reloaded_in_place_and_moved_by_expert(format, tmp
         rows.data.copy_(rows.view(torch.uint8).flip(0).view(rows.dtype))
     moved = torch.where(ids < 0, ids, stored.EXPERTS - 1 - ids)
     assert_layer_close(loaded.experts(x, moved, weights), second(x, ids, weights))
+
+
+@pytest.mark.parametrize(
+    ("format", "recipe"),
+    [
+        *(
+            (format, {})
+            for format in ["int4", "int8", "fp8", "fp8_channel", "fp8_block", "mxfp8", "mxfp4", "nvfp4"]
+        ),
+        ("int4", {"zero_points": True}),
+    ],
+)
+def test_what_save_pretrained_wrote_is_loaded_with_its_values(format, recipe, tmp_path, lines):
+    model = models.save(tmp_path / "plain", "qwen3_moe", num_hidden_layers=1).bfloat16()
+    moiety.transformers.quantize_experts(model, format, **recipe)
+    model.save_pretrained(tmp_path / "saved")
+    loaded = Loaded(tmp_path / "saved")
+    assert "runs 1 of 1 MoE layers" in lines[0]
+    x, ids, weights = batch()
+    assert_layer_close(loaded.experts(x, ids, weights), model.model.layers[0].mlp.experts(x, ids, weights))
+
+
+def test_a_width_that_splits_a_block_of_scales_is_refused(tmp_path):
+    """As a rank's share of a wider one does."""
+    models.save(tmp_path, "qwen3_moe", num_hidden_layers=1, moe_intermediate_size=48)
+    settings = {"quantization_config": stored.IN_VLLM["mxfp4-w4a16"].config}
+    with raises(Unsupported, "48 columns are not whole groups of 32"):
+        Loaded(tmp_path, load_format="dummy", dtype="bfloat16", hf_overrides=settings)
 
 
 def test_the_precision_that_is_allowed_reaches_the_layer(tmp_path, lines, monkeypatch):

@@ -69,6 +69,19 @@ def mxfp4(n, k):
     return {"weight": codes, "weight_scale": scales}, values
 
 
+def packed_mxfp4(n, k):
+    tensors, values = mxfp4(n, k)
+    return {"weight_packed": tensors["weight"], "weight_scale": tensors["weight_scale"]}, values
+
+
+def mxfp8(name):
+    def make(n, k):
+        weight, scales = torch.randn(n, k).to(E4M3), random_bytes(n, k // 32, low=121, high=125)
+        return {"weight": weight, name: scales}, weight.float() * spread(e8m0_values(scales), (1, 32), (n, k))
+
+    return make
+
+
 def nvfp4(by_modelopt):
     def make(n, k):
         """Gate and up have different global scales."""
@@ -159,6 +172,21 @@ FORMATS = {
     ),
 }
 
+MICRO = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+FP8_TOKENS = FP8_CODES | {"strategy": "token", "dynamic": True}
+IN_VLLM = FORMATS | {
+    "mxfp4-w4a16": Format("mxfp4", packed_mxfp4, scheme("mxfp4-pack-quantized", num_bits=4, **MICRO)),
+    "mxfp4-w4a8": Format(
+        "mxfp4", packed_mxfp4, scheme("mxfp4-pack-quantized", FP8_TOKENS, num_bits=4, **MICRO)
+    ),
+    "mxfp8-modelopt": Format("mxfp8", mxfp8("weight_scale"), by_modelopt("MXFP8")),
+}
+IN_SGLANG = FORMATS | {
+    "mxfp8": Format(
+        "mxfp8", mxfp8("weight_scale_inv"), FP8 | {"quant_method": "mxfp8", "activation_scheme": "dynamic"}
+    )
+}
+
 
 class Experts(NamedTuple):
     tensors: dict
@@ -174,7 +202,7 @@ def experts(format):
     tensors, values = {}, {name: [] for name in SHAPES}
     for expert in range(EXPERTS):
         for name, shape in SHAPES.items():
-            own, value = FORMATS[format].make(*shape)
+            own, value = (IN_VLLM | IN_SGLANG)[format].make(*shape)
             tensors |= {f"{expert}.{name}.{part}": tensor.contiguous() for part, tensor in own.items()}
             values[name].append(value)
     gate, up, down = (torch.stack(each) for each in values.values())
