@@ -16,6 +16,7 @@ from support.manual import ROOT
 import moiety
 from moiety import _cli, serving
 from moiety.serving import _formats
+from moiety.serving._adapters import in_engines_names
 from moiety.serving._engines import SGLANG, VLLM
 from moiety.serving._experts import precision_for
 from moiety.serving._roster import roster
@@ -215,3 +216,20 @@ def test_fp8_takes_the_tensor_cores_on_every_card(format):
     kernels = moiety.explain(experts, x.to(experts.dtype), ids=ids, weights=weights).kernels
     families = {kernel.family for kernel in kernels if kernel.tactics}
     assert families and families <= {"wgmma", "mma"}
+
+
+@pytest.mark.parametrize(
+    ("modules", "given", "expected"),
+    [
+        (["mlp.experts", "mlp.gate"], "mlp.experts.base_layer", "mlp.experts.base_layer"),
+        (["block_sparse_moe.experts"], "mlp.experts", "block_sparse_moe.experts"),
+        (["ffn.experts", "ffn.gate"], "mlp.gate", "ffn.gate"),
+        (["moe.experts", "mlp.down_proj"], "experts.base_layer", "moe.experts.base_layer"),
+        (["moe.experts", "mlp.down_proj"], "mlp.down_proj", "mlp.down_proj"),
+        (["moe.experts"], "self_attn.o_proj", "self_attn.o_proj"),
+    ],
+)
+def test_an_adapters_part_gets_the_name_of_the_engines_module(modules, given, expected):
+    parts = {f"model.layers.1.{given}": "own", f"model.layers.10.{given}": "other"}
+    renamed = in_engines_names(parts, [f"model.layers.1.{name}" for name in modules])
+    assert renamed == {f"model.layers.1.{expected}": "own", f"model.layers.10.{given}": "other"}

@@ -18,6 +18,7 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.lora.layers import fused_moe as lora_layers
+from vllm.lora.model_manager import LoRAModelManager
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reducing
 from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_make_prepare_finalize
@@ -36,7 +37,7 @@ from moiety._activation import Activation
 from moiety._layer import MoE, SharedExpert
 from moiety._lora import MAX_RANK
 from moiety.serving import _formats, _padding
-from moiety.serving._adapters import with_adapters
+from moiety.serving._adapters import in_engines_names, with_adapters
 from moiety.serving._engines import VLLM, Unsupported
 from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks, precision_for
 from moiety.serving._parameters import PROJECTIONS, adopt, loaded
@@ -97,6 +98,7 @@ def install() -> None:
     around(RoutedExperts, "_get_quant_method", _choose_method)
     around(RoutedExperts, "_replace_quant_method", _replace_method)
     around(lora_layers, "_get_lora_device", _lora_device)
+    around(LoRAModelManager, "_create_merged_loras_inplace", _match_adapter)
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
             around(loader, "load_model", _load_model)
@@ -134,6 +136,12 @@ def _lora_device(stock: Callable[..., Any], runner: Any) -> Any:
     if not isinstance(method, Method):
         return stock(runner)
     return torch.device(method.moe_kernel.fused_experts.layer.w2.device)
+
+
+def _match_adapter(stock: Callable[..., None], manager: Any, adapter: Any) -> None:
+    """vLLM passes over, in silence, the parts of an adapter that no module of its own is named for."""
+    adapter.loras = in_engines_names(adapter.loras, manager.modules)
+    stock(manager, adapter)
 
 
 @contextmanager

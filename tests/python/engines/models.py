@@ -35,6 +35,7 @@ FAMILIES = {
     | {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5, "first_k_dense_replace": 0}
     | {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "head_dim": 32}
     | {"v_head_dim": 64, "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
+    "mixtral": {"num_local_experts": stored.EXPERTS, "intermediate_size": stored.WIDTH},
     "gpt_oss": {"num_local_experts": stored.EXPERTS, "intermediate_size": stored.GptOss.WIDTH},
 }
 PROMPTS = [[(7 * length + 13 * at) % VOCABULARY for at in range(length)] for length in (1, 5, 9, 20)]

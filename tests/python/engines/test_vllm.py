@@ -144,6 +144,13 @@ def test_adapters_that_were_trained_on_int4_experts_are_served_in_one_batch(tmp_
         assert models.tokens(engine, request(3, tmp_path / "second")) == second  # which takes a slot over
 
 
+def test_an_adapter_reaches_a_block_that_vllm_names_otherwise(tmp_path):
+    model = models.save(tmp_path / "base", "mixtral")
+    adapted = models.continued(models.adapted(tmp_path / "adapter", model, 4))
+    with engine_on(tmp_path / "base", **LORA) as engine:
+        assert models.tokens(engine, request(1, tmp_path / "adapter")) == adapted != models.continued(model)
+
+
 @pytest.mark.parametrize("as_a_pair", [False, True])
 def test_gpt_oss_takes_an_adapter_on_its_interleaved_rows(as_a_pair, tmp_path):
     experts, (x, ids, weights) = stored.gpt_oss(), batch()
