@@ -11,6 +11,16 @@ MoeProblem with_tokens(MoeProblem problem, i32 tokens) {
   return problem;
 }
 
+bool has_router(const Layer::Problem& layer) { return layer.source == RoutingSource::router_weight; }
+
+// The chunk fits in what the cap leaves. The block is told, since it may want more for FP8 weights.
+MoeOptions block_options(const Layer::Options& options, i32 tokens, size_t bytes_taken) {
+  const size_t cap = tokens == 0 ? 0 : options.max_workspace_bytes;
+  return {.max_workspace_bytes = cap == 0 ? 0 : cap - bytes_taken - kWorkspaceAlignment,
+          .max_sms = options.max_sms,
+          .batch_invariant = options.batch_invariant};
+}
+
 // In the order of moiety_layer_args. What the layer has no part for has no dimensions.
 std::vector<Output> outputs_of(const Layer::Problem& layer) {
   const MoeProblem& p = layer.block;
@@ -23,7 +33,7 @@ std::vector<Output> outputs_of(const Layer::Problem& layer) {
   add(true, p.input, tokens * p.top_k, p.experts.up.n);
   add(p.has_shared(), p.input, tokens, p.shared.up.n);
   add(p.gate != DType::none, DType::fp32, tokens, 1);
-  add(layer.source == RoutingSource::router_weight, DType::fp32, tokens, p.all_experts);
+  add(has_router(layer), DType::fp32, tokens, p.all_experts);
   add(p.routes, DType::int32, tokens, p.top_k);
   add(p.routes, DType::fp32, tokens, p.top_k);
   return outputs;
@@ -32,25 +42,19 @@ std::vector<Output> outputs_of(const Layer::Problem& layer) {
 }  // namespace
 
 Layer::Parts::Parts(const Backend& backend, const Problem& problem, const Options& options, i32 chunk_tokens)
-    : tokens(chunk_tokens) {
+    : tokens(chunk_tokens),
+      logits(has_router(problem)
+                 ? layout.reserve<float>(aligned_elements(DType::fp32, tokens, problem.block.all_experts))
+                 : Part<float>{}),
+      tickets(has_router(problem) ? layout.reserve<u32>(kSortTickets) : Part<u32>{}),
+      block(backend, with_tokens(problem.block, tokens), block_options(options, tokens, layout.end())) {
   const MoeProblem& p = problem.block;
-  WorkspaceLayout layout;
-  if (problem.source == RoutingSource::router_weight) {
-    logits = layout.reserve<float>(aligned_elements(DType::fp32, tokens, p.all_experts));
-    tickets = layout.reserve<u32>(kSortTickets);
-  }
-  // The chunk fits in what the cap leaves. The block is told, since it may want more for FP8 weights.
-  const size_t cap = tokens == 0 ? 0 : options.max_workspace_bytes;
-  block.emplace(backend, with_tokens(p, tokens),
-                MoeOptions{.max_workspace_bytes = cap == 0 ? 0 : cap - layout.end() - kWorkspaceAlignment,
-                           .max_sms = options.max_sms,
-                           .batch_invariant = options.batch_invariant});
-  if (problem.source == RoutingSource::router_weight) {
+  if (has_router(problem)) {
     router.emplace(backend,
                    Linear::Problem{tokens, problem.router, p.input, p.x_storage, problem.logits_storage},
                    Linear::Options{options.max_sms, options.batch_invariant});
   }
-  rest = layout.reserve<std::byte>(greater(block->workspace_bytes(), router ? router->workspace_bytes() : 0));
+  rest = layout.reserve<std::byte>(greater(block.workspace_bytes(), router ? router->workspace_bytes() : 0));
   bytes = tokens == 0 ? 0 : layout.bytes();
 }
 
@@ -68,7 +72,7 @@ Layer::Layer(const Backend& backend, const Problem& problem, const Options& opti
       problem_(problem),
       parts_(backend, problem, options, tokens_at_once(problem, options)) {
   if (parts_.router) include("router ", *parts_.router);
-  include("", *parts_.block);
+  include("", parts_.block);
   load(outputs_of(problem), parts_.bytes, count_chunks(problem.block.tokens, parts_.tokens));
 }
 
@@ -95,7 +99,7 @@ void Layer::run_chunk(const Operands& operands, i32 first, std::byte* workspace,
     block.tickets = parts_.tickets.in(workspace);
     parts_.router->run({block.tokens, block.x, operands.router, block.route.logits, block.tickets}, rest);
   }
-  parts_.block->run(block, rest);
+  parts_.block.run(block, rest);
 }
 
 }  // namespace moiety::ops

@@ -71,10 +71,11 @@ class Layer final : public Plan {
     Parts(const Backend& backend, const Problem& problem, const Options& options, i32 chunk_tokens);
 
     i32 tokens;
-    std::optional<Linear> router;
-    std::optional<FusedMoe> block;  // always, once it is constructed
+    WorkspaceLayout layout;
     Part<float> logits;
     Part<u32> tickets;
+    FusedMoe block;
+    std::optional<Linear> router;
     Part<std::byte> rest;
     size_t bytes = 0;
   };

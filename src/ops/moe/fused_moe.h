@@ -18,7 +18,7 @@ class FusedMoe final : public Plan {
   using Options = MoeOptions;
   using Operands = MoeOperands;
 
-  FusedMoe(const Backend& backend, const Problem& problem, const Options& options);
+  FusedMoe(const Backend& backend, const Problem& given, const Options& options);
 
   const Problem& problem() const { return given_; }
   void run(const Operands& operands, const moiety_launch& launch) const;
