@@ -18,6 +18,7 @@ from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.lora.layers import fused_moe as lora_layers
+from vllm.lora.layers.replicated_linear import ReplicatedLinearWithLoRA
 from vllm.lora.model_manager import LoRAModelManager
 from vllm.model_executor.layers.fused_moe import modular_kernel as mk
 from vllm.model_executor.layers.fused_moe import topk_weight_and_reduce as reducing
@@ -98,6 +99,7 @@ def install() -> None:
     around(RoutedExperts, "_get_quant_method", _choose_method)
     around(RoutedExperts, "_replace_quant_method", _replace_method)
     around(lora_layers, "_get_lora_device", _lora_device)
+    around(LoRAModelManager, "_create_lora_modules", _wrap_for_adapters)
     around(LoRAModelManager, "_create_merged_loras_inplace", _match_adapter)
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
@@ -136,6 +138,18 @@ def _lora_device(stock: Callable[..., Any], runner: Any) -> Any:
     if not isinstance(method, Method):
         return stock(runner)
     return torch.device(method.moe_kernel.fused_experts.layer.w2.device)
+
+
+def _wrap_for_adapters(stock: Callable[..., None], manager: Any) -> None:
+    """A block holds its gates twice. vLLM adapts them in one place, and calls them from the other."""
+    stock(manager)
+    adapted = {
+        each.base_layer: each for each in manager.modules.values() if isinstance(each, ReplicatedLinearWithLoRA)
+    }
+    for owner in list(manager.model.modules()):
+        for name, part in list(owner.named_children()):
+            if adapted.get(part, owner) is not owner:
+                setattr(owner, name, adapted[part])
 
 
 def _match_adapter(stock: Callable[..., None], manager: Any, adapter: Any) -> None:

@@ -144,9 +144,12 @@ def test_adapters_that_were_trained_on_int4_experts_are_served_in_one_batch(tmp_
         assert models.tokens(engine, request(3, tmp_path / "second")) == second  # which takes a slot over
 
 
-def test_an_adapter_reaches_a_block_that_vllm_names_otherwise(tmp_path):
-    model = models.save(tmp_path / "base", "mixtral")
-    adapted = models.continued(models.adapted(tmp_path / "adapter", model, 4))
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_an_adapter_reaches_all_of_a_block(family, tmp_path):
+    """vLLM has another name for Mixtral's block, and Qwen's holds its gates twice."""
+    model = models.save(tmp_path / "base", family)
+    everywhere = {"target_modules": "all-linear", "target_parameters": None}
+    adapted = models.continued(models.adapted(tmp_path / "adapter", model, 4, **everywhere))
     with engine_on(tmp_path / "base", **LORA) as engine:
         assert models.tokens(engine, request(1, tmp_path / "adapter")) == adapted != models.continued(model)
 
