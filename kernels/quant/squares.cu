@@ -191,7 +191,8 @@ class Patch {
   // With a scale for the square, both images have the same codes.
   MOIETY_DEVICE void store_by_square(const Params& p, const Band& band) const {
     const Scales<Scaling::square> scales(peaks_of_columns<Scaling::square>());
-    const Codes codes = encoded([&](int /*row*/, int /*column*/) { return scales.factor(0); });
+    [[maybe_unused]] const Codes codes =
+        encoded([&](int /*row*/, int /*column*/) { return scales.factor(0); });
     if constexpr (kSpec.straight == Scaling::square) {
       scales.store(p.straight, place_);
       place_.store<false, kSpec.grouped>(p.straight, codes);
