@@ -144,7 +144,9 @@ def _wrap_for_adapters(stock: Callable[..., None], manager: Any) -> None:
     """A block holds its gates twice. vLLM adapts them in one place, and calls them from the other."""
     stock(manager)
     adapted = {
-        each.base_layer: each for each in manager.modules.values() if isinstance(each, ReplicatedLinearWithLoRA)
+        each.base_layer: each
+        for each in manager.modules.values()
+        if isinstance(each, ReplicatedLinearWithLoRA)
     }
     for owner in list(manager.model.modules()):
         for name, part in list(owner.named_children()):
