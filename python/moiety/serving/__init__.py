@@ -25,6 +25,7 @@ def register_vllm() -> None:
 def register_sglang() -> None:
     """Adds the choice `--moe-runner-backend moiety`."""
     with SGLANG.checking_names():
+        from sglang.srt.arg_groups.choices import add_mxfp8_moe_runner_backend_choices
         from sglang.srt.layers.moe import utils
         from sglang.srt.plugins.hook_registry import HookRegistry, HookType
         from sglang.srt.server_args import add_moe_runner_backend_choices
@@ -32,6 +33,7 @@ def register_sglang() -> None:
         utils.register_moe_runner_backend_name("moiety")
         HookRegistry.register(f"{utils.__name__}.resolve_moe_runner_backend", _on_lookup, HookType.BEFORE)
         add_moe_runner_backend_choices(["moiety"])
+        add_mxfp8_moe_runner_backend_choices(["moiety"])  # or SGLang replaces the choice for such weights
 
 
 def _on_lookup(backend: object) -> None:
