@@ -30,7 +30,7 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBacken
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
-from vllm.model_executor.model_loader import BaseModelLoader
+from vllm.model_executor.model_loader import BaseModelLoader, ShardedStateLoader
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from moiety import _native
@@ -101,6 +101,7 @@ def install() -> None:
     around(lora_layers, "_get_lora_device", _lora_device)
     around(LoRAModelManager, "_create_lora_modules", _wrap_for_adapters)
     around(LoRAModelManager, "_create_merged_loras_inplace", _match_adapter)
+    around(ShardedStateLoader, "load_weights", _load_state)
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
             around(loader, "load_model", _load_model)
@@ -381,17 +382,16 @@ class BatchedExperts(_Experts):
 class Block:
     """Routing, the experts, and where it can the router's weight and the shared expert, as one call."""
 
-    def __init__(self, runner: Any, owner: torch.nn.Module, config: Any) -> None:
-        """`owner` holds the runner. A part that it holds too is still reloaded once the runner lacks it."""
+    def __init__(self, runner: Any, config: Any) -> None:
+        """A fused part is hidden from the runner's code. It stays its child, so no parameter loses a name."""
         self._experts: Experts = runner.routed_experts.quant_method.moe_kernel.fused_experts
         settings = _routing(runner.router)
-        held = list(owner.children())
-        if runner.gate in held and _is_plain(runner.gate, runner.moe_config):
+        if _is_plain(runner.gate, runner.moe_config):
             settings |= {"router_weight": runner.gate.weight, "router_bias": runner.gate.bias}
-            runner.gate = None
-        if shared := _shared_expert(runner, held, self._experts.layer):
+            vars(runner)["gate"] = None
+        if shared := _shared_expert(runner, self._experts.layer):
             settings |= {"shared": shared, "scale": settings["scale"] * runner.routed_scaling_factor}
-            runner.routed_scaling_factor, runner._shared_experts = 1.0, None
+            vars(runner).update(routed_scaling_factor=1.0, _shared_experts=None)
             runner._forward_entry = runner._select_forward()
         self._experts.layer = dataclasses.replace(self._experts.layer, **settings)
         # With this switch off, vLLM leaves its mask of the padding stale.
@@ -448,9 +448,9 @@ def _is_plain(linear: Any, moe: Any) -> bool:
     )
 
 
-def _shared_expert(runner: Any, held: list[Any], experts: MoE) -> SharedExpert | None:
+def _shared_expert(runner: Any, experts: MoE) -> SharedExpert | None:
     mlp = runner.shared_experts and runner.shared_experts._layer
-    if type(mlp).__name__ not in _SHARED_EXPERTS or mlp not in held:
+    if type(mlp).__name__ not in _SHARED_EXPERTS:
         return None
     gate = getattr(mlp, "expert_gate", None)
     linears = [mlp.gate_up_proj, mlp.down_proj, *filter(None, [gate])]
@@ -468,6 +468,14 @@ def _shared_expert(runner: Any, held: list[Any], experts: MoE) -> SharedExpert |
     return SharedExpert(mlp.gate_up_proj.weight, mlp.down_proj.weight, gate=gate and gate.weight[0])
 
 
+def _load_state(stock: Callable[..., None], loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    """A sharded state has the parameters of a running model, so they are packed."""
+    for layer in model.modules():
+        if isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, Method):
+            layer.quant_method.process_weights_after_loading(layer)
+    stock(loader, model, *args, **kwargs)
+
+
 def _load_model(stock: Callable[..., Any], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
     model = stock(loader, vllm_config, *args, **kwargs)
     with VLLM.checking_names():
@@ -477,11 +485,10 @@ def _load_model(stock: Callable[..., Any], loader: Any, vllm_config: Any, *args:
 
 def start(model: torch.nn.Module, config: Any) -> None:
     """Fuses the blocks of a loaded model, compiles their kernels, and says what runs where."""
-    for owner in list(model.modules()):
-        for runner in owner.children():
-            method = runner.routed_experts.quant_method if isinstance(runner, MoERunner) else None
-            if isinstance(method, Method) and not method.is_monolithic and _can_route(runner, config):
-                method.moiety_block = Block(runner, owner, config)
+    for runner in model.modules():
+        method = runner.routed_experts.quant_method if isinstance(runner, MoERunner) else None
+        if isinstance(method, Method) and not method.is_monolithic and _can_route(runner, config):
+            method.moiety_block = Block(runner, config)
     ours, refused = {}, {}
     for layer in model.modules():
         if isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, Method):

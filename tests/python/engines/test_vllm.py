@@ -17,6 +17,7 @@ from vllm.lora.worker_manager import WorkerLoRAManager
 from vllm.model_executor.layers.fused_moe import FusedMoEFactory
 from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
 from vllm.model_executor.layers.fused_moe.router import router_factory
+from vllm.model_executor.model_loader import ShardedStateLoader
 
 import moiety
 import moiety.transformers
@@ -101,6 +102,14 @@ def test_what_save_pretrained_wrote_is_loaded_with_its_values(format, recipe, tm
     assert "runs 1 of 1 MoE layers" in lines[0]
     x, ids, weights = batch()
     assert_layer_close(loaded.experts(x, ids, weights), model.model.layers[0].mlp.experts(x, ids, weights))
+
+
+def test_a_sharded_state_of_packed_weights_and_a_fused_router_loads_again(tmp_path):
+    models.save_with(tmp_path, stored.experts("awq"), stored.FORMATS["awq"].config)
+    first, x = Loaded(tmp_path), batch()[0]
+    assert first.mlp.experts.gate is None
+    ShardedStateLoader.save_model(first.model, str(tmp_path))
+    assert torch.equal(Loaded(tmp_path, load_format="sharded_state").block(x), first.block(x))
 
 
 def test_a_width_that_splits_a_block_of_scales_is_refused(tmp_path):
