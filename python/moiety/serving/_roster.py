@@ -11,6 +11,11 @@ from moiety._quantized import QuantizedWeights
 
 def roster(engine: str, ours: Mapping[str, MoE], refused: Mapping[str, str]) -> str:
     """Both are by the layers' names. `refused` has the reason for each layer that is left to the engine."""
+    if not ours and not refused:
+        return (
+            f"Moiety {_native.version()} runs nothing: this model has none of {engine}'s MoE layers. "
+            "Any experts that it has stay on its own kernels"
+        )
     line = f"Moiety {_native.version()} runs {len(ours)} of {len(ours) + len(refused)} MoE layers"
     if ours:
         line += ": " + _grouped({name: _described(layer) for name, layer in ours.items()})

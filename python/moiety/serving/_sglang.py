@@ -18,9 +18,11 @@ from sglang.srt.layers.moe import token_dispatcher as dispatchers
 from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE, FusedMoE
 from sglang.srt.layers.moe.moe_runner import runner as runners
+from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.quantization import modelopt_quant
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.model_loader import loader
 from sglang.srt.utils import is_cpu
 
 from moiety._activation import Activation
@@ -92,6 +94,7 @@ def install() -> None:
     around(DeepEPMoE, "__init__", _build_for_deepep)
     around(FusedMoEWithLoRA, "__init__", _build_for_lora)
     around(FusedMoEWithLoRA, "set_lora_info", _set_lora_info)
+    around(loader, "_initialize_model", _build_model)
 
 
 def _is_chosen() -> bool:
@@ -118,6 +121,27 @@ def _build(stock: Callable[..., None], layer: Any, *args: Any, **kwargs: Any) ->
         raise _refusal(layer, reason) from None
     layer.should_fuse_routed_scaling_factor_in_topk = False
     return _built.append(layer)
+
+
+def _build_model(stock: Callable[..., Any], config: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
+    model = stock(config, load_config, *args, **kwargs)
+    if _is_chosen():
+        with SGLANG.checking_names():
+            _complete(model, load_config)
+    return model
+
+
+def _complete(model: torch.nn.Module, load_config: Any) -> None:
+    blocks = [(own, part) for own in model.modules() for part in own.children() if isinstance(part, FusedMoE)]
+    if not blocks:  # not an error: a draft model or a pipeline's stage may be dense
+        _logger.warning("%s", roster(SGLANG.name, {}, {}))
+    for block, layer in blocks:
+        routers = [part for part in block.children() if isinstance(part, TopK)]
+        if layer.top_k is None and len(routers) == 1:
+            layer.top_k = routers[0].topk_config.top_k
+        # That loader copies another instance's parameters, which are packed, and does nothing after.
+        if load_config.load_format == "remote_instance":
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _refusal(layer: Any, reason: object) -> Unsupported:
@@ -181,7 +205,6 @@ def _check(layer: Any) -> None:
     for applies, reason in (
         (has_lora and dispatcher != "none", f"LoRA is enabled, and {dispatcher} moves the tokens"),
         (layer.moe_runner_config.no_combine, "the model combines the experts' outputs itself"),
-        (layer.top_k is None, "the model does not give its top-k"),
         (dispatcher not in ("none", "deepep"), f"it uses {dispatcher}"),
         (moe.is_sbo_enabled(), "single-batch overlap is enabled"),
         (offload.cpu_offload_gb or offload.offload_group_size > 0, "weights are offloaded"),
@@ -272,6 +295,8 @@ class Method(FusedMoEMethodBase):
             _built.clear()
 
     def _start(self, layer: Any, w1: torch.Tensor | QuantizedWeights, w2: Any) -> None:
+        if layer.top_k is None:
+            raise _refusal(layer, "the model does not give its top-k")
         self.moiety_experts = MoE(
             w1,
             w2,
@@ -297,7 +322,8 @@ class Method(FusedMoEMethodBase):
 
     def apply(self, layer: Any, dispatch_output: Any) -> Any:
         experts, sent = self.moiety_experts, dispatch_output
-        assert experts is not None
+        if experts is None:
+            raise _refusal(layer, "its loader skips the step that follows loading")
         x, x_scale = sent.hidden_states, sent.hidden_states_scale
         if isinstance(sent, dispatchers.DeepEPLLDispatchOutput):
             out = torch.empty(x.shape, dtype=layer.params_dtype, device=x.device)
@@ -318,9 +344,11 @@ def _prepare(experts: MoE, layer: Any) -> None:
 def _standard(experts: MoE, layer: Any, sent: Any, adapters: torch.Tensor | None = None) -> Any:
     """For tokens that no dispatcher has moved."""
     x, config = sent.hidden_states, layer.moe_runner_config
+    if not len(x):  # its ids then lack the column of a fused shared expert
+        return dispatchers.StandardCombineInput(torch.empty_like(x))
     ids, weights = sent.topk_output.topk_ids, sent.topk_output.topk_weights.float()
     # With DeepEP, and with SGLang's engine for the CPU, the model applies it.
     if config.routed_scaling_factor not in (None, 1) and not is_cpu():
         weights = weights * config.routed_scaling_factor
-    out = experts(x, ids=ids, weights=weights, adapters=adapters, out=x if config.inplace else None)
-    return dispatchers.StandardCombineInput(out)
+    # Never into x, though the model may allow it: its shared expert may still be reading x on another stream.
+    return dispatchers.StandardCombineInput(experts(x, ids=ids, weights=weights, adapters=adapters))

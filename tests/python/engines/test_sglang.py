@@ -10,11 +10,12 @@ import pytest
 import torch
 import transformers
 from sglang.srt import plugins
+from sglang.srt.arg_groups import overrides
 from sglang.srt.configs.load_config import LoadConfig
 from sglang.srt.layers.moe import token_dispatcher as dispatchers
 from sglang.srt.layers.moe import utils as moe
 from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE, FusedMoE
-from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.layers.moe.topk import StandardTopKOutput, TopK
 from sglang.srt.layers.quantization import modelopt_quant
 from sglang.srt.layers.quantization.awq import awq
 from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
@@ -24,6 +25,7 @@ from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 from sglang.srt.lora.lora_manager import LoRAManager
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
+from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.loader import DefaultModelLoader
 from sglang.srt.runtime_context import get_context, get_parallel
 from sglang.srt.server_args import ServerArgs
@@ -118,7 +120,11 @@ def batch(dtype=torch.bfloat16):
 
 
 def call(layer, x, ids, weights):
-    return layer(x.clone(), StandardTopKOutput(weights, ids, None))
+    """A model's shared expert may be reading x on another stream."""
+    before = x.clone()
+    out = layer(x, StandardTopKOutput(weights, ids, None))
+    assert torch.equal(x, before)
+    return out
 
 
 HALVES = {"by_width": [{"by_width": (rank, 2)} for rank in range(2)]}
@@ -131,6 +137,11 @@ def test_the_command_line_takes_the_back_end():
     assert (
         parser.parse_args(["--model-path=m", "--moe-runner-backend", "moiety"]).moe_runner_backend == "moiety"
     )
+
+
+def test_mxfp8_keeps_the_back_end():
+    view = SimpleNamespace(quantization="mxfp8", moe_runner_backend="moiety", moe_a2a_backend="none")
+    assert overrides._moe_runner_backend_quant_constraints(view) == {}
 
 
 def test_another_back_end_is_left_alone():
@@ -148,6 +159,57 @@ def test_float32_is_exact_and_the_layers_are_named(caplog):
         layer = loaded(experts, params_dtype=torch.float32, routed_scaling_factor=2.5)
         assert relative_error(call(layer, x, ids, weights), 2.5 * experts(x, ids, weights)) < 1e-6
     assert caplog.messages == [f"Moiety {moiety.__version__} runs 1 of 1 MoE layers: {NAME} (float32)"]
+
+
+class Model(torch.nn.Module):
+    """Its config is what makes its parts."""
+
+    def __init__(self, config, quant_config):
+        super().__init__()
+        self.mlp = torch.nn.ModuleDict(config())
+
+
+def initialized(parts, load_format="auto"):
+    """As each of SGLang's loaders begins."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loader, "get_model_architecture", lambda _: (Model, "Model"))
+        return loader._initialize_model(SimpleNamespace(hf_config=parts), LoadConfig(load_format))
+
+
+def test_a_model_may_tell_only_its_router_the_top_k():
+    """As Llama 4, OLMoE and Hunyuan do."""
+    experts, given = stored.experts("plain"), batch()
+    with server():
+        model = initialized(lambda: {"topk": TopK(stored.TOP_K, layer_id=0), "experts": built(top_k=None)})
+        write(model.mlp.experts, experts.tensors)
+        DefaultModelLoader.postprocess_weights(model, CPU)
+        assert_layer_close(call(model.mlp.experts, *given), experts(*given))
+
+
+def test_a_model_without_the_layer_is_warned_of(caplog):
+    """DBRX, for one, calls Triton itself."""
+    with server(moe_runner_backend="triton"):
+        initialized(dict)
+    assert not [message for message in caplog.messages if "Moiety" in message]
+    with server():
+        initialized(dict)
+    assert "runs nothing: this model has none of SGLang's MoE layers" in caplog.messages[-1]
+
+
+@pytest.mark.parametrize("format", ["plain", "w4a16"])
+def test_a_running_instance_is_copied_parameter_by_parameter(format):
+    experts, given = stored.experts(format), batch()
+    with server():
+        seed = loaded(experts, format)
+        model = initialized(lambda: {"experts": built(quant_config=quantization(format))}, "remote_instance")
+        for own, sent in zip(model.parameters(), seed.parameters(), strict=True):
+            own.copy_(sent)
+        assert_layer_close(call(model.mlp.experts, *given), experts(*given))
+
+
+def test_a_loader_that_leaves_the_layer_unfinished_stops():
+    with server(), raises(Unsupported, f"{NAME} cannot run on Moiety: its loader"):
+        call(built(), *batch())
 
 
 @pytest.mark.parametrize("format", stored.IN_SGLANG)
@@ -305,6 +367,14 @@ def test_a_weight_on_the_input():
     with server():
         found = call(loaded(experts, apply_router_weight_on_input=True), x, ids, weights)
     assert_layer_close(found, experts(x, ids, weights, weight_on_input=True))
+
+
+def test_an_idle_rank_with_a_fused_shared_expert():
+    """Its router's empty ids have no column for that expert."""
+    x = batch()[0][:0]
+    with server():
+        layer = loaded(stored.experts("plain"), top_k=3, num_fused_shared_experts=1)
+        assert layer(x, TopK(2, layer_id=0).empty_topk_output(CPU)).shape == x.shape
 
 
 def test_torch_compile_takes_the_layer_whole():
