@@ -42,6 +42,15 @@ if(MOIETY_FUZZ)
   add_compile_definitions(_GLIBCXX_ASSERTIONS)
 endif()
 
+# The rest of that time goes into reading the same standard headers. Sources with options of their own skip this.
+function(precompile_headers_for_sanitizers target)
+  if(MOIETY_SANITIZE)
+    set(headers algorithm array cmath filesystem functional map memory mutex optional span string vector ${ARGN})
+    list(TRANSFORM headers REPLACE ".+" "$<$<COMPILE_LANGUAGE:CXX>:<\\0$<ANGLE-R>>")
+    target_precompile_headers(${target} PRIVATE ${headers})
+  endif()
+endfunction()
+
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
@@ -50,6 +59,7 @@ add_library(moiety_core STATIC)
 target_include_directories(moiety_core PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 target_compile_options(moiety_core PUBLIC -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 target_link_libraries(moiety_core PUBLIC Threads::Threads)
+precompile_headers_for_sanitizers(moiety_core)
 
 add_subdirectory(src/api)
 add_subdirectory(src/ops)

@@ -7,6 +7,7 @@ target_sources(moiety_core PRIVATE ${sources})
 
 function(add_source_options files)
   set_property(SOURCE ${files} TARGET_DIRECTORY moiety_core APPEND PROPERTY COMPILE_OPTIONS ${ARGN})
+  set_property(SOURCE ${files} TARGET_DIRECTORY moiety_core PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
 # Only the multiply-adds that the code spells out are fused, so a loop's vector body and its scalar tail give

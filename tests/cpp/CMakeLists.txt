@@ -13,6 +13,8 @@ target_compile_definitions(moiety_tests PRIVATE MOIETY_TEST_FOLDER="${CMAKE_CURR
 target_compile_options(moiety_tests PRIVATE ${moiety_test_options})
 list(FILTER sources INCLUDE REGEX /tests/cpp/cpu/)
 set_property(SOURCE ${sources} APPEND PROPERTY COMPILE_OPTIONS ${moiety_arithmetic_options})
+set_property(SOURCE ${sources} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
+precompile_headers_for_sanitizers(moiety_tests gtest/gtest.h)
 # The C sources are there to hold moiety.h to strict C99.
 set_target_properties(moiety_tests PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF LINKER_LANGUAGE CXX)
 target_compile_options(moiety_tests PRIVATE $<$<COMPILE_LANGUAGE:C>:-pedantic-errors>)

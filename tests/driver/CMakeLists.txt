@@ -13,5 +13,6 @@ add_executable(moiety_driver_tests calls.cpp clusters_test.cpp failures_test.cpp
 target_link_libraries(moiety_driver_tests PRIVATE moiety_core moiety_mock GTest::gtest_main)
 target_compile_definitions(moiety_driver_tests PRIVATE MOIETY_MOCK="$<TARGET_FILE:moiety_mock>")
 target_compile_options(moiety_driver_tests PRIVATE ${moiety_test_options})
+precompile_headers_for_sanitizers(moiety_driver_tests gtest/gtest.h)
 
 gtest_discover_tests(moiety_driver_tests DISCOVERY_MODE PRE_TEST)
