@@ -3,9 +3,13 @@
 So whatever the engine does to parameters works: freeing them to sleep, reloading them, moving experts.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from moiety._quantized import QuantizedWeights
+from moiety.serving._engines import Unsupported
 from moiety.serving._formats import Reader
 
 PROJECTIONS = "w13", "w2"
@@ -41,3 +45,14 @@ def adopt(
         layer.register_parameter(f"{_PACKED}{projection}_{name}", array)
     needless = [f"{projection}_{name}" for name, parameter in given.items() if parameter.ndim == 3]
     return QuantizedWeights.from_tensors(weights.layout, arrays), needless
+
+
+def save_unless_packed(stock: Callable[..., None], model: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Stands around an engine's function that writes a running model's parameters to files."""
+    for name, _ in model.named_parameters():
+        if f".{_PACKED}" in name:
+            raise Unsupported(
+                f"{name} is packed for this device and this release of Moiety, so it cannot be saved. "
+                "Load the model from its checkpoint"
+            )
+    stock(model, *args, **kwargs)

@@ -33,7 +33,7 @@ from moiety.serving import _formats
 from moiety.serving._adapters import with_adapters
 from moiety.serving._engines import SGLANG, Unsupported
 from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks, precision_for
-from moiety.serving._parameters import PROJECTIONS
+from moiety.serving._parameters import PROJECTIONS, save_unless_packed
 from moiety.serving._patching import around, mix_in
 from moiety.serving._roster import roster
 from moiety.serving._updates import Updated
@@ -95,6 +95,8 @@ def install() -> None:
     around(FusedMoEWithLoRA, "__init__", _build_for_lora)
     around(FusedMoEWithLoRA, "set_lora_info", _set_lora_info)
     around(loader, "_initialize_model", _build_model)
+    around(loader.ShardedStateLoader, "save_model", save_unless_packed)
+    around(loader.RemoteModelLoader, "save_model", save_unless_packed)
 
 
 def _is_chosen() -> bool:

@@ -30,7 +30,7 @@ from vllm.model_executor.layers.fused_moe.oracle.int_wna16 import WNA16MoEBacken
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4MoEMethod
-from vllm.model_executor.model_loader import BaseModelLoader, ShardedStateLoader
+from vllm.model_executor.model_loader import BaseModelLoader, ShardedStateLoader, TensorizerLoader
 from vllm.v1.worker.workspace import current_workspace_manager
 
 from moiety import _native
@@ -41,7 +41,7 @@ from moiety.serving import _formats, _padding
 from moiety.serving._adapters import in_engines_names, with_adapters
 from moiety.serving._engines import VLLM, Unsupported
 from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks, precision_for
-from moiety.serving._parameters import PROJECTIONS, adopt, loaded
+from moiety.serving._parameters import PROJECTIONS, adopt, loaded, save_unless_packed
 from moiety.serving._patching import around, mix_in
 from moiety.serving._roster import roster
 
@@ -101,7 +101,8 @@ def install() -> None:
     around(lora_layers, "_get_lora_device", _lora_device)
     around(LoRAModelManager, "_create_lora_modules", _wrap_for_adapters)
     around(LoRAModelManager, "_create_merged_loras_inplace", _match_adapter)
-    around(ShardedStateLoader, "load_weights", _load_state)
+    around(ShardedStateLoader, "save_model", save_unless_packed)
+    around(TensorizerLoader, "save_model", save_unless_packed)
     for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
         if "load_model" in vars(loader):
             around(loader, "load_model", _load_model)
@@ -466,14 +467,6 @@ def _shared_expert(runner: Any, experts: MoE) -> SharedExpert | None:
     ):
         return None
     return SharedExpert(mlp.gate_up_proj.weight, mlp.down_proj.weight, gate=gate and gate.weight[0])
-
-
-def _load_state(stock: Callable[..., None], loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-    """A sharded state has the parameters of a running model, so they are packed."""
-    for layer in model.modules():
-        if isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, Method):
-            layer.quant_method.process_weights_after_loading(layer)
-    stock(loader, model, *args, **kwargs)
 
 
 def _load_model(stock: Callable[..., Any], loader: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:

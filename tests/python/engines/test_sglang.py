@@ -207,6 +207,12 @@ def test_a_running_instance_is_copied_parameter_by_parameter(format):
         assert_layer_close(call(model.mlp.experts, *given), experts(*given))
 
 
+def test_packed_weights_stay_out_of_a_sharded_state(tmp_path):
+    with server(), raises(Unsupported, "is packed for this device"):
+        model = torch.nn.ModuleDict({"experts": loaded(stored.experts("awq"), "awq")})
+        loader.ShardedStateLoader.save_model(model, str(tmp_path))
+
+
 def test_a_loader_that_leaves_the_layer_unfinished_stops():
     with server(), raises(Unsupported, f"{NAME} cannot run on Moiety: its loader"):
         call(built(), *batch())

@@ -104,8 +104,15 @@ def test_what_save_pretrained_wrote_is_loaded_with_its_values(format, recipe, tm
     assert_layer_close(loaded.experts(x, ids, weights), model.model.layers[0].mlp.experts(x, ids, weights))
 
 
-def test_a_sharded_state_of_packed_weights_and_a_fused_router_loads_again(tmp_path):
+def test_packed_weights_stay_out_of_a_sharded_state(tmp_path):
     models.save_with(tmp_path, stored.experts("awq"), stored.FORMATS["awq"].config)
+    loaded = Loaded(tmp_path)
+    with raises(Unsupported, "is packed for this device"):
+        ShardedStateLoader.save_model(loaded.model, str(tmp_path))
+
+
+def test_a_sharded_state_with_a_fused_router_loads_again(tmp_path):
+    models.save_with(tmp_path, stored.experts("plain"), None)
     first, x = Loaded(tmp_path), batch()[0]
     assert first.mlp.experts.gate is None
     ShardedStateLoader.save_model(first.model, str(tmp_path))
