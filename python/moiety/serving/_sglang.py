@@ -22,6 +22,8 @@ from sglang.srt.layers.moe.topk import TopK
 from sglang.srt.layers.quantization import modelopt_quant
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.lora.layers import FusedMoEWithLoRA
+from sglang.srt.lora.lora import LoRAAdapter
+from sglang.srt.lora.lora_config import LoRAConfig
 from sglang.srt.model_loader import loader
 from sglang.srt.utils import is_cpu
 
@@ -36,6 +38,7 @@ from moiety.serving._experts import MAX_WORKSPACE_BYTES, batched, has_fp8_blocks
 from moiety.serving._parameters import PROJECTIONS, save_unless_packed
 from moiety.serving._patching import around, mix_in
 from moiety.serving._roster import roster
+from moiety.serving._stacked import STACKS, StackedAdapter
 from moiety.serving._updates import Updated
 
 _NAME = "moiety"
@@ -94,6 +97,8 @@ def install() -> None:
     around(DeepEPMoE, "__init__", _build_for_deepep)
     around(FusedMoEWithLoRA, "__init__", _build_for_lora)
     around(FusedMoEWithLoRA, "set_lora_info", _set_lora_info)
+    around(LoRAConfig, "__init__", _configure_adapter)
+    around(LoRAAdapter, "_process_weight", _read_factor)
     around(loader, "_initialize_model", _build_model)
     around(loader.ShardedStateLoader, "save_model", save_unless_packed)
     around(loader.RemoteModelLoader, "save_model", save_unless_packed)
@@ -172,6 +177,23 @@ def _set_lora_info(stock: Callable[..., None], wrapper: Any, *args: Any, **kwarg
     if isinstance(runner := getattr(wrapper, "_lora_runner", None), _AdaptedRunner):
         with SGLANG.checking_names():
             runner.read(wrapper)
+
+
+def _configure_adapter(stock: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:
+    stock(config, *args, **kwargs)
+    if _is_chosen() and config.hf_config.get("target_parameters"):
+        config.moiety_stacked = StackedAdapter(config.hf_config)
+        config.r = config.lora_alpha = config.moiety_stacked.rank
+        if not isinstance(config.target_modules, str):
+            config.target_modules = [*(config.target_modules or ()), *STACKS]
+
+
+def _read_factor(stock: Callable[..., None], adapter: Any, key: str, tensor: Any, *rest: Any) -> None:
+    if stacked := getattr(adapter.config, "moiety_stacked", None):
+        layer = next((part for part in adapter.base_model.modules() if isinstance(part, FusedMoE)), None)
+        is_interleaved = layer is not None and _activation(layer.moe_runner_config).layout == "interleaved"
+        key, tensor = stacked.rewritten(key, tensor, is_interleaved)
+    stock(adapter, key, tensor, *rest)
 
 
 class _AdaptedRunner:

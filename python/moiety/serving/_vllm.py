@@ -159,6 +159,7 @@ def _wrap_for_adapters(stock: Callable[..., None], manager: Any) -> None:
 def _match_adapter(stock: Callable[..., None], manager: Any, adapter: Any) -> None:
     """vLLM passes over, in silence, the parts of an adapter that no module of its own is named for."""
     adapter.loras = in_engines_names(adapter.loras, manager.modules)
+    manager._validate_moe_lora_format(adapter)  # again, now that it can find the experts
     stock(manager, adapter)
 
 

@@ -306,6 +306,21 @@ def unpinned(monkeypatch):
         monkeypatch.setattr(torch, name, lambda *a, make=make, pin_memory=False, **k: make(*a, **k))
 
 
+def serve(manager, block, adapters, lengths, *given):
+    requests = SimpleNamespace(
+        lora_ids=adapters,
+        batch_size=len(lengths),
+        forward_mode=ForwardMode.EXTEND,
+        extend_num_tokens=sum(lengths),
+        extend_seq_lens=torch.tensor(lengths, dtype=torch.int32),
+        extend_seq_lens_cpu=lengths,
+    )
+    manager.init_cuda_graph_moe_buffers(4, 3, torch.bfloat16, block.experts)
+    manager.fetch_new_loras(set(adapters))
+    manager.prepare_lora_batch(requests)
+    return call(block.experts, *given)
+
+
 WITH_ALPHA = {"gemm1_alpha": 1.5, "gemm1_clamp_limit": 2.0, "gate_up_interleaved": False}
 
 
@@ -323,25 +338,55 @@ def test_each_request_has_its_own_adapter(format, ranks, gate, tmp_path, unpinne
     folders = {8: tmp_path / "first", 3: tmp_path / "second"}
     first, second = (models.save_with_one_for_each(folder, experts, r) for r, folder in folders.items())
     lengths = [2, 3, 3]  # the last row is padding
-    requests = SimpleNamespace(
-        lora_ids=["second", None, "first"],
-        batch_size=3,
-        forward_mode=ForwardMode.EXTEND,
-        extend_num_tokens=sum(lengths),
-        extend_seq_lens=torch.tensor(lengths, dtype=torch.int32),
-        extend_seq_lens_cpu=lengths,
-    )
     for rank in ranks:
         with server(**rank, enable_lora=True):
             manager, block = managed(loaded(experts, format, **gate), folders.values())
-            manager.init_cuda_graph_moe_buffers(4, 3, torch.bfloat16, block.experts)
-            manager.fetch_new_loras(set(requests.lora_ids))
-            manager.prepare_lora_batch(requests)
-            total += call(block.experts, x, ids, weights).float()
+            total += serve(manager, block, ["second", None, "first"], lengths, x, ids, weights).float()
     activation = oracle.Activation("swiglu", 1.5, 1, 2) if gate else "swiglu"
     each = [own(x, ids, weights, activation=activation) for own in (second, experts, first)]
     expected = torch.cat([each[0][:2], each[1][2:5], each[2][5:8], each[1][8:]])
     assert_close(total.bfloat16(), expected, roundings=3)
+
+
+RANKS_OF_THEIR_OWN = {
+    "rank_pattern": {"down_proj": 6},
+    "alpha_pattern": {"gate_up_proj": 5},
+    "use_rslora": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("settings", "ranks", "layout"),
+    [
+        (RANKS_OF_THEIR_OWN, HALVES["by_width"], "gate_up"),
+        ({"target_modules": list(stored.SHAPES), "target_parameters": None}, HALVES["by_experts"], "gate_up"),
+        ({"target_parameters": ["gate_up_proj"]}, [{}], "interleaved"),
+        ({"target_parameters": ["0.mlp.experts.down_proj"]}, [{}], "gate_up"),
+    ],
+)
+def test_an_adapter_that_peft_trained_on_stacked_experts(settings, ranks, layout, tmp_path, unpinned):
+    experts, given, total = stored.experts("plain"), batch(), 0
+    model = models.save(tmp_path / "base", "qwen3_moe", num_hidden_layers=1)
+    own = model.model.layers[0].mlp.experts
+    own.gate_up_proj.data, own.down_proj.data = experts.w1.float(), experts.w2.float()
+    own = (
+        models.adapted(tmp_path / "mine", model, 2, **settings).merge_and_unload().model.layers[0].mlp.experts
+    )
+    gate = WITH_ALPHA | {"gate_up_interleaved": layout == "interleaved"}
+    for rank in ranks:
+        with server(**rank, enable_lora=True):
+            manager, block = managed(loaded(experts, **gate), [tmp_path / "mine"])
+            total += serve(manager, block, ["mine"], [len(given[0])], *given).float()
+    merged = experts._replace(w1=own.gate_up_proj.detach(), w2=own.down_proj.detach())
+    expected = merged(*given, activation=oracle.Activation("swiglu", 1.5, 1, 2, layout))
+    assert_close(total.bfloat16(), expected, roundings=3)
+
+
+def test_an_adapter_on_the_routers_parameter_is_refused(tmp_path, unpinned):
+    model = models.save(tmp_path / "base", "qwen3_moe", num_hidden_layers=1)
+    models.adapted(tmp_path / "mine", model, 2, target_parameters=["gate.weight"])
+    with server(enable_lora=True), raises(RuntimeError, "targets the parameter gate.weight"):
+        managed(loaded(stored.experts("plain")), [tmp_path / "mine"])
 
 
 ACTIVATIONS = [
