@@ -19,7 +19,7 @@ Experts rows_of(const Tensor& tensor) {
 Storage storage_as_matrix(const Tensor& tensor) {
   const Experts rows = rows_of(tensor);
   const bool continuous =
-      tensor.shape[0] == 1 || rows.expert_stride == tensor.shape[1] * rows.first.row_stride;
+      tensor.empty() || tensor.shape[0] == 1 || rows.expert_stride == tensor.shape[1] * rows.first.row_stride;
   return continuous ? row_storage_of(tensor) : Storage::strided;
 }
 

@@ -8,12 +8,16 @@ namespace {
 
 using enum DType;
 
+InputScales read_single_in_place(Arguments& read, const char* name, const moiety_tensor& given) {
+  const Tensor& scale = read.optional_scalars(name, &given);
+  return {.values = {scale.data, 0, 0}, .block_columns = kMaxExtent, .type = scale.type};
+}
+
 // A value on the host is copied, so `read` does not keep its memory, which a layer may outlive.
 InputScales read_single(Arguments& read, const char* name, const moiety_tensor& given) {
   if (const Tensor scale = read_flat(name, given, kFloats); scale.device == Device::cpu)
     return {.host_value = scale.vector().load(scale.type, 0), .block_columns = kMaxExtent, .type = fp32};
-  const Tensor& scale = read.optional_scalars(name, &given);
-  return {.values = {scale.data, 0, 0}, .block_columns = kMaxExtent, .type = scale.type};
+  return read_single_in_place(read, name, given);
 }
 
 InputScales read_float_scales(const Tensor& scales, const Input& input) {
@@ -101,7 +105,11 @@ InputScales read_input_scales(Arguments& read, const moiety_tensor* given, const
            " is not given; expected its block scales");
     return {};
   }
-  if (is_single(*given)) return read_single(read, input.scale_name, *given);
+  // One value may be that of the only row, which a plan for more rows must take like theirs.
+  if (is_single(*given)) {
+    return input.x.device == Device::cpu ? read_single_in_place(read, input.scale_name, *given)
+                                         : read_single(read, input.scale_name, *given);
+  }
   const Tensor& scales =
       read.input_of_any_rank(input.scale_name, *given, {fp32, bf16, fp16, e8m0, e4m3, uint8});
   return is_narrow(scales.type) ? read_byte_scales(scales, input, rows_are_grouped)

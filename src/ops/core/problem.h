@@ -5,6 +5,7 @@
 
 #include <ostream>
 #include <string>
+#include <type_traits>
 
 #include "src/backend/device.h"
 #include "src/backend/names.h"
@@ -33,10 +34,13 @@ bool serves(Value planned, Value given) {
 inline bool serves(UpTo planned, UpTo given) { return given <= planned; }
 inline bool serves(Storage planned, Storage given) { return planned == given || planned == Storage::strided; }
 
+// The scales of no rows are empty, and show no span. A problem lists its rows before their scales.
 template <class Problem>
 void require_served(const Problem& planned, const Problem& given) {
-  const auto compare = [](auto name, auto planned_value, auto given_value) {
-    if (!serves(planned_value, given_value)) {
+  bool has_rows = true;
+  const auto compare = [&]<class Value>(auto name, Value planned_value, Value given_value) {
+    if constexpr (std::is_same_v<Value, UpTo>) has_rows = given_value != UpTo{};
+    if (!serves(planned_value, given_value) && (has_rows || !std::is_same_v<Value, ScaleSpan>)) {
       fail(MOIETY_BAD_VALUE, name, " is ", describe(given_value), ", but was ", describe(planned_value),
            " when planning; expected the planned arguments, with other data or fewer rows");
     }

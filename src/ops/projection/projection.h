@@ -35,6 +35,11 @@ inline std::string_view describe(ScaleFit fit) {
   return std::to_array<std::string_view>({"none", "rewritten", "in place"})[static_cast<size_t>(fit)];
 }
 
+// The pass takes any layout, and the scales of one row may look laid out where those of more were not.
+inline bool serves(ScaleFit planned, ScaleFit given) {
+  return planned == given || (planned == ScaleFit::rewritten && given == ScaleFit::in_place);
+}
+
 // What a plan knows of it.
 struct Projection {
   i32 experts, n, k;  // the weights are [experts, n, k]

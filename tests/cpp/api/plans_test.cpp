@@ -53,6 +53,36 @@ TEST_F(Plans, ServeFewerTokens) {
   }
 }
 
+TEST_F(Plans, ServeFewerRowsWithTheirScales) {
+  constexpr moiety_dtype kE4m3{MOIETY_FLOAT8_E4M3, 8, 1};
+  const std::vector<uint8_t> ones(48, 0x38);
+  const Tensor& scales = floats({3, 1}, {2, 3, 5});
+  const auto gemm_of = [&](int32_t rows) {
+    return moiety_grouped_gemm_args{.x = view(ones.data(), kE4m3, {rows, 16}),
+                                    .w = view(ones.data(), kE4m3, {1, 1, 16}),
+                                    .offsets = indices({1}, {rows}),
+                                    .out = floats({rows, 1}),
+                                    .x_scale = top(scales, rows)};
+  };
+  const GroupedGemmPlan plan(gemm_of(3));
+  EXPECT_EQ(run(plan, gemm_of(3)), (Floats{32, 48, 80}));
+  EXPECT_EQ(run(plan, gemm_of(1)), Floats{32});
+  EXPECT_EQ(run(plan, gemm_of(0)), Floats{});
+}
+
+TEST_F(Plans, ServeASmallerCapacity) {
+  const auto batch_of = [&](int64_t capacity) {
+    return moiety_batched_moe_args{.x = floats({2, capacity, 4}, Floats(8 * capacity, 1)),
+                                   .w1 = floats({2, 1, 4}, Floats(8, 2)),
+                                   .w2 = floats({2, 4, 1}, Floats(8, 3)),
+                                   .counts = indices({2}, {9, 9}),
+                                   .out = floats({2, capacity, 4}),
+                                   .activation = activation("relu")};
+  };
+  const BatchedMoePlan plan(batch_of(3));
+  for (const int64_t capacity : {0, 1, 2}) EXPECT_EQ(run(plan, batch_of(capacity)), Floats(8 * capacity, 24));
+}
+
 TEST_F(Plans, ServeBetterStorageButNotWorse) {
   const moiety_grouped_gemm_args aligned = gemm();
   moiety_grouped_gemm_args shifted = aligned;
