@@ -67,9 +67,9 @@ def shard(model: nn.Sequential, mesh: DeviceMesh, dtype: torch.dtype) -> None:
         for name, values in block.experts.named_parameters():
             setattr(block.experts, name, nn.Parameter(distribute_tensor(values.data, mesh["ep"], [Shard(0)])))
         experts = fully_shard(block.experts, mesh=mesh["dp"], mp_policy=as_given)
-        # Their gradients already sum over "ep". So the sum over "dp" is divided by the number of all ranks.
-        experts.set_gradient_divide_factor(mesh.size())
-        experts.set_force_sum_reduction_for_comms(True)  # gloo has no reduction with a factor
+        # FSDP2 averages their gradients over "dp", and they are still sums over "ep". In torch 2.11,
+        # set_gradient_divide_factor would divide twice where "dp" has one rank.
+        experts.set_all_reduce_hook(lambda gradients: gradients.div_(mesh["ep"].size()))
         fully_shard(block, mesh=everyone, mp_policy=policy)
     fully_shard(model, mesh=everyone, mp_policy=policy)
 

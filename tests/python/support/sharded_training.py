@@ -37,8 +37,9 @@ def run(folder):
     """It leaves two checkpoints as files: `straight.pt`, and `resumed.pt` of a run that paused."""
     example = SimpleNamespace(**runpy.run_path(str(ROOT / "examples/sharded_training.py")))
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "ep"))
+    only_experts = init_device_mesh("cpu", (1, 4), mesh_dim_names=("dp", "ep"))
     found = {
-        "gradients": gradients(example, mesh),
+        "gradients": gradients(example, mesh) + gradients(example, only_experts),
         "straight": example.train(mesh, STEPS, folder / "straight"),
         "resumed": [example.train(mesh, steps, folder / "resumed") for steps in (PAUSE, STEPS)],
     }
