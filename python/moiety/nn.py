@@ -69,6 +69,12 @@ def load_balancing_loss(logits: Tensor, ids: Tensor, *, score: str = "softmax") 
     return experts * (shares * means).sum()
 
 
+def _shaped(out: Tensor, x: Tensor) -> Tensor:
+    """Not a view to autograd, since `out += x` on one would drop the hook that FSDP puts on it."""
+    shaped: Tensor = torch.ops.aten._unsafe_view(out, x.shape)
+    return shaped
+
+
 class MoE(torch.nn.Module):
     """A router, E experts of which each token takes `top_k`, and optionally a shared expert.
 
@@ -203,6 +209,11 @@ class MoE(torch.nn.Module):
         if x.shape[-1:] != (self.hidden,):
             raise ValueError(f"nn.MoE: x has shape {list(x.shape)}; expected [..., {self.hidden}]")
         operands = {name: getattr(self, name) for name in _MATRICES} | {"x": x.reshape(-1, self.hidden)}
+        if len(operands["w1"]) != len(operands["router_weight"]):
+            raise ValueError(
+                f"nn.MoE: w1 has {len(self.w1)} experts; expected the router's {len(self.router_weight)}. "
+                "For experts on several ranks, use moiety.distributed.fused_moe"
+            )
         if torch.is_autocast_enabled(x.device.type):
             dtype = torch.get_autocast_dtype(x.device.type)
             operands = {name: cast(value, dtype) for name, value in operands.items()}
@@ -213,10 +224,10 @@ class MoE(torch.nn.Module):
             "MoE", in_order(operands | settings | {"first_expert": 0, "save": return_loss})
         )
         if not return_loss:
-            return result.reshape(x.shape)
+            return _shaped(result, x)
         saved = Saved(*result)
         loss = load_balancing_loss(saved.saved_logits, saved.saved_ids, score=self.score)
-        return saved.out.reshape(x.shape), loss
+        return _shaped(saved.out, x), loss
 
     def extra_repr(self) -> str:
         names = (
