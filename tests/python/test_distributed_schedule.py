@@ -1,6 +1,7 @@
 """In a group of one rank: what a call waits for and overlaps, and what graphs make of it."""
 
 import contextlib
+import copy
 from functools import partial
 from typing import ClassVar
 
@@ -13,12 +14,14 @@ from support.ranks import Case, both_passes, share
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import moiety
 import moiety.distributed
+import moiety.nn
 from moiety.distributed import _agreement, _fp8, _pipeline, _plan
 
 CASE = Case(tokens=(37,))
@@ -204,6 +207,26 @@ def test_dispatch_and_combine_compile_whole(call):
     assert_same_bits(both_passes(compiled, call), both_passes(moiety.fused_moe, call))
 
 
+def test_inductor_takes_every_operator_that_exchanges_for_a_collective(call):
+    """It keeps those in order. It would move others by their shapes, which differ between ranks."""
+    from torch._inductor import config, utils
+
+    found = []
+
+    def stop_before_any_code(nodes):
+        found.extend(str(each.node.op_overload) for each in nodes if utils.contains_collective(each))
+        raise InterruptedError
+
+    def both(x, **layer):
+        return in_parts(BOUNDED(x=x, **layer, chunks=1, max_tokens=40), **layer)
+
+    settings = config.patch(_pre_fusion_custom_pass=stop_before_any_code, force_disable_caches=True)
+    with settings, raises(RuntimeError, "InterruptedError"):
+        both_passes(torch.compile(both, fullgraph=True), call)
+    check, exchange = "moiety.assert_agreement.default", "_c10d_functional.all_to_all_single.default"
+    assert found == [check, "moiety.distributed_moe.default", check, exchange, exchange, check, exchange]
+
+
 def test_without_a_bound_torch_compile_keeps_the_gradients(call):
     compiled = torch.compile(LAYER, backend="aot_eager")
     assert_same_bits(both_passes(compiled, call), both_passes(moiety.fused_moe, call))
@@ -238,6 +261,37 @@ def test_experts_that_are_dtensors(call):
         LAYER(**call | experts, num_experts=16)
     with raises(TypeError, "x is a DTensor|to_local"):
         LAYER(**call | {"x": distribute_tensor(call["x"], mesh, [Shard(0)])})
+    here = moiety.distributed.dispatch(call["x"], call["ids"], call["weights"], CASE.experts)
+    with raises(TypeError, "y is a DTensor|to_local"):
+        moiety.distributed.combine(distribute_tensor(here.x.detach(), mesh, [Shard(0)]), here)
+
+
+def test_a_dtensors_gradient_goes_to_its_buffer_alone(call):
+    expected, dout = both_passes(BOUNDED, call), call.pop("dout")
+    w1 = distribute_tensor(call["w1"], init_device_mesh("cpu", (1,)), [Shard(0)])
+    buffer = torch.zeros_like(w1)
+    BOUNDED(**call | {"w1": w1}, w1_grad=buffer).backward(dout)
+    assert_same_bits(buffer.full_tensor(), expected["w1"])
+    assert w1.grad is None
+
+
+@pytest.mark.parametrize("return_loss", [False, True])
+def test_under_fsdp_the_modules_result_may_be_written_to(call, return_loss):
+    plain, x = moiety.nn.MoE(64, 32, 4, 2), call["x"].detach()[None]
+    mesh = init_device_mesh("cpu", (1,))
+    sharded = fully_shard(copy.deepcopy(plain), mesh=mesh, reshard_after_forward=True)
+    for layer in (plain, sharded):
+        out = layer(x, True)[0] if return_loss else layer(x)
+        out += x
+        out.square().sum().backward()
+    assert_same_bits(sharded.w1.grad.full_tensor(), plain.w1.grad)
+
+
+def test_the_module_refuses_a_ranks_share_of_its_experts():
+    layer = moiety.nn.MoE(64, 32, 4, 2)
+    layer.w1, layer.w2 = torch.nn.Parameter(layer.w1[2:]), torch.nn.Parameter(layer.w2[2:])
+    with raises(ValueError, "w1 has 2 experts|moiety.distributed"):
+        layer(torch.ones(1, 64))
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from moiety._torch.operator import operator
-from moiety.distributed._collectives import keep_in_graphs, start_all_to_all, wait
+from moiety.distributed._collectives import start_all_to_all, wait
+from moiety.distributed._ordering import mark_as_collective, tell_inductor
 
 Settings = Mapping[str, int]
 """By the words that an error uses for each."""
@@ -55,11 +56,13 @@ def _(indices: Tensor, settings: list[int], complaint: str, group: str, ranks: i
     return indices.new_empty(indices.shape)
 
 
-keep_in_graphs("assert_agreement")
+mark_as_collective("assert_agreement")
 
 
 def agree_on_device(indices: Tensor, settings: Settings, complaint: str, group: str, ranks: int) -> Tensor:
     """Asserts it on the device. It returns a copy of `indices`, so a compiler keeps it before their uses."""
+    if torch.compiler.is_compiling():  # every call that compiles starts here
+        tell_inductor()
     with torch.no_grad():  # the operator's fast way
         copy: Tensor = assert_agreement(indices, list(settings.values()), complaint, group, ranks)
     return copy

@@ -35,6 +35,24 @@ class Dispatch(torch.autograd.Function):
         return *gradients, None, None, None
 
 
+class Recompute(torch.autograd.Function):
+    """Comes just before `Combine`, and passes the empty tensor on.
+
+    Activation checkpointing repeats `dispatch` when a backward pass first reads something saved. This makes
+    every rank do so at the same point, even one whose own layer saved nothing.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, link: Tensor) -> Tensor:
+        ctx.save_for_backward(link)
+        return link.clone()
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[None, None]:
+        (_,) = ctx.saved_tensors
+        return None, None
+
+
 class Combine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, y: Tensor, link: Tensor, plan: Plan, fp8: bool) -> Tensor:

@@ -21,8 +21,3 @@ def wait(pending: Tensor) -> Tensor:
 
 def largest(own: Tensor, group: str) -> Tensor:
     return wait(_OPERATORS.all_reduce(own, "max", group))
-
-
-def keep_in_graphs(name: str) -> None:
-    """That operator of Moiety's is a collective: a rank must run it even if it has no use for the result."""
-    torch.fx.node.has_side_effect(getattr(torch.ops.moiety, name).default)

@@ -2,10 +2,26 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Shard
 
+from moiety._torch.table import BUFFERS
+
 Group = dist.ProcessGroup | None
+
+
+class _Buffered(torch.autograd.Function):
+    """`to_local` for weights whose gradient goes to a buffer. torch's own would give them one of zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, w: DTensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return w.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> None:
+        return None
 
 
 def to_local(experts: dict[str, Any], num_experts: int, group: Group) -> tuple[dict[str, Any], Group]:
@@ -14,7 +30,8 @@ def to_local(experts: dict[str, Any], num_experts: int, group: Group) -> tuple[d
     for name, value in experts.items():
         if isinstance(value, DTensor):
             group = _group_of(name, value, num_experts, group)
-            value = value.to_local()
+            is_buffered = name in BUFFERS and experts.get(BUFFERS[name]) is not None
+            value = _Buffered.apply(value) if is_buffered else value.to_local()  # type: ignore[no-untyped-call]
         local[name] = value
     return local, group
 

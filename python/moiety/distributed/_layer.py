@@ -18,7 +18,7 @@ from moiety._shard import slice_experts
 from moiety._torch.traced import fits_a_graph, records_grad
 from moiety.distributed import _pipeline
 from moiety.distributed._agreement import agree_on_device, agree_on_host
-from moiety.distributed._autograd import Combine, Dispatch
+from moiety.distributed._autograd import Combine, Dispatch, Recompute
 from moiety.distributed._dtensor import Group, to_local
 from moiety.distributed._plan import Plan, Spread
 from moiety.distributed._traffic import Traffic
@@ -173,11 +173,11 @@ def dispatch(
 
 
 def _combine(y: Tensor, here: Dispatched) -> Tensor:
-    plan = here.plan
+    plan, link = here.plan, Recompute.apply(y, here._link)  # type: ignore[no-untyped-call]
     settings = {
         "the width of y": y.shape[1],
         f"y's dtype {_DTYPES}": FLOATS.index(y.dtype),
-        "whether the result requires grad": _is_trained(y, here._link),
+        "whether the result requires grad": _is_trained(y, link),
     }
     if here._traffic.max_tokens is not None or y.is_cuda:
         complaint = "combine: the ranks differ in the width or dtype of y, or in what requires grad"
@@ -185,7 +185,7 @@ def _combine(y: Tensor, here: Dispatched) -> Tensor:
         plan = replace(plan, rows=rows)
     else:
         agree_on_host("combine", settings, plan.rows.new_empty(0, len(plan.sent)), plan.group)
-    result: Tensor = Combine.apply(y, here._link, plan, here._traffic.fp8_rows)  # type: ignore[no-untyped-call]
+    result: Tensor = Combine.apply(y, link, plan, here._traffic.fp8_rows)  # type: ignore[no-untyped-call]
     return result
 
 
@@ -205,6 +205,8 @@ def combine(y: Tensor, dispatched: Dispatched) -> Tensor:
     if not isinstance(y, Tensor) or y.dtype not in FLOATS:
         given = y.dtype if isinstance(y, Tensor) else type_name(y)
         raise TypeError(f"combine: y is {given}; expected a tensor of bfloat16, float16 or float32")
+    if isinstance(y, DTensor):
+        raise TypeError("combine: y is a DTensor; expected this rank's rows, from to_local()")
     if y.ndim != 2 or y.shape[0] != dispatched.x.shape[0] or y.device != dispatched.x.device:
         expected = f"[{len(dispatched.x)}, N] on {dispatched.x.device}"
         raise ValueError(f"combine: y has shape {list(y.shape)} on {y.device}; expected {expected}")

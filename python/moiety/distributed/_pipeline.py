@@ -10,7 +10,7 @@ Each pass is one operator, because torch.compile would move every wait next to i
 
 from collections.abc import Callable, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,9 @@ from moiety._torch import calls
 from moiety._torch.fused_moe import fused_moe_backward, workspace_cap
 from moiety._torch.named import Given, empty_gradients, named, parameters_of, unpacked
 from moiety._torch.recorded import refuse_backward
-from moiety.distributed._collectives import keep_in_graphs, wait
+from moiety.distributed._collectives import wait
 from moiety.distributed._exchanges import Gather, Scatter, read_routing, scatter_routing
+from moiety.distributed._ordering import mark_as_collective
 from moiety.distributed._plan import Plan, split
 
 _OF_TOKENS = ("x", "weights")
@@ -160,8 +161,14 @@ def _(given: Given) -> list[Tensor]:
 
 
 distributed_moe.differentiate(distributed_moe_backward, MoeGradients._fields, ("out", "saved_chunks"))
-keep_in_graphs("distributed_moe")
-keep_in_graphs("distributed_moe_backward")
+mark_as_collective("distributed_moe")
+mark_as_collective("distributed_moe_backward")
+
+
+def _never_skip(node: Any) -> None:
+    """The other ranks wait for this one's backward pass, so a result that gets no gradient takes zeros."""
+    node.set_materialize_grads(True)
+    node._materialize_non_diff_grads = False
 
 
 def call(given: Given, plans: list[Plan], fp8: bool, grad: bool) -> Tensor:
@@ -170,6 +177,8 @@ def call(given: Given, plans: list[Plan], fp8: bool, grad: bool) -> Tensor:
     if obstacle is None and (grad or torch.compiler.is_compiling()):
         changes = {"fp8_rows": fp8, "save": grad, "max_workspace_bytes": workspace_cap(given)}
         out: Tensor = distributed_moe(given | _as_arguments(plans) | changes)[0]
+        if grad and not torch.compiler.is_compiling():
+            _never_skip(out.grad_fn)
         return out
     with torch.no_grad():
         out, _ = _forward(given, plans, fp8, False)

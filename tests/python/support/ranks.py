@@ -77,6 +77,8 @@ CASES = {
     "inference": Case(trained=()),
     "checkpointed": Case(way="checkpointed"),
     "an_idle_rank_skips_its_layer": Case(ids=(0, 2), trained=OF_TOKENS, way="parts"),
+    "and_so_saves_nothing": Case(ids=(0, 2), trained=OF_TOKENS, way="checkpointed_parts"),
+    "an_empty_result_gets_no_gradient": Case(tokens=(9, 0), way="undefined"),
 }
 MODES = {
     "exact": {},
@@ -118,11 +120,23 @@ def in_parts(x, ids, weights, num_experts, group, max_tokens=None, chunks=None, 
     return moiety.distributed.combine(layer(here.x, ids=here.ids, weights=here.weights), here)
 
 
-def checkpointed(**call):
-    return checkpoint(moiety.distributed.fused_moe, **call, use_reentrant=False)
+class NoGradientIfEmpty(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, out):
+        return out.clone()
+
+    @staticmethod
+    def backward(ctx, dout):
+        return dout if len(dout) else None
 
 
-WAYS = {"fused": moiety.distributed.fused_moe, "parts": in_parts, "checkpointed": checkpointed}
+WAYS = {
+    "fused": moiety.distributed.fused_moe,
+    "parts": in_parts,
+    "checkpointed": partial(checkpoint, moiety.distributed.fused_moe, use_reentrant=False),
+    "checkpointed_parts": partial(checkpoint, in_parts, use_reentrant=False),
+    "undefined": lambda **call: NoGradientIfEmpty.apply(moiety.distributed.fused_moe(**call)),
+}
 
 
 def share(case, device, group=None):
