@@ -1,4 +1,4 @@
-"""Whole quantized models: `from_pretrained`, `MoietyConfig`, `save_pretrained` and `moiety quantize`."""
+"""Whole quantized models: `from_pretrained`, `MoietyConfig` and `save_pretrained`."""
 
 import copy
 import json
@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 from support import families
 from support.arrays import BF16
 from support.checkpoints import E
@@ -17,52 +16,27 @@ from support.compare import raises
 from support.experts import FP8_LAYER, assert_near
 from support.formats import FORMATS, same_bits
 from support.schemes import FP8, GPTQ, SCHEMES, renamed
+from support.whole_models import (
+    IDS,
+    WIDE,
+    assert_same_experts,
+    logits,
+    rewrite,
+    settings_in,
+    stacks,
+    tensors_in,
+)
 from transformers import AutoModelForCausalLM
 
 import moiety
 from moiety._cli import main
 from moiety.transformers import MoietyConfig, from_pretrained, pack_experts, quantize_experts
 
-IDS = torch.arange(3, 21).view(2, 9)
 ERROR = 1e-4  # relative L2 between two float32 runs of a whole model
-WIDE = {"hidden_size": 256, "moe_intermediate_size": 128, "head_dim": 32, "num_local_experts": E}
 RECIPES = {format: {"format": format} for format in FORMATS} | {
     "int4-32-zeros": {"format": "int4", "group_size": 32, "zero_points": True},
     "int8-64": {"format": "int8", "group_size": 64},
 }
-
-
-@torch.no_grad()
-def logits(model):
-    return model(IDS.to(model.device), use_cache=False).logits
-
-
-def stacks(model):
-    """Every quantized projection, each up before its down."""
-    held = (
-        getattr(m, name, None)
-        for m in families.experts_of(model)
-        for name in ("gate_up_proj", "up_proj", "down_proj")
-    )
-    return [each.weights for each in held if hasattr(each, "weights")]
-
-
-def assert_same_experts(model, other):
-    pairs = list(zip(stacks(model), stacks(other), strict=True))
-    assert pairs and all(same_bits(a.dequantize(), b.dequantize()) for a, b in pairs)
-
-
-def tensors_in(folder):
-    return {name: w.clone() for file in folder.glob("*.safetensors") for name, w in load_file(file).items()}
-
-
-def settings_in(folder):
-    return json.loads((folder / "config.json").read_text()).get("quantization_config")
-
-
-def rewrite(folder, tensors, **config):
-    save_file({name: w.contiguous().clone() for name, w in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
 
 
 @pytest.fixture(scope="module")
@@ -445,72 +419,6 @@ def test_an_adapter_trains_on_imported_experts(tmp_path, wide, scheme):
     with pytest.warns(UserWarning, match="rounds them again"), refusal:
         model = model.merge_and_unload()
     assert_near(logits(model), expected, 0.2)
-
-
-def test_the_command_copies_the_other_files_and_overwrites_nothing(tmp_path, capsys):
-    source, out = tmp_path / "source", tmp_path / "new/out"
-    families.build("qwen3_moe").save_pretrained(source)
-    (source / "tokenizer.json").write_text("{}")
-    (source / "pytorch_model.bin").write_text("other weights")
-
-    def run(target, *options):
-        status = main(["quantize", str(source), str(target), "--format=mxfp4", *options])
-        return status, "".join(capsys.readouterr())
-
-    capsys.readouterr()
-    status, printed = run(out, "--json")
-    weights = 2 * 4 * 3 * 32 * 64
-    expected = {"layers": 2, "bytes_before": 4 * weights, "bytes_after": weights * 17 // 32}
-    assert status == 0 and json.loads(printed).items() >= expected.items()
-    others = {path.name for path in out.iterdir() if "safetensors" not in path.name}
-    assert others == {"config.json", "generation_config.json", "tokenizer.json"}
-
-    for target in (out, source, source / "config.json"):
-        assert run(target) == (1, f"moiety: {target} exists already; name a new or empty folder\n")
-    tensors = tensors_in(source)
-    tensors["model.layers.1.mlp.experts.2.down_proj.weight"][5, 0] = torch.nan
-    rewrite(source, tensors)
-    status, printed = run(tmp_path / "new/failed")
-    assert status == 1 and re.search(r"model.layers.1.mlp.experts.*w\[2, 5\] holds NaN", printed)
-    assert list(out.parent.iterdir()) == [out]
-
-
-def test_the_command_keeps_chat_templates_and_an_adapter(tmp_path):
-    peft = pytest.importorskip("peft")
-    source, out = tmp_path / "source", tmp_path / "out"
-    (model := families.build("qwen3_moe", num_hidden_layers=1)).save_pretrained(source)
-    model.save_pretrained(source / "checkpoint-1")
-    (source / ".git").mkdir()
-    (source / ".git/HEAD").touch()
-    tokenizer = families.tokenizer()
-    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
-    tokenizer.save_pretrained(source)
-    adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
-    peft.get_peft_model(model, adapter).save_pretrained(source)
-
-    assert main(["quantize", str(source), str(out), "--format=int4"]) == 0
-    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tokenizer.chat_template
-    assert [path.name for path in out.iterdir() if path.is_dir()] == ["additional_chat_templates"]
-    expected = from_pretrained(source, quantization_config=MoietyConfig("int4"))
-    assert torch.equal(logits(from_pretrained(out)), logits(expected))
-
-
-def test_the_command_fills_an_empty_folder_and_does_not_replace_it(tmp_path, wide, monkeypatch):
-    wide.save_pretrained(tmp_path / "source")
-    (tmp_path / "out").mkdir()
-    monkeypatch.chdir(tmp_path / "out")
-    assert main(["quantize", "../source", ".", "--format=int8"]) == 0
-    assert not list(Path().glob(".*"))
-    assert len(stacks(from_pretrained("."))) == 2
-
-
-def test_the_command_takes_the_weights_dtype_if_the_config_has_none(tmp_path, wide):
-    source, out = tmp_path / "source", tmp_path / "out"
-    (model := copy.deepcopy(wide).half()).save_pretrained(source)
-    rewrite(source, tensors_in(source), dtype=None)
-    assert main(["quantize", str(source), str(out), "--format=int4"]) == 0
-    quantize_experts(model, "int4")
-    assert_same_experts(from_pretrained(out), model)
 
 
 def test_the_manuals_examples(tmp_path, wide):
