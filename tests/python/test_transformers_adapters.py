@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moiety
 from moiety import _dispatch
-from moiety.transformers import MoietyConfig, from_pretrained, quantize_experts
+from moiety.transformers import MoietyConfig, _modules, from_pretrained, quantize_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Could not find a config file")
 
@@ -281,6 +281,14 @@ def test_an_adapted_model_compiles_whole(format, family):
     block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     model.compile(fullgraph=True, backend="aot_eager")
     assert_near(results(model), results(eager), ERROR)
+
+
+def test_finding_experts_computes_no_parametrization():
+    """PEFT adapts other experts with one, and torch.compile fails on a read of it between the wrappers."""
+    module = next(iter(families.experts_of(models()[1])))
+    parametrize.register_parametrization(module, "down_proj", torch.nn.Identity())
+    module.parametrizations.down_proj.register_forward_hook(lambda *_: pytest.fail("it was computed"))
+    assert _modules.is_experts(module)
 
 
 @pytest.mark.parametrize("change", ["hook", "gate", "accelerate"])

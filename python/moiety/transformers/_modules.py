@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from moiety._checkpoint.block import Position, place_of
 from moiety._quantized import QuantizedWeights
@@ -16,8 +17,11 @@ IMPORTED = "moiety-imported"
 
 def is_experts(module: torch.nn.Module) -> bool:
     """Whether it is a module of transformers' experts interface that still holds its stacked weights."""
-    is_marked = all(mark in vars(module) for mark in ("has_gate", "is_transposed"))
-    return is_marked and isinstance(getattr(module, "down_proj", None), torch.Tensor | Packed)
+    if not all(mark in vars(module) for mark in ("has_gate", "is_transposed")):
+        return False
+    if is_parametrized(module, "down_proj"):  # which a read would compute, and torch.compile cannot guard
+        return True
+    return isinstance(getattr(module, "down_proj", None), torch.Tensor | Packed)
 
 
 def experts_in(model: torch.nn.Module) -> dict[str, Any]:
