@@ -59,6 +59,11 @@ def measure(options: argparse.Namespace, case: Case) -> tuple[float, str]:
         ids = torch.randint(model.config.vocab_size, (1, options.tokens))
     if case.checkpoints:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+    if options.compile:  # not whole layers, since PEFT over the default experts breaks the graph
+        torch.compiler.reset()
+        for layer in model.get_base_model().model.layers:
+            for module in (layer.input_layernorm, layer.self_attn, layer.post_attention_layernorm):
+                module.compile()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 1e-3, fused=True)
 
     if not options.tiny:
@@ -95,6 +100,7 @@ def main() -> None:
     parser.add_argument("--rank", type=int, default=8)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--float32", action="store_true", help="keep the adapters in float32, not in BF16")
+    parser.add_argument("--compile", action="store_true", help="compile attention and norms, in every case")
     parser.add_argument("--tiny", action="store_true", help="a toy shape on the CPU, to check this script")
     options = parser.parse_args()
     if not options.tiny and not torch.cuda.is_available():
@@ -103,7 +109,8 @@ def main() -> None:
     card = "CPU" if options.tiny else torch.cuda.get_device_name()
     versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (torch, transformers, peft))
     adapters = f"{'float32' if options.float32 else 'BF16'} adapters of rank {options.rank}"
-    print(f"{card}, {versions}, {options.tokens} tokens, {adapters}\n")
+    mode = "compiled attention and norms" if options.compile else "eager"
+    print(f"{card}, {versions}, {options.tokens} tokens, {adapters}, {mode}\n")
     print("| Experts | Layers | Checkpointing | Step, ms | Speed-up | Peak, GiB | Reserved, GiB | Loss |")
     print("|---|--:|---|--:|--:|--:|--:|--:|", flush=True)
     times: dict[Case, float] = {}
