@@ -35,7 +35,7 @@ SCALES = ("x_scale", "hidden_scale", "shared_x_scale", "shared_hidden_scale")
 
 def in_order(given: dict[str, Any]) -> tuple[Any, ...]:
     """The arguments of the operation "MoE", from those by name."""
-    return tuple([given.get(name) for name in PARAMETERS["MoE"]])
+    return tuple(map(given.get, PARAMETERS["MoE"]))
 
 
 def _is_host_array(value: Any) -> bool:

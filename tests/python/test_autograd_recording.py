@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -86,6 +87,33 @@ def test_quantized_weights_outlive_a_hook_that_saves_copies():
     for retained in (True, False):
         gc.collect()
         assert torch.autograd.grad(out.sum(), list(leaves.values()), retain_graph=retained)[0].any()
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_quantized_weights_are_not_wrapped_again(recomputed):
+    call, _ = leaves_of(random_layer("cpu"), ["x"])
+    call |= {name: moiety.quantize(call[name], "int8") for name in ("w1", "w2")}
+    layer = partial(checkpoint, moiety.fused_moe, use_reentrant=False) if recomputed else moiety.fused_moe
+    with mock.patch.object(moiety.QuantizedWeights, "__init__", side_effect=AssertionError):
+        layer(**call).sum().backward()
+    assert call["x"].grad.any()
+
+
+def test_the_backward_pass_reads_the_quantized_weights_that_a_hook_saved():
+    call, _ = leaves_of(random_gemm("cpu", COUNTS, 32, 32), ["x"])
+    w, other = moiety.quantize(call["w"], "int8"), moiety.quantize(-call.pop("w"), "int8")
+    [expected] = torch.autograd.grad(moiety.grouped_gemm(**call, w=w).sum(), call["x"])
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+        out = moiety.grouped_gemm(**call, w=w)
+    w.copy_(other)
+    assert_same_bits(torch.autograd.grad(out.sum(), call["x"])[0], expected)
+
+
+def test_a_whole_layer_saves_no_placeholders():
+    settings, kept = random_moe("cpu"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        make(settings)(tokens_for(settings, 9).requires_grad_())
+    assert kept and all(t.numel() for t in kept)
 
 
 def test_a_call_may_lie_inside_a_transform_of_other_tensors():

@@ -8,12 +8,13 @@ from typing import Any
 from torch import Tensor
 
 from moiety import _operations
-from moiety._torch.named import Given, named, parameters_of, result_dtype, unpacked
+from moiety._torch.named import named, parameters_of, result_dtype
+from moiety._torch.table import Given
 
 
 @named(parameters_of("batched_moe"), "Tensor")
 def batched_moe(given: Given) -> Tensor:
-    result: Tensor = _operations.batched_moe(**unpacked(given))
+    result: Tensor = _operations.batched_moe(**given)
     return result
 
 
@@ -25,7 +26,7 @@ def _(given: Given) -> Tensor:
 
 @named([*parameters_of("batched_moe"), "out"], "()")
 def batched_moe_into(given: Given) -> None:
-    _operations.batched_moe(**unpacked(given))
+    _operations.batched_moe(**given)
 
 
 def call(given: Given, grad: bool) -> Any:

@@ -6,15 +6,14 @@ from torch import Tensor
 
 from moiety import _backward, _operations
 from moiety._torch.named import (
-    Given,
     deliver,
     empty_gradients,
     listed,
     named,
     parameters_of,
     result_dtype,
-    unpacked,
 )
+from moiety._torch.table import Given
 
 
 @named([*parameters_of("fused_moe"), "out_dtype", "save"], "(Tensor, Tensor)")
@@ -22,7 +21,7 @@ def fused_moe(given: Given) -> tuple[Tensor, Tensor]:
     """The result, and the preactivation, which is empty without `save`."""
     x, save, out_dtype = given["x"], given.pop("save"), given.pop("out_dtype")
     out = None if out_dtype is None else x.new_empty(x.shape, dtype=out_dtype)
-    result: Any = _operations.fused_moe(**unpacked(given), out=out, return_preactivation=save)
+    result: Any = _operations.fused_moe(**given, out=out, return_preactivation=save)
     return result if save else (result, result.new_empty(0))
 
 
@@ -38,7 +37,7 @@ def fused_moe_backward(given: Given) -> list[Tensor]:
     dout = (
         given.pop("dout").to(given["x"].dtype).contiguous()
     )  # an expanded one would take the slowest kernels
-    gradients = _backward.fused_moe_backward(dout, **unpacked(given))
+    gradients = _backward.fused_moe_backward(dout, **given)
     return listed({name: getattr(gradients, name) for name in given["needs"]}, given["needs"])
 
 

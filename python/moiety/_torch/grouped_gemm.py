@@ -12,8 +12,8 @@ from moiety._gradients import DgluGradients, grouped_dglu, grouped_wgrad
 from moiety._lora import factors_of
 from moiety._torch.activation_gradient import activation_gradient
 from moiety._torch.lora_gradient import lora_gradients
-from moiety._torch.named import Given, deliver, named, parameters_of, result_dtype, unpacked
-from moiety._torch.table import activation_text
+from moiety._torch.named import deliver, named, parameters_of, result_dtype
+from moiety._torch.table import Given, activation_text
 from moiety._torch.weights import Packed
 
 
@@ -21,7 +21,7 @@ from moiety._torch.weights import Packed
 def grouped_gemm(given: Given) -> tuple[Tensor, Tensor]:
     """The result, and the preactivation, which is empty without `save`."""
     save = given.pop("save")
-    result: Any = _operations.grouped_gemm(**unpacked(given), return_preactivation=save)
+    result: Any = _operations.grouped_gemm(**given, return_preactivation=save)
     return result if save else (result, result.new_empty(0))
 
 
@@ -70,8 +70,8 @@ def _weight_gradient(
 )
 def grouped_gemm_backward(given: Given) -> list[Tensor]:
     """The gradients of bias and row_scale are float32."""
-    dy, x, w, alpha, offsets = (given[name] for name in ("dout", "x", "w", "alpha", "offsets"))
-    needs, max_sms = given["needs"], given["max_sms"]
+    dy, x, alpha, offsets = (given[name] for name in ("dout", "x", "alpha", "offsets"))
+    w, needs, max_sms = Packed.of(given["w"]), given["needs"], given["max_sms"]
     # Of the products with plain weights. As in the forward pass, an adapter keeps them in 16 bits.
     options = {"precision": given["precision"] if given["lora"] is None else None, "max_sms": max_sms}
     dz = dy.to(x.dtype).contiguous()
@@ -93,7 +93,7 @@ def grouped_gemm_backward(given: Given) -> list[Tensor]:
 
     def through_weights(factor: Tensor | float | None) -> DgluGradients:
         """`factor * dz @ w` for weights of any kind, and each row's dot product with x."""
-        return grouped_dglu(dz, w.unpack(), offsets, x, activation="identity", alpha=factor, max_sms=max_sms)
+        return grouped_dglu(dz, given["w"], offsets, x, activation="identity", alpha=factor, max_sms=max_sms)
 
     if "x" in needs and w.is_plain(x.dtype):
         transposed = w._replace(tensors=[tensor.mT for tensor in w.tensors]).unpack()

@@ -12,8 +12,9 @@ from moiety._gradients import grouped_wgrad
 from moiety._layer import SETTINGS
 from moiety._operations import grouped_gemm
 from moiety._quantized import QuantizedWeights
-from moiety._torch.named import Given, deliver, empty_gradients, listed, named, parameters_of, unpacked
+from moiety._torch.named import deliver, empty_gradients, listed, named, parameters_of
 from moiety._torch.route import SCORING
+from moiety._torch.table import Given
 
 
 class Saved(NamedTuple):
@@ -33,20 +34,19 @@ _SHARED = ("shared_w1", "shared_w2", "shared_bias1", "shared_bias2", "shared_gat
 _ROUTER = ("router_weight", "router_bias")
 
 
-def _is_present(saved: Tensor) -> bool:
-    return saved.ndim == 2
+def _is_present(saved: Tensor | None) -> bool:
+    return saved is not None and saved.ndim == 2
 
 
 @named(
     ["x", "logits", "ids", "weights", "adapters", "out_dtype", "save", *SETTINGS],
     f"({', '.join(['Tensor'] * len(Saved._fields))})",
 )
-def fused_moe_layer(given: Given) -> tuple[Tensor, ...]:
+def fused_moe_layer(given: Given) -> tuple[Tensor | None, ...]:
     x, out_dtype = given["x"], given["out_dtype"]
     out = None if out_dtype is None else x.new_empty(x.shape, dtype=out_dtype)
-    result = _dispatch.call("MoE", in_order(unpacked(given) | {"out": out}), out)
-    outputs = result if given["save"] else [result] + [None] * (len(Saved._fields) - 1)
-    return tuple(x.new_empty(0) if output is None else output for output in outputs)
+    result = _dispatch.call("MoE", in_order(given | {"out": out}), out)
+    return tuple(result) if given["save"] else (result, *[None] * (len(Saved._fields) - 1))
 
 
 @fused_moe_layer.fake
@@ -76,7 +76,7 @@ class _Backward:
     """One backward pass through the layer's parts, in turn. Each adds its gradients to `found`."""
 
     def __init__(self, given: Given) -> None:
-        self.given, self.needs, self.x = unpacked(given), set(given["needs"]), given["x"]
+        self.given, self.needs, self.x = given, set(given["needs"]), given["x"]
         dout = given["dout"]  # None if only the logits are used
         self.dout = torch.zeros_like(self.x) if dout is None else dout.to(self.x.dtype).contiguous()
         self.found: dict[str, Tensor] = {}
@@ -136,9 +136,10 @@ class _Backward:
     def _linear(self, dy: Tensor, weight: str, bias: str | None = None) -> None:
         """Through `x @ weight.T + bias`, as GEMMs with one group."""
         w, max_sms = self.given[weight], self.given["max_sms"]
-        offsets, rounded = torch.full((1,), len(dy), device=dy.device), dy.to(w.dtype)
+        rows, width = dy.shape
+        offsets, rounded = torch.full((1,), rows, device=dy.device), dy.to(w.dtype)
         if "x" in self.needs:
-            transposed = torch.atleast_2d(w).mT[None]
+            transposed = w.expand(1, width, -1).mT
             grouped_gemm(rounded, transposed, offsets, out=self.found["x"], accumulate=True, max_sms=max_sms)
         if weight in self.needs:
             self.found[weight] = grouped_wgrad(rounded, self.x.to(w.dtype), offsets, max_sms=max_sms).view(

@@ -7,7 +7,7 @@ from moiety._activation import Activation
 from moiety._gradients import grouped_wgrad
 from moiety._lora import LoRA, parts_of
 from moiety._operations import grouped_gemm
-from moiety._torch.named import Given
+from moiety._torch.table import Given
 
 
 def _gates_and_ups(dz: Tensor, activation: str | Activation) -> list[Tensor]:

@@ -18,7 +18,7 @@ from moiety._arrays.torch_autocast import OPERANDS, autocast
 _LIBRARY = torch.library.Library("moiety", "FRAGMENT")
 _AUTOCAST_KEYS = ("AutocastCPU", "AutocastCUDA")
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU).add(torch._C.DispatchKey.AutocastCUDA)
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 
 Lengths = list[int | None]
 
@@ -27,13 +27,20 @@ def without_autocast() -> Any:
     return torch._C._ExcludeDispatchKeyGuard(_AUTOCAST)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     return torch.compiler.is_compiling() or has_dispatch_mode() or torch._C._are_functorch_transforms_active()
 
 
-def _is_plain(value: Tensor | None) -> bool:
+def are_plain(values: Iterable[Tensor | None]) -> bool:
     """A subclass may intercept operators, and so does what a vectorized Jacobian passes for a gradient."""
-    return value is None or (type(value) in _PLAIN and not torch._C._functorch.is_legacy_batchedtensor(value))
+    tensors = [value for value in values if value is not None]
+    is_batched = torch._C._functorch.is_legacy_batchedtensor
+    return _PLAIN.issuperset(map(type, tensors)) and not any(map(is_batched, tensors))
+
+
+def is_direct(values: Iterable[Tensor | None]) -> bool:
+    """Whether a call with these may leave the operator out, since nothing waits to see it."""
+    return not is_traced() and are_plain(values)
 
 
 def flatten(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
@@ -47,7 +54,7 @@ def flatten(values: Iterable[Any]) -> tuple[list[Any], Lengths]:
     return flat, lengths
 
 
-def nest(flat: Sequence[Any], lengths: Lengths) -> list[Any]:
+def nest(flat: Sequence[Any], lengths: Iterable[int | None]) -> list[Any]:
     items = iter(flat)
     return [next(items) if length is None else list(islice(items, length)) for length in lengths]
 
@@ -75,9 +82,9 @@ class Operator:
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         """The caller has applied autocast."""
         refuse_tangents(self._name, inputs)
-        if not _is_traced():
+        if not is_traced():
             flat, lengths = flatten(inputs)
-            if all(map(_is_plain, flat)):
+            if are_plain(flat):
                 if not torch.is_grad_enabled():
                     return self._function(*inputs, **options)
                 if self._eager is not None:
@@ -95,6 +102,12 @@ class Operator:
 
 def operator(schema: str) -> Callable[[Callable[..., Any]], Operator]:
     return lambda function: Operator(schema, function)
+
+
+def function_class(name: str, forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+    """The `autograd.Function` of the operator with that name."""
+    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Moiety" + name.title().replace("_", ""), (torch.autograd.Function,), passes)
 
 
 def _as_function(
@@ -115,5 +128,4 @@ def _as_function(
         finally:
             ctx.needs_input_grad = needs
 
-    passes = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return type("Moiety" + name.title().replace("_", ""), (torch.autograd.Function,), passes)
+    return function_class(name, forward, backward)

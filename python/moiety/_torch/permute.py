@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from moiety import _operations
-from moiety._torch.named import Given, named, parameters_of
+from moiety._torch.named import named, parameters_of
+from moiety._torch.table import Given
 
 
 @named(parameters_of("permute"), "(Tensor, Tensor, Tensor)")

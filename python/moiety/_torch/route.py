@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from moiety import _backward, _operations
-from moiety._torch.named import Given, empty_gradients, named, parameters_of
+from moiety._torch.named import empty_gradients, named, parameters_of
+from moiety._torch.table import Given
 
 SCORING = ("score", "renormalize", "scale", "max_sms")
 """The router's settings that its backward pass takes."""

@@ -3,7 +3,7 @@
 An argument becomes an input, which autograd sees, or a keyword option, or one of each.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,6 +14,9 @@ from moiety._activation import Activation
 from moiety._lora import LoRA, LoRAOrPair, factors_of, parts_of
 from moiety._torch.weights import Packed
 
+Given = dict[str, Any]
+"""Arguments by name."""
+
 
 class Kind(NamedTuple):
     input: str | None
@@ -21,15 +24,17 @@ class Kind(NamedTuple):
     """Both are types of a schema."""
     pack: Callable[[Any], tuple[Any, Any]]
     """From the argument to the two."""
-    unpack: Callable[[Any, Any], Any]
+    unpack: Callable[[Any, Any], Any] | None = None
+    """The reverse. None if the argument is the one input or option itself."""
 
 
 def _option(
     schema: str,
     pack: Callable[[Any], Any] = lambda value: value,
-    unpack: Callable[[Any], Any] = lambda value: value,
+    unpack: Callable[[Any], Any] | None = None,
 ) -> Kind:
-    return Kind(None, schema, lambda value: (None, pack(value)), lambda _, option: unpack(option))
+    from_both = None if unpack is None else lambda _, option: unpack(option)
+    return Kind(None, schema, lambda value: (None, pack(value)), from_both)
 
 
 def activation_text(activation: str | Activation | None) -> str | None:
@@ -60,7 +65,7 @@ def _tactic(text: str | None) -> Any:
     return [name or None for name in text.split(",")] if text and "," in text else text
 
 
-def _pack_lora(lora: LoRAOrPair | None) -> tuple[list[Tensor], str | None]:
+def pack_lora(lora: LoRAOrPair | None) -> tuple[list[Tensor], str | None]:
     """The text has each part's scale, or nothing for one that is left out."""
     if lora is None:
         return [], None
@@ -72,7 +77,7 @@ def _pack_lora(lora: LoRAOrPair | None) -> tuple[list[Tensor], str | None]:
     return factors_of(lora), ",".join(["" if part is None else f"{float(part.scale)}" for part in parts])
 
 
-def _lora(factors: list[Tensor], text: str | None) -> LoRAOrPair | None:
+def unpack_lora(factors: Sequence[Tensor], text: str | None) -> LoRAOrPair | None:
     if text is None:
         return None
     each = iter(factors)
@@ -80,9 +85,9 @@ def _lora(factors: list[Tensor], text: str | None) -> LoRAOrPair | None:
     return parts[0] if len(parts) == 1 else (parts[0], parts[1])
 
 
-TENSOR = Kind("Tensor?", None, lambda value: (value, None), lambda tensor, _: tensor)
+TENSOR = Kind("Tensor?", None, lambda value: (value, None))
 WEIGHTS = Kind("Tensor[]", "str?", Packed.of, Packed)
-LORA = Kind("Tensor[]", "str?", _pack_lora, _lora)
+LORA = Kind("Tensor[]", "str?", pack_lora, unpack_lora)
 SCALE = Kind(
     "Tensor?",
     "float?",

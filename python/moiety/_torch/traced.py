@@ -10,7 +10,8 @@ from moiety._bound import in_order
 from moiety._layer_shards import Cuts, QuantizedCut, RowsCut, followed
 from moiety._quantized import QuantizedWeights
 from moiety._torch import calls, cut, layer
-from moiety._torch.named import Given, has_buffers
+from moiety._torch.named import has_buffers
+from moiety._torch.table import Given
 
 
 def _call_shard_eagerly(given: Given, cuts: Cuts) -> Any:

@@ -19,8 +19,9 @@ from moiety import _operations
 from moiety._backward import MoeGradients
 from moiety._torch import calls
 from moiety._torch.fused_moe import fused_moe_backward, workspace_cap
-from moiety._torch.named import Given, empty_gradients, named, parameters_of, unpacked
+from moiety._torch.named import empty_gradients, named, parameters_of
 from moiety._torch.recorded import refuse_backward
+from moiety._torch.table import Given
 from moiety.distributed._collectives import wait
 from moiety.distributed._exchanges import Gather, Scatter, read_routing, scatter_routing
 from moiety.distributed._ordering import mark_as_collective
@@ -115,7 +116,7 @@ def _take_plans(given: Given) -> list[Plan]:
 def distributed_moe(given: Given) -> tuple[Tensor, list[Tensor]]:
     """The result, and with `save` the fields of each chunk's `_Saved`."""
     plans, fp8, save = _take_plans(given), given.pop("fp8_rows"), given.pop("save")
-    return _forward(unpacked(given), plans, fp8, save)
+    return _forward(given, plans, fp8, save)
 
 
 @distributed_moe.fake

@@ -39,8 +39,9 @@ def applied(wrapper: Any) -> list[str]:
 
 def _factors(wrapper: Any, name: str) -> LoRA:
     """Views of PEFT's matrices. Its A has the experts outermost, and its B innermost."""
-    a, b = (_weights.whole(linears[name], "weight") for linears in (wrapper.lora_A, wrapper.lora_B))
-    a, b = a.unflatten(0, (wrapper.num_experts, -1)), b.unflatten(1, (-1, wrapper.num_experts))
+    a, b = _weights.whole(wrapper.lora_A[name], "weight"), _weights.whole(wrapper.lora_B[name], "weight")
+    experts = wrapper.num_experts
+    a, b = a.view(experts, -1, a.shape[1]), b.view(b.shape[0], -1, experts)
     return LoRA(a, b.permute(2, 0, 1), wrapper.scaling[name])
 
 
@@ -57,7 +58,8 @@ def of_projection(wrapper: Any, names: list[str]) -> LoRA:
 
 def of_experts(wrappers: list[Any]) -> dict[str, LoRA]:
     """By projection."""
-    return {each.parameter_name: of_projection(each, applied(each)) for each in wrappers if applied(each)}
+    pairs = zip(wrappers, map(applied, wrappers), strict=True)
+    return {each.parameter_name: of_projection(each, names) for each, names in pairs if names}
 
 
 def of_router(weight: Tensor, wrappers: list[Any]) -> Tensor:
