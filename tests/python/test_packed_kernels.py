@@ -19,7 +19,7 @@ TACTICS = [backend for backend in tactics_of("cuda", "packed", choosy=True) if b
 FAMILIES = first_of_each_family(TACTICS)
 PLAIN_KINDS = ["int4-groups"]  # of 24
 PACKED_KINDS = [kind for kind in MAKERS if kind not in PLAIN_KINDS]
-EVERY_WIDTH = [0, 1, *range(16, 161, 16), 17, 333]
+EVERY_WIDTH = [0, 1, 8, 9, *range(16, 161, 16), 17, 333]
 
 
 def exact_weights(format, experts, n, k, group=32):

@@ -20,17 +20,51 @@ MOIETY_DEVICE void pin(ptx::Fragment (&fragments)[kCount]) {
   for (int i = 0; i < 4 * kCount; ++i) ptx::pin(fragments[i / 4].matrices[i % 4]);
 }
 
+// However narrow it is, a wgmma keeps its warp's scheduler for about 13 cycles to read the weights, and no
+// decoding is issued meanwhile. So the narrowest tiles are left to mma.sync, which gives the same bits.
+constexpr int kWarpTileTokens = 8;
+constexpr bool kMultipliesByWarps =
+    decodes(kSpec) && !kSpec.x_zipped && !kSpec.transposed && kTactic.max_tokens <= 64;
+
 template <int kTokens>
 class DecodedProducts {
  public:
   MOIETY_DEVICE DecodedProducts(Sums& sums, int consumer, float divisor)
       : sums_(sums), consumer_(consumer), divisor_(divisor) {
 #pragma unroll
-    for (int i = 0; i < kTokens && kScalesSums; ++i) sums[i % kBlocks][i / kBlocks] = 0;
+    for (int i = 0; i < kTokens && (kScalesSums || kByWarps); ++i) sums[i % kBlocks][i / kBlocks] = 0;
   }
 
   MOIETY_DEVICE void add(const Stage& stage, Place place) {
     PackedRows<Row> rows[] = {rows_of(stage, 0), rows_of(stage, 1)};
+    if constexpr (kByWarps) {
+      multiply_by_warp(rows, stage);
+    } else {
+      multiply_by_warpgroup(rows, stage, place);
+    }
+    stage.release();
+    if constexpr (kScalesSums) add_partial(rows);
+  }
+
+ private:
+  static constexpr bool kByWarps = kTokens == kWarpTileTokens;
+  static constexpr bool kScalesSums = kTactic.scales_sums;
+  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
+  static constexpr int kFragments = packed::kDepth / 16;
+  // Of instructions. Two consumers of one block cover each other's waits, if they decode quickly.
+  static constexpr bool kTakesWholeStages =
+      kTactic.consumers == 2 && kTactic.max_tokens <= 64 && packed::folds_scales(kSpec.input, kSpec.unit());
+  static constexpr int kBatch = (kTakesWholeStages                    ? kFragments
+                                 : kTokens > (kScalesSums ? 32 : 128) ? 1
+                                                                      : 2) *
+                                kBlocks;
+
+  static MOIETY_DEVICE constexpr u32 sheet_of(int k) { return k / kDepth * kTactic.max_tokens * kRowBytes; }
+
+  MOIETY_DEVICE float* target(int block) { return kScalesSums ? partial_[block] : sums_[block]; }
+
+  MOIETY_DEVICE void multiply_by_warpgroup(PackedRows<Row> (&rows)[kBlocks], const Stage& stage,
+                                           Place place) {
 #pragma unroll
     for (int index = 0; index < kFragments; index += kBatch / kBlocks) {
       if (index >= 2 * kBatch / kBlocks)
@@ -43,24 +77,31 @@ class DecodedProducts {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const int k = 16 * (index + i / kBlocks);
-        const auto tokens =
-            tokens_of(stage) + (k / kDepth * kTactic.max_tokens * kRowBytes + k % kDepth * kElementBytes);
         ptx::Wgmma<kTokens>::template run<kSpec.input>(
-            kScalesSums ? partial_[i % kBlocks] : sums_[i % kBlocks], weights[i].matrices, tokens,
+            target(i % kBlocks), weights[i].matrices,
+            tokens_of(stage) + (sheet_of(k) + k % kDepth * kElementBytes),
             k > 0 || !(kScalesSums || place.first));
       }
       ptx::wgmma_commit();
     }
     ptx::wgmma_wait<0>();
-    stage.release();
-    if constexpr (kScalesSums) add_partial(rows);
   }
 
- private:
-  static constexpr bool kScalesSums = kTactic.scales_sums;
-  using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
-  static constexpr int kFragments = packed::kDepth / 16;
-  static constexpr int kBatch = (kTokens > (kScalesSums ? 32 : 128) ? 1 : 2) * kBlocks;  // of instructions
+  MOIETY_DEVICE void multiply_by_warp(PackedRows<Row> (&rows)[kBlocks], const Stage& stage) {
+    const u32 lane = lane_index();
+#pragma unroll
+    for (int i = 0; i < kTokens && kScalesSums; ++i) partial_[i % kBlocks][i / kBlocks] = 0;
+#pragma unroll
+    for (int first = 0; first < kFragments; first += 2) {
+      const ptx::Fragment tokens = ptx::load_fragment<false>(
+          stage.tokens() + sheet_of(16 * first) + swizzled(lane % 8, 2 * first % kRowVectors + lane / 8));
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        ptx::mma<kSpec.input>(reinterpret_cast<float(&)[4]>(*target(i % kBlocks)),
+                              rows[i % kBlocks].next(first + i / kBlocks), tokens.matrices + i / kBlocks * 2);
+      }
+    }
+  }
 
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
     const int unit = unit_of_warp(stage, consumer_, block);

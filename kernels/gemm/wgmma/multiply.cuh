@@ -28,7 +28,8 @@ MOIETY_DEVICE void multiply_stages(Stage& stage, OwnK own, State&... state) {
 #pragma unroll 1
   do {
     stage.wait_until_full();
-    if constexpr (kSpec.gather) ptx::fence_async_proxy();  // cp.async's writes are ordinary ones
+    // cp.async's writes are ordinary ones, and wgmma's reads are not.
+    if constexpr (kSpec.gather && kTokens > kWarpTileTokens) ptx::fence_async_proxy();
     products.add(stage, {.first = k == own.first, .last = k + kStageDepth >= own.end});
     k += kStageDepth;
     stage.advance();
@@ -39,6 +40,9 @@ MOIETY_DEVICE void multiply_stages(Stage& stage, OwnK own, State&... state) {
 template <int kFewest = kTactic.token_step(), int kMost = kTactic.max_tokens, class... State>
 MOIETY_DEVICE void multiply_narrowest(int tokens, Stage& stage, OwnK own, State&... state) {
   if constexpr (kFewest == kMost) {
+    if constexpr (kMost == kTokenStep && kMultipliesByWarps) {
+      if (tokens <= kWarpTileTokens) return multiply_stages<kWarpTileTokens>(stage, own, state...);
+    }
     multiply_stages<kMost>(stage, own, state...);
   } else {
     constexpr int kMiddle = (kFewest + kMost) / 2 / kTactic.token_step() * kTactic.token_step();
