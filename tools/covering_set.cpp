@@ -97,8 +97,14 @@ void add_fp8_training(std::vector<Job>& jobs, const DeviceProfile& device,
     }
   }
   const auto variants = training_variants(bf16);
+  const squares::DgluSpec dglu{!has_wgmma(device),
+                               has_wgmma(device) ? squares::Scaling::line : squares::Scaling::absent};
+  jobs.push_back({"dglu and squares", device.target(), cuda::dglu_squares_source(variants[0].spec, dglu)});
   for (const auto& [name, variant] : std::span(variants).first(has_wgmma(device) ? 2 : 0)) {
-    for (const GemmTactic& tactic : tactics_of(kFp8Formats[0].in(variant), device)) {
+    GemmSpec spec = kFp8Formats[0].in(variant);
+    spec.requantizes = !spec.gradient.present;
+    spec.bias = none;
+    for (const GemmTactic& tactic : tactics_of(spec, device)) {
       if (tactic.report.name == "wgmma_256x128_pair")
         jobs.push_back(job_of(concat(tactic.report.name, ", fp8_block, ", name), tactic, device));
     }
@@ -431,9 +437,9 @@ std::vector<Job> covering_set() {
   for (const auto& [card, turn] :
        {std::pair{"H100", 0}, {"H100", 7}, {"T4", 0}, {"L40S", 1}, {"RTX 5090", 0}})
     add_transposed_gemms(jobs, named_profile(card), turn);
-  add_fp8_training(jobs, named_profile("H100"), std::span(kImages).first(3));
-  add_fp8_training(jobs, named_profile("L40S"), std::span(kImages).subspan(3, 1));
-  add_fp8_training(jobs, named_profile("RTX 5090"), std::span(kImages).subspan(4));
+  add_fp8_training(jobs, named_profile("H100"), std::span(kImages).first(4));
+  add_fp8_training(jobs, named_profile("L40S"), std::span(kImages).subspan(4, 1));
+  add_fp8_training(jobs, named_profile("RTX 5090"), std::span(kImages).subspan(5));
   add_decoding(jobs, named_profile("H100"));
   add_fp8_decoding(jobs, named_profile("H100"));
   for (const size_t turn : {3, 15}) add_small_block(jobs, named_profile("H100"), turn);  // 4 bits beside 16

@@ -96,6 +96,7 @@ constexpr auto kImages = [] {
   using enum squares::Scaling;
   return std::to_array<squares::Spec>({{bf16, true, line, line},
                                        {bf16, true, absent, square},
+                                       {bf16, true, absent, line},
                                        {bf16, false, square, square},
                                        {fp16, false, square, absent},
                                        {bf16, false, micro, micro},

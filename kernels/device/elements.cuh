@@ -8,23 +8,36 @@ namespace moiety {
 template <DType kType, int kLength>
 class Elements {
  public:
+  static constexpr int kVectors = kLength * bytes_of(kType) / kVectorBytes;
+
+  static MOIETY_DEVICE Elements rounded(const float (&values)[kLength]) {
+    Elements elements;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) elements.words_[i] = word(values, i);
+    return elements;
+  }
+
   MOIETY_DEVICE void load(const Matrix& matrix, i64 row, i64 column) {
     if constexpr (kLength == 1) {
       const void* from = matrix.address(kType, row, column);
       words_[0] = kPerWord == 1 ? *static_cast<const u32*>(from) : *static_cast<const u16*>(from);
     } else {
 #pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        const uint4 vector = __ldcs(vectors_at(matrix, row, column) + i / 4);
-        words_[i] = vector.x, words_[i + 1] = vector.y, words_[i + 2] = vector.z, words_[i + 3] = vector.w;
-      }
+      for (int i = 0; i < kVectors; ++i) set(i, __ldcs(vectors_at(matrix, row, column) + i));
     }
   }
 
   // One vector.
-  MOIETY_DEVICE void load_shared(const void* from) {
-    const uint4 vector = *static_cast<const uint4*>(from);
-    words_[0] = vector.x, words_[1] = vector.y, words_[2] = vector.z, words_[3] = vector.w;
+  MOIETY_DEVICE void load_shared(const void* from) { set(0, *static_cast<const uint4*>(from)); }
+
+  MOIETY_DEVICE void set(int index, uint4 vector) {
+    u32* const words = words_ + 4 * index;
+    words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+  }
+
+  MOIETY_DEVICE uint4 vector(int index) const {
+    const u32* const words = words_ + 4 * index;
+    return {words[0], words[1], words[2], words[3]};
   }
 
   MOIETY_DEVICE float operator[](int i) const {
@@ -38,12 +51,14 @@ class Elements {
     if constexpr (kLength == 1) {
       matrix.store(kType, row, column, values[0]);
     } else {
-      uint4* const to = vectors_at(matrix, row, column);
-#pragma unroll
-      for (int i = 0; i < kWords; i += 4) {
-        to[i / 4] = {word(values, i), word(values, i + 1), word(values, i + 2), word(values, i + 3)};
-      }
+      rounded(values).store(matrix, row, column);
     }
+  }
+
+  MOIETY_DEVICE void store(const Matrix& matrix, i64 row, i64 column) const {
+    uint4* const to = vectors_at(matrix, row, column);
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) to[i] = vector(i);
   }
 
  private:

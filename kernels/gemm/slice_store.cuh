@@ -9,8 +9,6 @@
 
 namespace moiety::operand_tile {
 
-using RawSlice = float[kRawSliceRows][kRawSlicePitch];
-
 // `tile` starts at the panel's first column. The warpgroup takes every `kStride`th slice of it, from the one
 // at `first_token`, which must exist. `fill(first, thread)` writes the sums of the tokens from `first`
 // on. See VectorStore for `kHoldsTerms`.

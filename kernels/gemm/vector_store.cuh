@@ -2,59 +2,11 @@
 // finishes 8 adjacent columns of one row after another, and moves them as vectors where it can.
 #pragma once
 
-#include "configuration.h"  // generated: kSpec
-#include "kernels/common/tiles/operand_tile.h"
-#include "kernels/device/elements.cuh"
+#include "kernels/device/words.cuh"
+#include "kernels/gemm/gates_and_ups.cuh"
 #include "kernels/ptx/cache.cuh"
 
 namespace moiety::operand_tile {
-
-// The activation's input, or the gradient in it: 8 gates and their ups, in whichever layout.
-template <DType kType>
-class GatesAndUps {
- public:
-  static constexpr bool kGated =
-      is_gated(kSpec.gradient.present ? kSpec.gradient.activation : kSpec.activation);
-  static constexpr GateLayout kLayout = kSpec.gradient.present ? kSpec.gradient.layout : kSpec.layout;
-
-  // Where their two vectors start.
-  static MOIETY_DEVICE GateRows starts(i32 column, i32 columns) {
-    if (!kGated) return {column, column};
-    return kAlternate ? GateRows{2 * column, 2 * column + kVectorLength}
-                      : gate_rows(kLayout, column, columns);
-  }
-
-  MOIETY_DEVICE void load(const Matrix& matrix, i32 row, GateRows at) {
-    vectors_[0].load(matrix, row, at.gate);
-    if constexpr (kGated) vectors_[1].load(matrix, row, at.up);
-  }
-
-  MOIETY_DEVICE GateAndUp operator[](int i) const {
-    const auto at = [&](int place) { return vectors_[place / kVectorLength][place % kVectorLength]; };
-    return {at(place_of(i, 0)), at(place_of(i, 1))};
-  }
-
-  static MOIETY_DEVICE void store(const Matrix& matrix, i32 row, GateRows at,
-                                  const GateAndUp (&pairs)[kVectorLength]) {
-    float values[2][kVectorLength];
-#pragma unroll
-    for (int i = 0; i < 2 * kVectorLength; ++i) {
-      const int place = place_of(i / 2, i % 2);
-      values[place / kVectorLength][place % kVectorLength] = i % 2 == 0 ? pairs[i / 2].gate : pairs[i / 2].up;
-    }
-    Elements<kType, kVectorLength>::store(matrix, row, at.gate, values[0]);
-    if constexpr (kGated) Elements<kType, kVectorLength>::store(matrix, row, at.up, values[1]);
-  }
-
- private:
-  static constexpr bool kAlternate = kGated && kLayout == GateLayout::interleaved;
-
-  static MOIETY_DEVICE constexpr int place_of(int i, int up) {
-    return kAlternate ? 2 * i + up : up * kVectorLength + i;
-  }
-
-  Elements<kType, kVectorLength> vectors_[2];
-};
 
 // A column's up lies `kUpDistance` sums after its gate, unless they alternate. With registers to spare it
 // `kHoldsTerms` of its columns; otherwise each row reads them again.
@@ -62,7 +14,6 @@ template <int kUpDistance, bool kHoldsTerms>
 class VectorStore {
  public:
   static constexpr int kGateStride = gates_alternate(kSpec) ? 2 : 1;
-  using Preactivation = GatesAndUps<kSpec.preactivation != DType::none ? kSpec.preactivation : kSpec.output>;
 
   // What a gradient reads of a row.
   struct Row {
@@ -96,7 +47,7 @@ class VectorStore {
   MOIETY_DEVICE float store(i32 row, const float* sums, const Row& fetched) const {
     if (is_whole()) {
       if constexpr (kSpec.gradient.present) return store_gradients(row, sums, fetched);
-      store_outputs(row, sums);
+      store_outputs(row, Sums(sums));
       return 0;
     }
     float row_sum = 0;
@@ -110,8 +61,8 @@ class VectorStore {
 
   // What `store` would write in its `i`th column, for an epilogue that goes on from there.
   MOIETY_DEVICE float rounded_output(i32 row, const float* sums, int i) const {
-    const float value =
-        finish(kSpec, p_, terms(i), row, sum_at(sums, i * kGateStride), sum_at(sums, i * kGateStride + kUp));
+    const auto [gate, up] = Sums(sums)[i];
+    const float value = finish(kSpec, p_, terms(i), row, gate, up);
     const u16 rounded = pack(kSpec.output, value, 0);
     return kSpec.output == DType::bf16 ? bf16_to_float(rounded) : fp16_to_float(rounded);
   }
@@ -130,22 +81,32 @@ class VectorStore {
     return kHoldsTerms ? held_[i % kHeld] : load_column(kSpec, p_, group_, column_ + i);
   }
 
-  // Four neighbours share one load.
-  static MOIETY_DEVICE float sum_at(const float* sums, int i) {
-    const float4 four = reinterpret_cast<const float4*>(sums)[i / 4];
-    return i % 4 < 2 ? (i % 2 == 0 ? four.x : four.y) : (i % 2 == 0 ? four.z : four.w);
-  }
+  // A thread's sums of one row.
+  class Sums {
+   public:
+    explicit MOIETY_DEVICE Sums(const float* first) : gates_(first), ups_(first + (kUp > 1 ? kUp : 0)) {}
 
-  MOIETY_DEVICE void store_outputs(i32 row, const float* sums) const {
+    MOIETY_DEVICE GateAndUp operator[](int i) const {
+      return {gates_[i * kGateStride], kUp > 1 ? ups_[i] : gates_[i * kGateStride + kUp]};
+    }
+
+   private:
+    LoadedSums<kGateStride * kVectorLength> gates_;
+    LoadedSums<kVectorLength> ups_;
+  };
+
+  MOIETY_DEVICE void store_outputs(i32 row, const Sums& sums) const {
     [[maybe_unused]] Output old;
     if constexpr (kSpec.accumulate) old.load(p_.out, row, column_);
     GateAndUp z[kVectorLength];
     float values[kVectorLength];
 #pragma unroll
     for (int i = 0; i < kVectorLength; ++i) {
-      const EpilogueColumn column = terms(i);
-      z[i] = preactivate(kSpec, p_, column, row, sum_at(sums, i * kGateStride),
-                         sum_at(sums, i * kGateStride + kUp));
+      EpilogueColumn column = terms(i);
+      // Otherwise the address of each column's row bias would be held from row to row.
+      if (kSpec.row_bias != DType::none && !kHoldsTerms)
+        column.weight_rows = computed_here(column.weight_rows);
+      z[i] = preactivate(kSpec, p_, column, row, sums[i].gate, sums[i].up);
       values[i] = finish(kSpec, p_, column, row, z[i]);
       if constexpr (kSpec.accumulate) values[i] += old[i];
     }
@@ -155,29 +116,20 @@ class VectorStore {
 
   MOIETY_DEVICE void keep(i32 row, GateAndUp (&z)[kVectorLength]) const {
     const ActivationParams parameters = parameters_of(kSpec, p_, terms(0));
-    // Most models have no clamp, and then save a third of the arithmetic.
-    if (bits_of(parameters.limit) != kFloatInfinity) {
+    if (has_clamp(parameters)) {
 #pragma unroll
       for (GateAndUp& pair : z) pair = for_keeping(kSpec.activation, parameters, kSpec.preactivation, pair);
     }
-    Preactivation::store(p_.preactivation, row, starts(), z);
+    Preactivation::rounded(z).store(p_.preactivation, row, starts());
   }
 
   MOIETY_DEVICE float store_gradients(i32 row, const float* sums, const Row& fetched) const {
-    GateAndUp inputs[kVectorLength];
-    float kept[kVectorLength];
-    float row_sum = 0;
-#pragma unroll
-    for (int i = 0; i < kVectorLength; ++i) {
-      const Gradient gradient =
-          differentiate(kSpec, p_, terms(i), fetched.scale, sum_at(sums, i), fetched.z[i]);
-      inputs[i] = gradient.input;
-      kept[i] = gradient.kept_activation;
-      row_sum += gradient.row_sum;
-    }
-    GatesAndUps<kSpec.output>::store(p_.out, row, starts(), inputs);
-    if constexpr (kSpec.gradient.keeps_activation) Output::store(p_.kept_activation, row, column_, kept);
-    return row_sum;
+    const auto gradients =
+        GradientVectors::of(p_, terms(0), fetched.scale, LoadedSums<kVectorLength>(sums), fetched.z);
+    gradients.input.store(p_.out, row, starts());
+    if constexpr (kSpec.gradient.keeps_activation)
+      gradients.kept_activation.store(p_.kept_activation, row, column_);
+    return gradients.row_sum;
   }
 
   static constexpr int kHeld = kHoldsTerms ? kVectorLength : 1;

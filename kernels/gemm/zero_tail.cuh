@@ -29,8 +29,10 @@ MOIETY_DEVICE void zero_tail(const GemmSpec& spec, const GemmParams& p, i32 firs
   if (!p.zero_tail) return;
   for (u32 row = first_row + blockIdx.x * warps + warp; row < static_cast<u32>(p.rows);
        row += gridDim.x * warps) {
-    zero_row(spec.output, spec.out_storage, p.out, row,
-             is_gated(spec.gradient.activation) ? 2 * p.columns : p.columns);
+    if (!spec.requantizes) {  // whose codes only the next GEMM reads
+      zero_row(spec.output, spec.out_storage, p.out, row,
+               is_gated(spec.gradient.activation) ? 2 * p.columns : p.columns);
+    }
     if (spec.preactivation != DType::none && !spec.gradient.present)
       zero_row(spec.preactivation, spec.out_storage, p.preactivation, row, p.n);
   }

@@ -128,7 +128,7 @@ class Backend {
     return nullptr;
   }
 
-  // For 16-bit operands that may be quantized; see plan/fp8.h. The step is asked only of one with a recipe.
+  // For 16-bit operands that may be quantized; see plan/fp8.h. The steps are asked only of one with a recipe.
   virtual Fp8Recipe fp8_recipe() const { return Fp8Recipe::none; }
   virtual bool gains(const GemmProblem& /*plain*/, const GemmProblem& /*fp8*/, double /*pass_bytes*/,
                      std::string_view /*tactic*/) const {
@@ -139,6 +139,10 @@ class Backend {
     return false;
   }
   virtual std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& /*problem*/) const {
+    return nullptr;
+  }
+  virtual std::unique_ptr<Step<squares::DgluParams>> dglu_squares(
+      const DgluSquaresProblem& /*problem*/) const {
     return nullptr;
   }
 

@@ -162,6 +162,11 @@ std::unique_ptr<Step<squares::Params>> ProfileBackend::squares(const SquaresProb
   return std::make_unique<Described<squares::Params>>(*this, report_of(launch_shape(problem, profile_)));
 }
 
+std::unique_ptr<Step<squares::DgluParams>> ProfileBackend::dglu_squares(
+    const DgluSquaresProblem& problem) const {
+  return std::make_unique<Described<squares::DgluParams>>(*this, report_of(launch_shape(problem, profile_)));
+}
+
 std::unique_ptr<Step<plain_rows::Params>> ProfileBackend::plain_rows(const plain_rows::Spec& /*spec*/,
                                                                      int /*max_sms*/) const {
   return std::make_unique<Described<plain_rows::Params>>(*this, report_of(LaunchShape{}));

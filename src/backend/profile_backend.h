@@ -46,6 +46,7 @@ class ProfileBackend : public Backend {
   bool gains(const WgradProblem& plain, const WgradProblem& fp8, double pass_bytes,
              std::string_view tactic) const override;
   std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& problem) const override;
+  std::unique_ptr<Step<squares::DgluParams>> dglu_squares(const DgluSquaresProblem& problem) const override;
   const FormatBackend& formats() const override { refuse_to_run(); }
   std::unique_ptr<Step<plain_rows::Params>> plain_rows(const plain_rows::Spec& spec,
                                                        int max_sms) const override;

@@ -116,6 +116,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& problem) const override {
     return make_squares(device_, problem);
   }
+  std::unique_ptr<Step<squares::DgluParams>> dglu_squares(const DgluSquaresProblem& problem) const override {
+    return make_dglu_squares(device_, problem);
+  }
 
   const FormatBackend& formats() const override { return formats_; }
 

@@ -66,6 +66,12 @@ std::unique_ptr<Step<squares::Params>> make_squares(const Device& device, const 
                                      [](auto& call, const auto& p) { call.rows = p.rows; });
 }
 
+std::unique_ptr<Step<squares::DgluParams>> make_dglu_squares(const Device& device,
+                                                             const DgluSquaresProblem& problem) {
+  return make_sized<squares::DgluParams>(device, dglu_squares_source(problem.gemm, problem.spec), problem,
+                                         [](auto& call, const auto& p) { call.rows = p.gemm.rows; });
+}
+
 std::unique_ptr<Step<dequantize::Params>> make_dequantize(const Device& device,
                                                           const DequantizeStepProblem& problem) {
   return std::make_unique<Dequantize>(device, problem);

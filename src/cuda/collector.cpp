@@ -1,5 +1,7 @@
 #include "src/cuda/collector.h"
 
+#include <bitset>
+
 #include "kernels/common/steps/moe_launch.h"
 #include "src/cuda/device.h"
 #include "src/plan/families/small_batch.h"
@@ -10,10 +12,13 @@
 namespace moiety::cuda {
 namespace {
 
+// The products that choose for themselves whether to run in FP8. A shared expert's lead to few other kernels.
+enum Product : u8 { kGatheringGemm, kOtherGemm, kWgradOfDout, kOtherWgrad, kShared, kProducts };
+
 // The answers that one round of planning gets, where others would lead to other kernels.
 struct Answers {
   bool may_requantize;
-  bool routed_gain, shared_gain;  // by FP8
+  std::bitset<kProducts> gain;  // by FP8
 };
 
 // Notes the kernels of each step that it is asked for.
@@ -127,11 +132,13 @@ class Collector final : public ops::ProfileBackend {
 
   bool gains(const GemmProblem& /*plain*/, const GemmProblem& fp8, double /*pass_bytes*/,
              std::string_view name) const override {
-    return is_to_gain(fp8.groups) && ProfileBackend::has_tensor_cores_for(fp8, name);
+    return is_to_gain(fp8.groups, fp8.spec.gather ? kGatheringGemm : kOtherGemm) &&
+           ProfileBackend::has_tensor_cores_for(fp8, name);
   }
-  bool gains(const WgradProblem& /*plain*/, const WgradProblem& fp8, double /*pass_bytes*/,
+  bool gains(const WgradProblem& plain, const WgradProblem& fp8, double /*pass_bytes*/,
              std::string_view name) const override {
-    return is_to_gain(fp8.groups) && has_tactic_for(fp8, profile(), name);
+    return is_to_gain(fp8.groups, plain.spec.gathered == Gathered::dy ? kWgradOfDout : kOtherWgrad) &&
+           has_tactic_for(fp8, profile(), name);
   }
   std::unique_ptr<Step<squares::Params>> squares(const SquaresProblem& problem) const override {
     const auto& [input, grouped, straight, turned] = problem.spec;
@@ -140,11 +147,15 @@ class Collector final : public ops::ProfileBackend {
     if (!grouped) want(squares_source({input, false, scaling, scaling}));  // for fp8_copy
     return ProfileBackend::squares(problem);
   }
+  std::unique_ptr<Step<squares::DgluParams>> dglu_squares(const DgluSquaresProblem& problem) const override {
+    want(dglu_squares_source(problem.gemm, problem.spec));
+    return ProfileBackend::dglu_squares(problem);
+  }
 
  private:
-  bool is_to_gain(i32 groups) const {
+  bool is_to_gain(i32 groups, Product product) const {
     was_asked_of_fp8_ = true;
-    return groups > 1 ? answers_.routed_gain : answers_.shared_gain;
+    return answers_.gain[groups > 1 ? product : kShared];
   }
 
   template <class Tactic>
@@ -169,10 +180,9 @@ class Collector final : public ops::ProfileBackend {
 }  // namespace
 
 void collect(Wanted& wanted, const DeviceProfile& profile, const Planning& plan, Tactics tactics) {
-  for (const int gainers : {0, 1, 2, 3}) {
+  for (u32 gainers = 0; gainers < 1U << kProducts; ++gainers) {
     for (const bool may_requantize : {true, false}) {
-      const Collector collector(profile, wanted, tactics,
-                                {may_requantize, gainers % 2 == 1, gainers / 2 == 1});
+      const Collector collector(profile, wanted, tactics, {may_requantize, gainers});
       plan(collector);
       if (!may_requantize && !collector.was_asked_of_fp8()) return;
     }

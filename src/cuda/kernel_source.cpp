@@ -60,6 +60,13 @@ KernelSource squares_source(const squares::Spec& spec) {
                         constant("squares::Spec kSpec", input, grouped, straight, turned))};
 }
 
+KernelSource dglu_squares_source(const GemmSpec& gemm, const squares::DgluSpec& spec) {
+  const auto& [writes_dz, straight] = spec;
+  return {"kernels/quant/dglu_squares.cu", "moiety_dglu_squares",
+          configuration("kernels/common/steps/dglu_squares.h",
+                        constant(gemm) + constant("squares::DgluSpec kDglu", writes_dz, straight))};
+}
+
 KernelSource filled_rows_source(const FilledRowsProblem& problem) {
   if (!problem.recodes()) return {"kernels/moe/copy_filled.cu", "moiety_copy_filled", ""};
   return {"kernels/moe/recode_filled.cu", "moiety_recode_filled",

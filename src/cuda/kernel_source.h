@@ -23,6 +23,7 @@ KernelSource reorder_source();
 KernelSource spread_source(const SpreadSpec& spec);
 KernelSource recode_source(const recode::Spec& spec);
 KernelSource squares_source(const squares::Spec& spec);
+KernelSource dglu_squares_source(const GemmSpec& gemm, const squares::DgluSpec& spec);
 KernelSource filled_rows_source(const FilledRowsProblem& problem = {});
 KernelSource combine_source(const CombineSpec& spec);
 KernelSource column_sums_source(const ColumnSumSpec& spec);

@@ -27,6 +27,8 @@ std::unique_ptr<Step<reorder::Params>> make_reorder(const Device& device, const 
 std::unique_ptr<Step<SpreadParams>> make_spread(const Device& device, const SpreadProblem& problem);
 std::unique_ptr<Step<recode::Params>> make_recode(const Device& device, const RecodeProblem& problem);
 std::unique_ptr<Step<squares::Params>> make_squares(const Device& device, const SquaresProblem& problem);
+std::unique_ptr<Step<squares::DgluParams>> make_dglu_squares(const Device& device,
+                                                             const DgluSquaresProblem& problem);
 std::unique_ptr<Step<FilledRowsParams>> make_filled_rows(const Device& device,
                                                          const FilledRowsProblem& problem);
 std::unique_ptr<Step<CombineParams>> make_combine(const Device& device, const CombineProblem& problem);

@@ -139,6 +139,13 @@ LaunchShape launch_shape(const SquaresProblem& problem, const DeviceProfile& dev
           sizeof(squares::Shared)};
 }
 
+LaunchShape launch_shape(const DgluSquaresProblem& problem, const DeviceProfile& device) {
+  const auto& [gemm, spec, groups, rows, columns, max_sms] = problem;
+  const i64 tasks = i64{most_bands(rows, groups)} * (columns / squares::kSide);
+  return {is_capped(max_sms, device) ? std::min<i64>(tasks, max_sms) : tasks, squares::kThreads,
+          squares::kDgluSharedBytes};
+}
+
 // A block may fill its SM. So few rows leave half of the SMs to the GEMM that follows, which prefetches its
 // weights meanwhile. The other half come near the memory's speed, should the rows be many after all.
 LaunchShape launch_shape(const FilledRowsProblem& problem, const DeviceProfile& device) {

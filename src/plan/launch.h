@@ -40,6 +40,7 @@ LaunchShape launch_shape(const SpreadProblem& problem, const DeviceProfile& devi
 LaunchShape launch_shape(const ReorderProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const RecodeProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const SquaresProblem& problem, const DeviceProfile& device);
+LaunchShape launch_shape(const DgluSquaresProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const FilledRowsProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const CombineProblem& problem, const DeviceProfile& device);
 LaunchShape launch_shape(const ColumnSumProblem& problem, const DeviceProfile& device,

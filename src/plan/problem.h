@@ -5,7 +5,7 @@
 #include <string>
 
 #include "kernels/common/formats/recode.h"
-#include "kernels/common/formats/squares.h"
+#include "kernels/common/steps/dglu_squares.h"
 #include "kernels/common/steps/gemm.h"
 #include "kernels/common/steps/moe.h"
 #include "kernels/common/steps/reorder.h"
@@ -137,6 +137,13 @@ struct RecodeProblem {
 
 struct SquaresProblem {
   squares::Spec spec;
+  i32 groups, rows, columns;
+  int max_sms = 0;
+};
+
+struct DgluSquaresProblem {
+  GemmSpec gemm;
+  squares::DgluSpec spec;
   i32 groups, rows, columns;
   int max_sms = 0;
 };

@@ -9,6 +9,7 @@ from support.calls import random_ids, random_layer
 from support.card import CARD
 from support.compare import assert_close, assert_exact, relative_error
 from support.formats import E4M3, E5M2, E8M0, blocks_in, fp8_of_rows, spread
+from support.gradients import run_guarded
 
 import moiety
 
@@ -147,6 +148,30 @@ def test_the_layer_has_the_bits_of_its_parts(backend):
         fused = "requantize" not in steps(moiety.fused_moe, **call, tactic=backend.tactic)
         assert fused == backend.tactic.startswith(("wgmma_256", "tcgen05_256x128"))
         assert_exact(backend.fused_moe(**call), by_parts(call, backend.tactic))
+
+
+@pytest.mark.parametrize(("layout", "limit"), [("gate_up", None), ("up_gate", 0.7)])
+@on([backend for backend in TACTICS if backend.tactic.startswith("wgmma_256x128")])
+def test_an_epilogue_that_quantizes_also_saves(backend, layout, limit):
+    """The width ends after one consumer's part. Skipped slots leave rows that must be zeroed."""
+    call, _ = fp8_layer("fp8_block", 200, width=192)
+    call |= {"activation": moiety.Activation("swiglu", limit=limit, layout=layout), "ids": call["ids"] - 1}
+    saving = call | {"tactic": backend.tactic, "return_preactivation": True}
+    assert "requantize" not in steps(moiety.fused_moe, **saving)
+    out, z = run_guarded(moiety.fused_moe, "cuda", **saving)
+    assert_exact(out, backend.fused_moe(**call))
+
+    x, offsets, _ = moiety.permute(call["x"], call["ids"], 6)
+    _, expected = moiety.grouped_gemm(
+        x,
+        call["w1"],
+        offsets,
+        activation=call["activation"],
+        tactic=backend.tactic,
+        return_preactivation=True,
+    )
+    assert z.equal(expected)
+    assert not z[offsets[-1] :].any()
 
 
 @pytest.mark.parametrize("layout", oracle.LAYOUTS[1:])

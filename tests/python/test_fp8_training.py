@@ -9,7 +9,7 @@ import pytest
 import torch
 from support import backward_gemms, oracle
 from support.arrays import BF16, FP16, FP32, Guarded, offsets_of, place
-from support.backends import Backend, every_device, on
+from support.backends import Backend, every_device, native, on
 from support.calls import ids_with_counts, random_ids, random_layer
 from support.card import CARD
 from support.compare import assert_close, raises, relative_error
@@ -131,7 +131,8 @@ def both_passes(call, dout, gemm=GEMMS[0], **options):
     backward |= {"dout": dout, "preactivation": z}
     steps = steps_of(moiety.fused_moe, **forward) | steps_of(moiety.fused_moe_backward, **backward)
     assert {steps[name].dtype for name in ("up", "down", "dglu", "dx")} == {FP8}
-    assert {"turn dout", "turn activations", "turn dz", "turn x"} <= set(steps)
+    turns = {"differentiate and turn"} if GENERATION != 10 else {"turn activations", "turn dz"}
+    assert {"turn dout", "turn x", *turns} <= set(steps)
     return out, run_guarded(moiety.fused_moe_backward, "cuda", **backward), list(steps)
 
 
@@ -147,6 +148,52 @@ def test_all_six_products_of_a_layer_run_in_fp8(gemm, rare):
         actual = getattr(gradients, name)
         assert relative_error(actual, expected) < 2.1 * ONE_PRODUCT, name
         assert not actual[expected.eq(0).all(-1)].any(), name
+
+
+@with_fp8
+@pytest.mark.skipif(GENERATION == 10, reason="its wgrads take MXFP8")
+@pytest.mark.parametrize(
+    ("activation", "width", "options", "in_one_pass"),
+    [
+        (
+            oracle.Activation("swiglu", alpha=1.702, beta=1, limit=1.5, layout="up_gate"),
+            256,
+            {"max_sms": 2},
+            True,
+        ),
+        ("relu2", 128, {"dtype": FP16}, True),
+        (oracle.Activation("swiglu", layout="interleaved"), 128, {}, False),
+        ("swiglu", 96, {}, False),
+    ],
+    ids=["clamped", "ungated", "interleaved", "narrow"],
+)
+def test_one_pass_differentiates_and_quantizes_for_both_wgrads(activation, width, options, in_one_pass):
+    """The GEMMs stay in 16 bits. Some slots are skipped."""
+    ids = ids_with_counts([150, 0, 3, 131, 20], 2)
+    call = random_layer(
+        "cuda",
+        ids,
+        experts=4,
+        hidden=96,
+        width=width,
+        dtype=options.get("dtype", BF16),
+        activation=activation,
+    )
+    dout = random_like(call["x"])
+    _, z = moiety.fused_moe(**native(call), return_preactivation=True)
+    backward = native(call) | {
+        "dout": dout,
+        "preactivation": z,
+        "precision": "fp8",
+        "tactic": (None, None, WGRADS[0]),
+        "max_sms": options.get("max_sms"),
+    }
+    steps = steps_of(moiety.fused_moe_backward, **backward)
+    assert ("differentiate and turn" in steps) == in_one_pass == ("turn dz" not in steps)
+    gradients = run_guarded(moiety.fused_moe_backward, "cuda", **backward)
+    for name, expected in expected_gradients(call, dout).items():
+        limit = 1.1 * ONE_PRODUCT if name in ("w1", "w2") else 1e-2
+        assert relative_error(getattr(gradients, name), expected) < limit, name
 
 
 @with_fp8

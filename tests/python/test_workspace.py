@@ -1,11 +1,13 @@
 """The layer's workspace, and working in chunks under a cap."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import oracle
 from support.arrays import BF16, Guarded
 from support.backends import every_device, every_family, every_tactic
-from support.calls import integer_layer, random_ids, separated
+from support.calls import integer_layer, random_ids, random_moe, separated
 from support.card import CARD
 from support.compare import assert_exact
 
@@ -86,6 +88,22 @@ def test_a_callers_workspace_is_the_cap(backend, share):
     assert_exact(moiety.fused_moe(**call, workspace=workspace.array[0]), oracle.fused_moe(**call))
     assert (workspace.array != 0xFF).any()
     workspace.assert_intact("the workspace")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_router", [False, True])
+def test_the_workspace_that_fp8_weights_ask_for_holds_the_whole_batch(with_router):
+    """Where the up GEMM quantizes its output, that is less than other tactics would need."""
+    settings = random_moe("cuda", hidden=256, width=256)
+    w1, w2 = (moiety.quantize(settings[name], "fp8_block") for name in ("w1", "w2"))
+    x = torch.zeros(4000, 256, dtype=settings["w1"].dtype).cuda()
+    if with_router:
+        explain = partial(moiety.explain, moiety.MoE(w1, w2, 3, router_weight=settings["router_weight"]), x)
+    else:
+        routing = random_ids(4000, 3, 6).cuda(), torch.ones(4000, 3).cuda()
+        explain = partial(moiety.explain, moiety.fused_moe, x, w1, w2, *routing)
+    workspace = torch.empty(explain().workspace_bytes, dtype=torch.uint8).cuda()
+    assert explain(workspace=workspace).chunks == 1
 
 
 @pytest.mark.parametrize("share", [0.2, 2])

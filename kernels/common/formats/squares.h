@@ -50,8 +50,8 @@ struct Params {
   Image straight, turned;
 };
 
-// A block takes a strip of one band: a few squares, side by side. A thread holds a patch of each.
-constexpr int kStripSquares = 4;
+// A block takes a strip of one band: two squares, side by side. A thread holds a patch of each.
+constexpr int kStripSquares = 2;
 constexpr int kPatch = 8;
 constexpr int kPatches = kSide / kPatch;  // each way
 constexpr int kThreads = kPatches * kPatches;

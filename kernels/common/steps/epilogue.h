@@ -155,6 +155,11 @@ MOIETY_INLINE GateAndUp for_keeping(Activation kind, const ActivationParams& par
   return {on_its_side(z.gate, gate_bound), on_its_side(z.up, parameters.limit)};
 }
 
+// Most models have no clamp, and can leave that out.
+MOIETY_INLINE bool has_clamp(const ActivationParams& parameters) {
+  return bits_of(parameters.limit) != kFloatInfinity;
+}
+
 // See GradientSpec.
 struct Gradient {
   GateAndUp input;  // for out
@@ -166,12 +171,14 @@ MOIETY_INLINE constexpr GateRows gradient_columns(const GradientSpec& spec, i32 
   return is_gated(spec.activation) ? gate_rows(spec.layout, column, columns) : GateRows{column, column};
 }
 
-// `z` is as it is stored.
+// `z` is as it is stored. The caller may know that the activation `is_plain_swiglu`.
 MOIETY_INLINE Gradient differentiate(const GemmSpec& spec, const GemmParams& p, const EpilogueColumn& column,
-                                     float row_scale, float sum, GateAndUp z) {
+                                     float row_scale, float sum, GateAndUp z, bool is_plain = false) {
   const float r = spec.alpha != DType::none ? sum * column.alpha : sum;
   if (spec.gradient.beta != DType::none) z = {z.gate * column.beta, z.up * column.beta};
-  const Slopes slopes = slopes_of(spec.gradient.activation, parameters_of(spec, p, column), z.gate, z.up);
+  const Slopes slopes =
+      is_plain ? plain_swiglu_slopes(z.gate, z.up)
+               : slopes_of(spec.gradient.activation, parameters_of(spec, p, column), z.gate, z.up);
   const float scaled = r * row_scale;
   return {{scaled * slopes.gate, scaled * slopes.up}, slopes.value * row_scale, r * slopes.value};
 }

@@ -26,7 +26,8 @@ constexpr int kPanelRows = kBlocks * kBlockRows;
 // all banks.
 constexpr int kRawSliceRows = 16;
 constexpr int kRawSlicePitch = kPanelRows + 4;
-constexpr int kRawSliceBytes = kRawSliceRows * kRawSlicePitch * static_cast<int>(sizeof(float));
+using RawSlice = float[kRawSliceRows][kRawSlicePitch];
+constexpr int kRawSliceBytes = sizeof(RawSlice);
 
 // A stage of quantized weights is one unit or one block of scales deep. FP4 rows make it two units deep.
 static_assert(packed::kDepth == 2 * kDepth && kFp8Block == 2 * kDepth);

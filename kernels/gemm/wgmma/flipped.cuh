@@ -5,8 +5,11 @@
 // Here it needs two. The price is that tiles come in steps of 64 tokens.
 #pragma once
 
+#include "kernels/gemm/gates_and_ups.cuh"
+#include "kernels/gemm/row_cursor.cuh"
 #include "kernels/gemm/wgmma/products.cuh"
 #include "kernels/ptx/grid.cuh"
+#include "kernels/ptx/store.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace moiety::wgmma {
@@ -77,8 +80,50 @@ class FlippedOutputs {
   MOIETY_DEVICE FlippedOutputs(const GemmParams& params, const Tile& tile) : params_(params), tile_(tile) {}
 
   MOIETY_DEVICE void fill_slice(u32 slice, const Sums& sums, int first_token, int first_column = 0) const {
-    const int lane = thread_ % kWarpSize;
-    const int first_row = thread_ % kWarpgroupThreads / kWarpSize * kWarpTokens;
+    fill(slice, sums, first_token, first_column, [&](const EpilogueColumn& column, i32 row, GateAndUp z) {
+      return finish(kSpec, params_, column, row, z);
+    });
+  }
+
+  // Stores a GLU's preactivation, by way of the warp's own rows of the slice at this offset.
+  MOIETY_DEVICE void keep(u32 slice, const Sums& sums, int first_token) const {
+    const ActivationParams parameters =
+        parameters_of(kSpec, params_, load_column(kSpec, params_, tile_.group, 0));
+    const i32 column = tile_.first_column + lane() % kRowVectors * kVectorLength;
+    const GateRows starts = Preactivation::starts(column, params_.columns);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto fill_half = [&](bool clamps) {
+        fill(shared_at(slice), sums, first_token, 0,
+             [&](const EpilogueColumn& /*column*/, i32 /*row*/, GateAndUp z) {
+               if (clamps) z = for_keeping(kSpec.activation, parameters, kSpec.output, z);
+               return half == 0 ? z.gate : z.up;
+             });
+      };
+      has_clamp(parameters) ? fill_half(true) : fill_half(false);
+      __syncwarp();
+      constexpr int kStepRows = kWarpSize / kRowVectors;
+      const int own_row = first_row() + lane() / kRowVectors;
+      RowCursor<kSpec.output, kStepRows> kept(params_.preactivation, tile_.first_row + first_token + own_row,
+                                              half == 0 ? starts.gate : starts.up);
+#pragma unroll
+      for (int row = own_row; row < own_row + kWarpTokens; row += kStepRows, kept.advance()) {
+        ptx::store_if(
+            first_token + row < tile_.rows && column < params_.columns, kept.at(),
+            *reinterpret_cast<const uint4*>(shared_memory + slice + swizzled(row, lane() % kRowVectors)));
+      }
+      __syncwarp();
+    }
+  }
+
+ private:
+  MOIETY_DEVICE int lane() const { return thread_ % kWarpSize; }
+  MOIETY_DEVICE int first_row() const { return thread_ % kWarpgroupThreads / kWarpSize * kWarpTokens; }
+
+  // With the `value` of each preactivation.
+  template <class Value>
+  MOIETY_DEVICE void fill(u32 slice, const Sums& sums, int first_token, int first_column,
+                          const Value& value) const {
     const float* const own = sums[first_token / kBlockRows] + first_column / 2;
 #pragma unroll
     for (int vector = 0; vector < kRowVectors; vector += 2) {
@@ -86,21 +131,20 @@ class FlippedOutputs {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const i32 column =
-            tile_.first_column + first_column + (vector + i / 4) * kVectorLength + lane % 4 * 2 + i % 2;
-        const int row = first_token + first_row + i / 2 % 2 * 8 + lane / 4;
-        const int gate = 4 * vector + i;
-        values[i] = finish(kSpec, params_,
-                           load_column(kSpec, params_, tile_.group, lesser(column, params_.columns - 1)),
-                           tile_.first_row + lesser(row, tile_.rows - 1), own[gate],
-                           own[is_gated(kSpec.activation) ? gate + kBlockRows / 2 : gate]);
+            tile_.first_column + first_column + (vector + i / 4) * kVectorLength + lane() % 4 * 2 + i % 2;
+        const i32 row =
+            tile_.first_row + lesser(first_token + first_row() + i / 2 % 2 * 8 + lane() / 4, tile_.rows - 1);
+        const int gate = 4 * vector + i, up = is_gated(kSpec.activation) ? gate + kBlockRows / 2 : gate;
+        const EpilogueColumn terms =
+            load_column(kSpec, params_, tile_.group, lesser(column, params_.columns - 1));
+        values[i] = value(terms, row, preactivate(kSpec, params_, terms, row, own[gate], own[up]));
       }
       const auto pair = [&](int i) { return pack(kSpec.output, values[2 * i], values[2 * i + 1]); };
-      ptx::store_matrices(slice + swizzled(first_row + lane % 16, vector + lane / 16),
+      ptx::store_matrices(slice + swizzled(first_row() + lane() % 16, vector + lane() / 16),
                           {pair(0), pair(1), pair(2), pair(3)});
     }
   }
 
- private:
   int thread_ = ptx::fresh_thread_index();
   const GemmParams& params_;
   const Tile& tile_;

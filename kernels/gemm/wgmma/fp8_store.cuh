@@ -19,6 +19,7 @@ class Fp8Store {
     const Either<kTactic.flipped, FlippedOutputs, Outputs> outputs(args.params, tile);
 #pragma unroll
     for (int first = 0; first < kTactic.max_tokens; first += kRows) {
+      if constexpr (kSpec.preactivation != DType::none) keep(outputs, sums, first);
       outputs.fill_slice(shared_at(slice_offset(consumer_, slice_)), sums, first);
       // Whoever has come this far has also read the other slice, which is filled next.
       sync_all_consumers();
@@ -37,6 +38,13 @@ class Fp8Store {
   static constexpr int kRows = kTactic.flipped ? kBlockRows : kSliceRows;
   static constexpr int kPassRows = 2 * kWarpgroupThreads / fp8::kBlockLanes;
   static_assert(!kSpec.requantizes || kRows % kPassRows == 0);
+
+  // Only a flipped tactic is offered for that.
+  template <class AnyOutputs>
+  MOIETY_DEVICE void keep(const AnyOutputs& outputs, const Sums& sums, int first) const {
+    if constexpr (requires { outputs.keep(0, sums, first); })
+      outputs.keep(slice_offset(consumer_, slice_), sums, first);
+  }
 
   MOIETY_DEVICE void quantize_rows(const GemmParams& p, const Tile& tile, int first,
                                    int first_of_slice) const {

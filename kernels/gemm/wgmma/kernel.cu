@@ -12,6 +12,7 @@
 // In a pair of blocks, block 0 draws for both. They split a tile's tokens, and each loads half of its weights
 // into both. Where tiles are few and long, a cluster splits K instead; see split_sums.cuh.
 #include "kernels/gemm/wgmma/fp8_store.cuh"
+#include "kernels/gemm/wgmma/gradient_store.cuh"
 #include "kernels/gemm/wgmma/load.cuh"
 #include "kernels/gemm/wgmma/split_sums.cuh"
 #include "kernels/gemm/wgmma/thread_store.cuh"
@@ -97,8 +98,9 @@ MOIETY_DEVICE void consume(const Launch& launch, const lora::Argument& lora, int
       lora::Expansion(lora, p, tile, LoraShare{}).add_to([&](int half, int block) {
         return sums[block] + 4 * half;
       });
-      store.store(args, tile, sums);
+      if constexpr (!kTactic.feeds_gradient) store.store(args, tile, sums);
     }
+    if constexpr (kTactic.feeds_gradient) GradientStore<>::store(p, tile, sums, consumer, stage);
     if (kSpec.is_up() && queue.popped() == 1 && p.progress != nullptr) count_outputs(p, tile);
   }
   ptx::wait_for_previous_kernel();
@@ -118,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(kTactic.threads(), kTactic.blocks_p
     for (const Arguments& args : launch.parts) {
       ptx::prefetch(args.weights);
       if (!kSpec.gather) ptx::prefetch(args.tokens);
-      if (kTactic.slices > 0 && !kSpec.requantizes) ptx::prefetch(args.out);
+      if ((kTactic.slices > 0 && !kSpec.requantizes) || kTactic.feeds_gradient) ptx::prefetch(args.out);
     }
   }
   if constexpr (kSpec.x_zipped) fp8::fill_tables<kSpec.codes, kSpec.form>(kShared.tables);

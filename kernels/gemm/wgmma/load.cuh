@@ -5,6 +5,7 @@
 #include "kernels/gemm/gather.cuh"
 #include "kernels/gemm/schedule.cuh"
 #include "kernels/gemm/transposed.cuh"
+#include "kernels/gemm/wgmma/gradient_stages.cuh"
 #include "kernels/gemm/wgmma/handover.cuh"
 #include "kernels/lora/expand.cuh"
 
@@ -74,6 +75,7 @@ MOIETY_DEVICE void schedule_and_load_weights(const Launch& launch) {
     const Arguments& args = launch.of(tile);
     prefetch_bounds(args.params, tile);
     load_weight_tile(args, tile, stage);
+    GradientStages::load(args, tile, stage);
     // Blocks that split K each keep the schedule for themselves, so their clusters take turns.
     if (leads)
       number = draw_tile_number<kTactic.cluster>(kKParts > 1 ? nullptr : launch.routed().params.tile_counter,
@@ -113,6 +115,7 @@ MOIETY_DEVICE void load_tokens(const Launch& launch, const lora::Argument& lora)
         load_token_boxes<kTactic.max_tokens>(stage.tokens(), args.tokens, tile.first_row, rows, k,
                                              stage.full());
     }
+    GradientStages::pass(tile, stage, /*once_a_warp=*/true);
   }
 }
 
@@ -132,6 +135,7 @@ MOIETY_DEVICE void load_scales(const Launch& launch, int warp) {
       scales.start(shared_at(stage.scales()));
       scales.arrive(stage.full());
     }
+    GradientStages::pass(tile, stage);
   }
   ptx::wait_for_copies();
 }
@@ -143,6 +147,7 @@ MOIETY_DEVICE void gather_tokens(const Launch& launch, const lora::Argument& lor
     lora::Expansion(lora, launch.of(tile).params, tile, LoaderShare<kGatherWarps>{warp}).prefetch();
     gather_tile<kGatherWarps, kTactic.max_tokens, AnyScaleLoader<kGatherWarps * kWarpSize>, OwnK>(
         launch.of(tile).params, tile, tile, warp, stage);
+    GradientStages::pass(tile, stage);
   }
   ptx::wait_for_copies();
 }

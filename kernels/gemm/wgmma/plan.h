@@ -28,6 +28,8 @@ struct Tactic {
   // Each stage's sums are scaled, and not its packed weights. That changes how they round.
   bool scales_sums = false;
   bool carries = false;  // K is longer than a chain
+  // A gradient's preactivation follows K through the ring; see gradient_store.cuh.
+  bool feeds_gradient = false;
 
   MOIETY_INLINE constexpr int k_parts() const { return splits_k ? cluster : 1; }
   MOIETY_INLINE constexpr int token_parts() const { return splits_k ? 1 : cluster; }
@@ -93,6 +95,7 @@ struct Arguments {
   // Stores must stop at the end of a group, but TMA clips only at the end of a dimension. So rows get two
   // dimensions of equal stride, [rows + 1, slice_tokens, columns], from a base `slice_tokens` rows early.
   // A box at (row + n, slice_tokens - n) then starts at `row` and is clipped after n rows.
+  // If the tactic `feeds_gradient`, this is instead the preactivation, in boxes of a raw slice's rows.
   TensorMap out;
   GemmParams params;
   // Weights that are read only once are marked to leave L2 first.

@@ -59,18 +59,24 @@ Layer::Parts::Parts(const Backend& backend, const Problem& problem, const Option
 }
 
 // No back end needs more workspace for a chunk than the oldest card does, whose profile compiles nothing.
-i32 Layer::tokens_at_once(const Problem& problem, const Options& options) {
-  if (options.max_workspace_bytes == 0) return problem.block.tokens;
+// With FP8 weights it may need less, so it is asked about the whole batch.
+i32 Layer::tokens_at_once(const Backend& backend, const Problem& problem, const Options& options) {
+  const MoeProblem& p = problem.block;
+  if (options.max_workspace_bytes == 0) return p.tokens;
   const ProfileBackend sizer(named_profiles().front());
   const Options uncapped{0, options.max_sms, options.batch_invariant};
-  return chunk_tokens(problem.block.tokens, problem.block.saves, options.max_workspace_bytes,
-                      [&](i32 tokens) { return Parts(sizer, problem, uncapped, tokens).bytes; });
+  const bool may_need_less = p.experts.down.form.is_fp8() || p.experts.down.may_quantize;
+  return chunk_tokens(p.tokens, p.saves, options.max_workspace_bytes, [&](i32 tokens) {
+    const size_t most = Parts(sizer, problem, uncapped, tokens).bytes;
+    if (!may_need_less || tokens < p.tokens || most <= options.max_workspace_bytes) return most;
+    return lesser(most, Parts(backend, problem, uncapped, tokens).bytes);
+  });
 }
 
 Layer::Layer(const Backend& backend, const Problem& problem, const Options& options)
     : Plan(kName, backend),
       problem_(problem),
-      parts_(backend, problem, options, tokens_at_once(problem, options)) {
+      parts_(backend, problem, options, tokens_at_once(backend, problem, options)) {
   if (parts_.router) include("router ", *parts_.router);
   include("", parts_.block);
   load(outputs_of(problem), parts_.bytes, count_chunks(problem.block.tokens, parts_.tokens));

@@ -80,7 +80,7 @@ class Layer final : public Plan {
     size_t bytes = 0;
   };
 
-  static i32 tokens_at_once(const Problem& problem, const Options& options);
+  static i32 tokens_at_once(const Backend& backend, const Problem& problem, const Options& options);
   void run_chunk(const Operands& operands, i32 first, std::byte* workspace, const moiety_launch& rest) const;
 
   Problem problem_;

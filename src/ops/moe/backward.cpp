@@ -19,6 +19,7 @@ struct FusedMoeBackward::Run {
   Stream stream;
   SortParams sort;
   GemmParams dglu, dx;
+  recode::Params fp8_dz;  // where dx reads it, if it is quantized
 };
 
 FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& problem, const Options& options)
@@ -28,6 +29,10 @@ FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& proble
       x_{problem.layer.input, problem.layer.hidden()},
       lora1_("lora1", problem.layer.experts.up.lora, problem.gradients.lora1),
       lora2_("lora2", problem.layer.experts.down.lora, problem.gradients.lora2) {
+  if (DgluPass::fits(problem.layer)) choose_wgrads(options, true);
+  quantizes_in_dglu_ = d_w1_.is_in_bands() && d_w2_.is_in_bands();
+  if (!quantizes_in_dglu_) choose_wgrads(options, false);
+  if (multiplies_by_w1()) choose_dx(options);
   add_down_steps(options);
   add_up_steps(options);
 
@@ -38,6 +43,48 @@ FusedMoeBackward::FusedMoeBackward(const Backend& backend, const Problem& proble
   if (problem.gradients != kNoGradients)
     sort_ = add_first("sort", backend.sort({planned_rows(), experts, options.max_sms}));
   load(gradient_outputs(), lay_out_workspace(uploaded));
+}
+
+// As the forward pass does, it leaves a projection with an adapter in 16 bits.
+void FusedMoeBackward::choose_wgrads(const Options& options, bool offers_operands) {
+  using enum WgradProduct::Offered;
+  const MoeProblem& p = problem_.layer;
+  const auto wgrad_of = [&](const Projection& w, WgradSpec spec,
+                            WgradProduct::Offered offered) -> WgradProduct {
+    if (!wanted(spec.output)) return {};
+    spec.input = p.input;
+    spec.dy_storage = spec.x_storage = Storage::row_major;
+    return {backend(),
+            {spec, planned_rows(), w.experts, w.n, w.k, options.max_sms},
+            w.may_quantize && !w.lora.present(),
+            options.wgrad_tactic,
+            offers_operands ? offered : neither};
+  };
+  d_w1_ = wgrad_of(p.experts.up,
+                   {.output = problem_.gradients.w1,
+                    .gathered = p.weight_on_input ? Gathered::neither : Gathered::x,
+                    .accumulate = problem_.adds_to_d_w1,
+                    .out_storage = problem_.d_w1_storage},
+                   dy);
+  d_w2_ = wgrad_of(p.experts.down,
+                   {.output = problem_.gradients.w2,
+                    .gathered = Gathered::dy,
+                    .accumulate = problem_.adds_to_d_w2,
+                    .out_storage = problem_.d_w2_storage},
+                   x);
+}
+
+void FusedMoeBackward::choose_dx(const Options& options) {
+  const MoeProblem& p = problem_.layer;
+  const GemmSpec spec{.input = p.input,
+                      .output = p.input,
+                      .activation = Activation::identity,
+                      .x_storage = Storage::row_major,
+                      .out_storage = Storage::row_major};
+  GemmProblem gemm = p.experts.up.backward(spec, planned_rows());
+  gemm.max_sms = options.max_sms;
+  dx_ =
+      BackwardProduct(backend(), p.experts.up, gemm, planned_rows(), options.dx_tactic, d_w1_.is_in_bands());
 }
 
 void FusedMoeBackward::add_down_steps(const Options& options) {
@@ -76,10 +123,16 @@ void FusedMoeBackward::add_down_steps(const Options& options) {
     gemm.k = dglu_depth_;
     if (!multiplies) gemm.spec.lora = {};
     gemm.max_sms = options.max_sms;
+    const GemmProblem gradient = gemm;
+    if (quantizes_in_dglu_) gemm.spec = DgluPass::sums_of(gemm.spec);
     dglu_ = BackwardProduct(backend(), p.experts.down, gemm, p.tokens, options.dglu_tactic);
     with_tactic("dglu_tactic", options.dglu_tactic, [&](std::string_view named) {
       dglu_.add_steps(steps(), {multiplies ? "dglu" : "activate", "quantize w2", "quantize dout"}, named);
     });
+    if (quantizes_in_dglu_) {
+      const auto by_rows = dx_.takes_offered_dy() ? squares::Scaling::line : squares::Scaling::absent;
+      dglu_pass_ = DgluPass(steps(), gradient, {writes_dz(), by_rows});
+    }
   }
   if (sums_rows) {
     const bool vectorized = problem_.bias2_storage == Storage::row_major && p.hidden() % kSumVector == 0;
@@ -90,11 +143,6 @@ void FusedMoeBackward::add_down_steps(const Options& options) {
   }
   if (wanted(d.bias2)) d_bias2_ = add_column_sums("d_bias2", p.hidden(), options);
   if (wanted(d.w2)) {
-    const WgradSpec spec{.output = d.w2,
-                         .gathered = Gathered::dy,
-                         .accumulate = problem_.adds_to_d_w2,
-                         .out_storage = problem_.d_w2_storage};
-    d_w2_ = wgrad_of(p.experts.down, spec, options);
     with_tactic("wgrad_tactic", options.wgrad_tactic, [&](std::string_view named) {
       d_w2_.add_steps(steps(), {"d_w2", "turn dout", "turn activations"}, named);
     });
@@ -115,26 +163,6 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
     x_.copy = add("copy x", backend().spread(x_.problem(p.tokens, options.max_sms)));
   }
   if (wanted(d.w1)) {
-    d_w1_ = wgrad_of(p.experts.up,
-                     {.output = d.w1,
-                      .gathered = p.weight_on_input ? Gathered::neither : Gathered::x,
-                      .accumulate = problem_.adds_to_d_w1,
-                      .out_storage = problem_.d_w1_storage},
-                     options);
-  }
-  const bool dots_rows = wanted(d.weights) && p.weight_on_input, multiplies = wanted(d.x) || dots_rows;
-  if (multiplies) {
-    const GemmSpec spec{.input = p.input,
-                        .output = p.input,
-                        .activation = Activation::identity,
-                        .x_storage = Storage::row_major,
-                        .out_storage = Storage::row_major};
-    GemmProblem gemm = p.experts.up.backward(spec, planned_rows());
-    gemm.max_sms = options.max_sms;
-    dx_ = BackwardProduct(backend(), p.experts.up, gemm, planned_rows(), options.dx_tactic,
-                          d_w1_.offers_dy_by_rows());
-  }
-  if (wanted(d.w1)) {
     with_tactic("wgrad_tactic", options.wgrad_tactic, [&](std::string_view named) {
       d_w1_.add_steps(steps(), {"d_w1", "turn dz", "turn x"}, named, dx_.takes_offered_dy());
     });
@@ -144,13 +172,13 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
   const LoraInput x{rewrites_x ? Storage::row_major : p.x_storage, planned_rows(), options.max_sms};
   const LoraInput dz{Storage::row_major, planned_rows(), options.max_sms};
   lora1_.add_d_b(steps(), x, dz);
-  lora1_.add_g(steps(), dz, multiplies);
+  lora1_.add_g(steps(), dz, multiplies_by_w1());
   lora1_.add_d_a(steps(), x);
-  if (!multiplies) return;
+  if (!multiplies_by_w1()) return;
   with_tactic("dx_tactic", options.dx_tactic, [&](std::string_view named) {
     dx_.add_steps(steps(), {"dx", "quantize w1", "quantize dz"}, named);
   });
-  if (dots_rows)
+  if (wanted(d.weights) && p.weight_on_input)
     d_weights_ = add("d_weights",
                      backend().row_sums({{p.input, p.input, x_by_vectors}, planned_rows(), options.max_sms}));
   if (wanted(d.x)) {
@@ -158,16 +186,6 @@ void FusedMoeBackward::add_up_steps(const Options& options) {
                               combines_vectors(Storage::row_major, problem_.d_x_storage, p.hidden())};
     d_x_ = add("combine", backend().combine({combine, p.tokens, p.hidden(), options.max_sms}));
   }
-}
-
-// As the forward pass does, it leaves a projection with an adapter in 16 bits.
-WgradProduct FusedMoeBackward::wgrad_of(const Projection& w, WgradSpec spec, const Options& options) const {
-  spec.input = problem_.layer.input;
-  spec.dy_storage = spec.x_storage = Storage::row_major;
-  return {backend(),
-          {spec, planned_rows(), w.experts, w.n, w.k, options.max_sms},
-          w.may_quantize && !w.lora.present(),
-          options.wgrad_tactic};
 }
 
 const Step<ColumnSumParams>* FusedMoeBackward::add_column_sums(const char* name, i32 columns,
@@ -196,22 +214,28 @@ size_t FusedMoeBackward::lay_out_workspace(size_t uploaded_bytes) {
   WorkspaceLayout up;
   sorted_ = SortScratch(up, p.experts.count(), rows, true);
   uploaded_ = up.reserve<std::byte>(uploaded_bytes);
-  scratch_ = up.reserve<std::byte>(std::max(
-      {column_sum_bytes_, dglu_.scratch_bytes(), dx_.scratch_bytes(), d_w1_.bytes(), d_w2_.bytes()}));
-  dz_ = up.reserve<std::byte>(dglu_.present() ? bytes_of_rows(rows, p.experts.up.n) : 0);
+  scratch_ = d_w2_scratch_ = column_sums_ =
+      up.reserve<std::byte>(std::max({column_sum_bytes_, dglu_.scratch_bytes(), dx_.scratch_bytes(),
+                                      d_w1_.bytes(), quantizes_in_dglu_ ? 0 : d_w2_.bytes()}));
+  dz_ = up.reserve<std::byte>(dglu_.present() && writes_dz() ? bytes_of_rows(rows, p.experts.up.n) : 0);
   shrunk_ = up.reserve<std::byte>(greater(p.experts.up.lora.bytes(rows), p.experts.down.lora.bytes(rows)));
+  if (quantizes_in_dglu_) {
+    column_sums_ = up.reserve<std::byte>(column_sum_bytes_);
+    fp8_dz_ = up.reserve<std::byte>(dx_.dy_bytes());
+  }
 
   WorkspaceLayout down = up;
+  if (quantizes_in_dglu_) d_w2_scratch_ = down.reserve<std::byte>(d_w2_.bytes());
   dout_copy_ =
       down.reserve<std::byte>(convert_dout_ != nullptr || dout_.copy != nullptr ? dout_.bytes(p.tokens) : 0);
   fp8_dout_ = down.reserve<std::byte>(dglu_.dy_bytes());
   activation_ = down.reserve<std::byte>(keeps_activation() ? bytes_of_rows(rows, intermediate()) : 0);
-  row_sums_ = down.reserve<float>(static_cast<size_t>(rows) * dglu_.row_sum_parts());
+  row_sums_ = down.reserve<float>(static_cast<size_t>(rows) * row_sum_parts());
 
   const bool by_row = scale_x_ != nullptr || dx_.present();
   up_room_ = up.reserve<std::byte>(
       greater(x_.copy != nullptr ? x_.bytes(p.tokens) : 0, by_row ? bytes_of_rows(rows, p.hidden()) : 0));
-  fp8_dz_ = up.reserve<std::byte>(dx_.dy_bytes());
+  if (!quantizes_in_dglu_) fp8_dz_ = up.reserve<std::byte>(dx_.dy_bytes());
   return greater(down.bytes(), up.bytes());
 }
 
@@ -267,6 +291,7 @@ void FusedMoeBackward::run(const Operands& operands, const moiety_launch& launch
           layer.experts.up,
           {.x = dz, .offsets = offsets, .out = rows_at(up_room_.in(workspace), p.hidden()), .rows = rows})};
   run.dglu.k = dglu_depth_;
+  run.fp8_dz = dx_.redirect(run.dx, rows, fp8_dz_.in(workspace));
   if (dglu_.wants_counter()) run.dglu.tile_counter = sort.counters;
   if (dx_.wants_counter()) run.dx.tile_counter = sort.counters + 1;
   sort_->run(sort, launch.stream);  // with no rows it still writes the offsets
@@ -294,7 +319,7 @@ LoraRun FusedMoeBackward::lora_run(const Run& run, const Projection& w,
 
 void FusedMoeBackward::run_down(Run& run) const {
   const MoeProblem& p = problem_.layer;
-  auto& [operands, workspace, stream, sort, dglu, dx] = run;
+  auto& [operands, workspace, stream, sort, dglu, dx, fp8_dz] = run;
   const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
 
@@ -307,13 +332,18 @@ void FusedMoeBackward::run_down(Run& run) const {
   const LoraRun lora = lora_run(run, p.experts.down, operands.layer.experts.down);
   const GatheredRows dy{dout, sort.token_of_row};
   const LoraParams expansion = lora2_.run_g(lora, dy);
-  const i32 parts = dglu_.row_sum_parts();
+  const i32 parts = row_sum_parts();
   if (dglu_.present()) {
     dglu.x = dout;
     dglu.row_sums = {row_sums_.in(workspace), parts, 1};
     const recode::Params fp8_dout = dglu_.redirect(dglu, slots.tokens, fp8_dout_.in(workspace));
-    dglu_.run(dglu, operands.layer.experts.down, fp8_dout, scratch, stream, expansion);
+    GemmParams gemm = dglu;
+    if (dglu_pass_.present()) gemm.out = dglu.kept_activation;
+    dglu_.run(gemm, operands.layer.experts.down, fp8_dout, scratch, stream, expansion);
   }
+  if (dglu_pass_.present())
+    dglu_pass_.run(dglu, fp8_dz, d_w1_.offered_image(scratch),
+                   d_w2_.offered_image(d_w2_scratch_.in(workspace)), stream);
   if (d_weights_ != nullptr && !p.weight_on_input) {
     d_weights_->run({.parts = dglu.row_sums,
                      .part_count = parts,
@@ -330,12 +360,12 @@ void FusedMoeBackward::run_down(Run& run) const {
   if (d_bias2_ != nullptr) {
     d_bias2_->run({dout, sort.token_of_row, p.weight_on_input ? nullptr : sort.weight_of_row, dglu.offsets,
                    operands.d_bias2, problem_.gradients.bias2, dglu.rows, p.experts.count(), p.hidden(),
-                   reinterpret_cast<float*>(scratch)},
+                   reinterpret_cast<float*>(column_sums_.in(workspace))},
                   stream);
   }
   if (d_w2_.present()) {
     d_w2_.run({dout, dglu.kept_activation, sort.token_of_row, dglu.offsets, operands.d_w2, dglu.rows,
-               p.experts.count(), p.hidden(), intermediate(), scratch},
+               p.experts.count(), p.hidden(), intermediate(), d_w2_scratch_.in(workspace)},
               stream);
   }
   lora2_.run_d_a(lora, operands.d_lora2, {dglu.kept_activation});
@@ -344,14 +374,14 @@ void FusedMoeBackward::run_down(Run& run) const {
 
 void FusedMoeBackward::run_up(Run& run) const {
   const MoeProblem& p = problem_.layer;
-  auto& [operands, workspace, stream, sort, dglu, dx] = run;
+  auto& [operands, workspace, stream, sort, dglu, dx, fp8_dz] = run;
   const Slots& slots = sort.slots;
   std::byte* const scratch = scratch_.in(workspace);
   const Matrix& dz = dglu.out;
 
   if (d_bias1_ != nullptr) {
     d_bias1_->run({dz, nullptr, nullptr, dx.offsets, operands.d_bias1, problem_.gradients.bias1, dx.rows,
-                   p.experts.count(), p.experts.up.n, reinterpret_cast<float*>(scratch)},
+                   p.experts.count(), p.experts.up.n, reinterpret_cast<float*>(column_sums_.in(workspace))},
                   stream);
   }
   GatheredRows x{x_.of(operands.layer.x, slots.tokens, up_room_.in(workspace), stream), sort.token_of_row};
@@ -367,7 +397,6 @@ void FusedMoeBackward::run_up(Run& run) const {
                    .y_rows = slots.tokens},
                   stream);
   }
-  const recode::Params fp8_dz = dx_.redirect(dx, dx.rows, fp8_dz_.in(workspace));
   if (d_w1_.present()) {
     d_w1_.run({dz, x.matrix, x.gather, dx.offsets, operands.d_w1, dx.rows, p.experts.count(), p.experts.up.n,
                p.hidden(), scratch},

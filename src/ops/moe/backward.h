@@ -10,7 +10,7 @@
 // and column sums for the biases. Neither a nor the experts' outputs were saved: <dout, a @ w2.T> is <g, a>.
 // With `weight_on_input`, s leaves dglu, d_weights and d_w2 and scales x instead, so d_weights is
 // <dz @ w1, x>. An adapter joins dglu or the GEMM of d_x, and has steps of its own; see LoraBackward.
-// Each of the four products may be in FP8; see Fp8Weights and WgradProduct.
+// Each of the four products may be in FP8; see Fp8Weights, WgradProduct and DgluPass.
 #pragma once
 
 #include <string>
@@ -19,6 +19,7 @@
 #include "src/ops/inputs/aligned_input.h"
 #include "src/ops/inputs/backward_product.h"
 #include "src/ops/inputs/wgrad_product.h"
+#include "src/ops/moe/dglu_pass.h"
 #include "src/ops/moe/lora_backward.h"
 #include "src/ops/moe/problem.h"
 #include "src/ops/moe/sort_scratch.h"
@@ -98,10 +99,11 @@ class FusedMoeBackward final : public Plan {
   // One call's state.
   struct Run;
 
+  void choose_wgrads(const Options& options, bool offers_operands);
+  void choose_dx(const Options& options);
   // The steps of w2's side, which read dout, and then those of w1's. The two share their memory.
   void add_down_steps(const Options& options);
   void add_up_steps(const Options& options);
-  WgradProduct wgrad_of(const Projection& w, WgradSpec spec, const Options& options) const;
   const Step<ColumnSumParams>* add_column_sums(const char* name, i32 columns, const Options& options);
   size_t lay_out_workspace(size_t uploaded_bytes);
   std::vector<Output> gradient_outputs() const;
@@ -115,6 +117,18 @@ class FusedMoeBackward final : public Plan {
   // w2's gradient reads the activation, and so do those of its adapter.
   bool keeps_activation() const {
     return problem_.gradients.w2 != DType::none || has_any(problem_.gradients.lora2);
+  }
+  // Only a DgluPass can do without dz in 16 bits.
+  bool writes_dz() const {
+    return !quantizes_in_dglu_ || problem_.gradients.bias1 != DType::none ||
+           (multiplies_by_w1() && !dx_.takes_offered_dy());
+  }
+  bool multiplies_by_w1() const {
+    return problem_.gradients.x != DType::none ||
+           (problem_.gradients.weights != DType::none && problem_.layer.weight_on_input);
+  }
+  i32 row_sum_parts() const {
+    return dglu_pass_.present() ? dglu_pass_.row_sum_parts() : dglu_.row_sum_parts();
   }
   i32 intermediate() const { return problem_.layer.experts.intermediate(); }
   // Rows in the workspace are whole cache lines.
@@ -131,6 +145,8 @@ class FusedMoeBackward final : public Plan {
   const Step<CombineParams>* d_x_ = nullptr;
   BackwardProduct dglu_, dx_;
   i32 dglu_depth_ = 0;
+  bool quantizes_in_dglu_ = false;
+  DgluPass dglu_pass_;
   const Step<RowSumParams>* d_weights_ = nullptr;
   WgradProduct d_w1_, d_w2_;
   const Step<ColumnSumParams>* d_bias1_ = nullptr;
@@ -139,6 +155,8 @@ class FusedMoeBackward final : public Plan {
   size_t column_sum_bytes_ = 0;
   SortScratch sorted_;
   Part<std::byte> uploaded_, scratch_, dz_, shrunk_;
+  // These are `scratch_`, unless that holds dz in bands from the DgluPass on.
+  Part<std::byte> d_w2_scratch_, column_sums_;
   // These lie in the room that w1's side then uses: first for x, and then for the rows of d_x.
   Part<std::byte> dout_copy_, fp8_dout_, activation_;
   Part<float> row_sums_;

@@ -13,8 +13,7 @@ ExpertGemms::ExpertGemms(const Backend& backend, const FeedForward& experts,
   hidden = RecodedInput(backend, experts.down, down, hidden_span, tactics.down);
   ordered_x = OrderedInput(backend, experts.up, up);
   ordered_hidden = OrderedInput(backend, experts.down, down);
-  up.spec.requantizes = is_fp8(hidden.spec().output) && experts.down.form.is_fp8() &&
-                        up.spec.preactivation == DType::none && !needs_whole_rows &&
+  up.spec.requantizes = is_fp8(hidden.spec().output) && experts.down.form.is_fp8() && !needs_whole_rows &&
                         !down.spec.lora.present();  // which reads the activations before they are quantized
   up.spec.requantizes = up.spec.requantizes && backend.has_tensor_cores_for(up, tactics.up);
 }

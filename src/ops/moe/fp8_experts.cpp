@@ -38,9 +38,7 @@ Fp8Experts::Fp8Experts(const Backend& backend, const MoeProblem& given, const Mo
   take_those_used();
   const size_t cap = options.max_workspace_bytes;
   if (cap == 0 || bytes_ == 0) return;
-  const SortedPipeline pipeline(backend, problem_, options,
-                                {problem_, options, given.tokens, given.x_storage});
-  if (bytes_ + ChunkScratch(problem_, given.tokens, pipeline.requantizes()).bytes <= cap) return;
+  if (bytes_ + SortedPipeline::bytes_at_once(backend, problem_, options) <= cap) return;
   for (Fp8Weights& weights : weights_) {
     if (weights.bytes() > 0) weights = {};
   }

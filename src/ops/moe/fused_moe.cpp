@@ -1,11 +1,24 @@
 #include "src/ops/moe/fused_moe.h"
 
+#include "kernels/moe/small_batch/plan.h"
+
 namespace moiety::ops {
 namespace {
 
 // Recoding x aligns it as well.
 bool may_recode_x(const MoeProblem& problem, const FeedForward& experts) {
   return problem.x_codes != DType::none || experts.up.form.is_fp8() || experts.up.static_scale;
+}
+
+// An up GEMM that requantizes needs less. That is worked out only for the whole batch, so that the workspace
+// which a call asks for always holds it.
+i32 tokens_at_once(const Backend& backend, const MoeProblem& problem, const MoeOptions& options) {
+  const bool is_sorted = problem.saves || problem.tokens > small_batch::kMaxTokens;
+  return chunk_tokens(problem.tokens, problem.saves, options.max_workspace_bytes, [&](i32 tokens) {
+    return options.max_workspace_bytes > 0 && is_sorted && tokens == problem.tokens
+               ? SortedPipeline::bytes_at_once(backend, problem, options)
+               : ChunkScratch(problem, tokens, false).bytes;
+  });
 }
 
 }  // namespace
@@ -15,9 +28,7 @@ FusedMoe::FusedMoe(const Backend& backend, const Problem& given, const Options& 
       given_(given),
       fp8_(backend, given, options),
       problem_(fp8_.problem()),
-      chunk_tokens_(chunk_tokens(problem_.tokens, problem_.saves,
-                                 fp8_.bytes() > 0 ? 0 : options.max_workspace_bytes,
-                                 [&](i32 tokens) { return ChunkScratch(problem_, tokens, false).bytes; })),
+      chunk_tokens_(fp8_.bytes() > 0 ? problem_.tokens : tokens_at_once(backend, problem_, options)),
       scratch_(problem_, chunk_tokens_, false),
       x_{problem_.input, problem_.hidden()} {
   const Problem& problem = problem_;

@@ -59,6 +59,13 @@ SortedPipeline::SortedPipeline(const Backend& backend, const MoeProblem& problem
   shared.up.spec.gather = joins_shared();
 }
 
+size_t SortedPipeline::bytes_at_once(const Backend& backend, const MoeProblem& problem,
+                                     const MoeOptions& options) {
+  const SortedPipeline pipeline(backend, problem, options,
+                                {problem, options, problem.tokens, problem.x_storage});
+  return ChunkScratch(problem, problem.tokens, pipeline.requantizes()).bytes;
+}
+
 void SortedPipeline::join_shared(const Backend& backend, const MoeProblem& problem,
                                  const ExpertGemms& shared) {
   GemmSpec shared_up = shared.up.spec;

@@ -17,6 +17,9 @@ class SortedPipeline {
   SortedPipeline(const Backend& backend, const MoeProblem& problem, const MoeOptions& options,
                  const ChunkGemms& gemms);
 
+  // Of the ChunkScratch for all of a problem's tokens at once.
+  static size_t bytes_at_once(const Backend& backend, const MoeProblem& problem, const MoeOptions& options);
+
   // For ChunkScratch, which must be settled before the steps are added.
   bool requantizes() const { return routed_.up.spec.requantizes; }
   void add_steps(Steps& steps, const MoeProblem& problem, const MoeOptions& options,

@@ -292,10 +292,10 @@ TEST(Fit, OnlyAProblemThatNeedNotBeBatchInvariantScalesItsSums) {
   GemmSpec spec = down(DType::bf16);
   spec.codes = DType::int4x2;
   spec.form = {.arrangement = Arrangement::packed, .scales = DType::fp16, .group = 128};
-  // It is the last but one of the kernel's constants.
+  // It is the last but two of the kernel's constants.
   const auto scales_sums = [](const GemmTactic& tactic) {
     return tactic.report.family == "wgmma" &&
-           tactic.kernel->source().configuration.ends_with("true, false, };\n}\n");
+           tactic.kernel->source().configuration.ends_with("true, false, false, };\n}\n");
   };
   GemmProblem problem{spec, 128, 64, 2048, 768};
   EXPECT_TRUE(std::ranges::any_of(list_tactics(problem, named_profile("H100")), scales_sums));

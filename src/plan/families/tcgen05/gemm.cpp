@@ -47,8 +47,8 @@ class Kernel final : public tma::GemmKernel<Arguments> {
 
 std::string why_not(const Tactic& kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const GemmSpec& spec = problem.spec;
-  if (spec.requantizes &&
-      (kernel.panels != 2 || !is_gated(spec.activation) || problem.columns() % kVectorBytes != 0))
+  if (spec.requantizes && (kernel.panels != 2 || spec.preactivation != DType::none ||
+                           !is_gated(spec.activation) || problem.columns() % kVectorBytes != 0))
     return kCannotRequantize;
   if (spec.is_block_scaled()) return why_not_block_scaled(problem);
   if (spec.gather && problem.k % kVectorLength != 0)

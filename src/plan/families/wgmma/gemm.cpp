@@ -60,6 +60,21 @@ bool needs_few_registers(const GemmProblem& problem) {
          stores_rounded_vectors(problem);
 }
 
+// Whether the preactivation, and all that is written with it, come in aligned vectors of 16-bit values.
+bool has_training_vectors(const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  return bytes_of(spec.output) == kElementBytes && spec.preactivation == spec.output &&
+         spec.out_storage == Storage::row_major && problem.columns() % kVectorLength == 0;
+}
+
+// See fp8_store.cuh. Keeping the preactivation too leaves no registers for a bias.
+bool can_requantize(const Tactic& kernel, const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
+  const bool can_keep = kernel.flipped && has_training_vectors(problem) && spec.bias == DType::none;
+  return kernel.consumers == 2 && spec.form.is_fp8() && is_gated(spec.activation) &&
+         problem.columns() % kVectorBytes == 0 && (spec.preactivation == DType::none || can_keep);
+}
+
 std::string why_not_zipped(const GemmProblem& problem) {
   if (problem.spec.lora.present()) return "takes no adapter beside weights that are decoded to FP8";
   if (splits_strips(problem, packed::kRows)) return "needs a multiple of 8 gates";
@@ -87,10 +102,7 @@ std::string why_not(const Tactic& kernel, const GemmProblem& problem, const Devi
     if (problem.spec.lora.by_row && (problem.spec.lora.has(1) || problem.spec.codes != DType::none))
       return "takes adapters by row only with 16-bit weights, and not in pairs";
   }
-  if (problem.spec.requantizes &&
-      (kernel.consumers != 2 || !problem.spec.form.is_fp8() || !is_gated(problem.spec.activation) ||
-       problem.columns() % kVectorBytes != 0))
-    return kCannotRequantize;
+  if (problem.spec.requantizes && !can_requantize(kernel, problem)) return kCannotRequantize;
   return {};
 }
 
@@ -154,9 +166,10 @@ int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
 
 GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& device) {
   const int limit = device.shared_limit(kernel.blocks_per_sm);
-  const bool staged = stores_rounded_vectors(problem);
+  const bool staged = stores_rounded_vectors(problem) || problem.spec.requantizes;
   const bool trains = problem.spec.preactivation != DType::none;
   kernel.flipped = (staged || trains) && kernel.max_tokens == kPanelRows && gains_by_flipping(problem);
+  kernel.feeds_gradient = problem.spec.gradient.present && has_training_vectors(problem) && !kernel.splits_k;
   kernel.scales_sums = gains_by_scaling_sums(kernel, problem);
   kernel.carries = adds_in_chains(problem.spec) && problem.k > kChainDepth && !problem.spec.fast_accumulation;
   if (problem.spec.codes != DType::none) {

@@ -13,6 +13,16 @@ void encode_out(Arguments& args, const GemmSpec& spec, int slice, const Launcher
                       tma::Fetch::as_needed, launcher);
 }
 
+// See gradient_stages.cuh.
+void encode_preactivation(Arguments& args, const GemmSpec& spec, int width, const Launcher& launcher) {
+  const GemmParams& p = args.params;
+  const tma::Dimension dimensions[] = {
+      {(is_gated(spec.gradient.activation) ? 2 : 1) * i64{p.columns}, 0, width},
+      {p.rows, p.preactivation.row_stride * kElementBytes, kRawSliceRows}};
+  launcher.encode(args.out,
+                  {p.preactivation.data, kElementBytes, dimensions, tma::Swizzle::none, tma::Fetch::line});
+}
+
 class Kernel final : public tma::GemmKernel<Arguments> {
  public:
   Kernel(const GemmProblem& problem, const Tactic& tactic)
@@ -22,18 +32,19 @@ class Kernel final : public tma::GemmKernel<Arguments> {
 
   KernelSource source() const override {
     const auto& [consumers, max_tokens, stages, cluster, slice_tokens, slices, blocks_per_sm, splits_k,
-                 flipped, scales_sums, carries] = tactic_;
+                 flipped, scales_sums, carries, feeds_gradient] = tactic_;
     return {"kernels/gemm/wgmma/kernel.cu", "moiety_gemm_wgmma",
             configuration("kernels/gemm/wgmma/plan.h",
                           constant(spec()) + constant("wgmma::Tactic kTactic", consumers, max_tokens, stages,
                                                       cluster, slice_tokens, slices, blocks_per_sm, splits_k,
-                                                      flipped, scales_sums, carries))};
+                                                      flipped, scales_sums, carries, feeds_gradient))};
   }
 
  private:
   void encode(Arguments& args, const Launcher& launcher) const override {
     GemmKernel::encode(args, launcher);
     if (tactic_.slices > 0 && !spec().requantizes) encode_out(args, spec(), tactic_.slice_tokens, launcher);
+    if (tactic_.feeds_gradient) encode_preactivation(args, spec(), tactic_.weight_rows(), launcher);
   }
 
   Tactic tactic_;
