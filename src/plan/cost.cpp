@@ -16,7 +16,6 @@ namespace {
 constexpr double kSustainedClock = 0.85;      // of the boost clock, under the power limit
 constexpr double kSustainedBandwidth = 0.95;  // of the memory's peak
 constexpr double kSustainedFeed = 50.0 / 64;  // of L2's peak
-constexpr double kIdleTiles = 0.7;  // for how many tile times the average SM has finished before the last
 // A cluster that splits K lies within one group of SMs, so its blocks share SMs long before the card is full.
 constexpr double kSplitShareOfSms = 0.5;
 constexpr double kSplitCycles = 3000;  // to start one of its blocks, and to add up the parts
@@ -63,7 +62,7 @@ double step_cycles(double macs, double fed_bytes, const Pace& pace, const Device
 
 // Each SM takes `waves` tiles on average.
 double seconds_for(const Effort& work, double waves, const Pace& pace, const DeviceProfile& device) {
-  const double sm_seconds = work.cycles / work.tiles * std::max(waves + kIdleTiles, pace.least_waves) /
+  const double sm_seconds = work.cycles / work.tiles * std::max(waves + pace.idle_tiles, pace.least_waves) /
                             (kSustainedClock * device.clock_hz);
   const double memory_seconds =
       work.bytes * (1 + pace.memory_stall) / (kSustainedBandwidth * device.memory_bytes_per_second);

@@ -41,12 +41,16 @@ class FamilyKernel {
   virtual void launch(const Params& params, const Launcher& launcher) const { launcher.launch(&params); }
 };
 
+constexpr double kIdleTiles = 0.7;  // measured on an H100
+
 // What one block can do, with an SM to itself. It is all that the cost model asks of a family.
 struct Pace {
   double macs_per_cycle;
   double gap_cycles;    // lost in each step of the depth
   double store_cycles;  // for each row of a tile
   double memory_stall;  // the share of memory time lost for want of loads in flight
+  // For how many tile times the average SM has finished before the last. More, where blocks share an SM.
+  double idle_tiles = kIdleTiles;
   // An SM's blocks arrive together as the kernel before leaves it, and may all get a tile while others get
   // none.
   double least_waves = 1;

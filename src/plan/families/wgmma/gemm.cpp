@@ -15,6 +15,7 @@ constexpr std::array kTactics = {
     Tactic{.consumers = 1, .max_tokens = 32, .stages = 10, .cluster = 1},
     Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1},
     Tactic{.consumers = 1, .max_tokens = 128, .stages = 6, .cluster = 1},
+    Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     Tactic{.consumers = 2, .max_tokens = 160, .stages = 4, .cluster = 2},
     Tactic{.consumers = 2, .max_tokens = 192, .stages = 3, .cluster = 2},
     Tactic{.consumers = 1, .max_tokens = 32, .stages = 3, .cluster = 8, .blocks_per_sm = 2, .splits_k = true},
@@ -36,6 +37,7 @@ constexpr std::array kPackedTactics = {
     Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 3},
     Tactic{.consumers = 1, .max_tokens = 32, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
     Tactic{.consumers = 1, .max_tokens = 64, .stages = 8, .cluster = 1, .blocks_per_sm = 2},
+    Tactic{.consumers = 2, .max_tokens = 64, .stages = 8, .cluster = 1},
     Tactic{.consumers = 2, .max_tokens = 128, .stages = 4, .cluster = 1},
     Tactic{.consumers = 2, .max_tokens = 160, .stages = 5, .cluster = 1},
 };
@@ -151,6 +153,7 @@ Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& de
           .gap_cycles = promotion + (alone ? kLoneGapCycles : kGapCycles * kernel.consumers),
           .store_cycles = kStoreCycles * kernel.consumers,
           .memory_stall = tma::memory_stall(kernel.stages * kernel.blocks_per_sm),
+          .idle_tiles = kernel.blocks_per_sm == 2 && !kernel.splits_k ? 1.5 * kIdleTiles : kIdleTiles,
           .least_waves = kernel.blocks_per_sm == 3 ? 4.0 : 1};
 }
 
