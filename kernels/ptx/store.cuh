@@ -1,5 +1,4 @@
-// Stores that the compiler leaves as they are: it neither turns a predicate into a branch, nor merges those
-// of several branches.
+// Stores to global memory under a predicate, which the compiler cannot turn into a branch.
 #pragma once
 
 #include "kernels/common/base.h"
@@ -19,10 +18,6 @@ MOIETY_DEVICE void store_if(bool wanted, void* to, float value) {
       "{.reg .pred wanted; setp.ne.u32 wanted, %0, 0; @wanted st.global.f32 [%1], %2;}" ::"r"(u32{wanted}),
       "l"(to), "f"(value)
       : "memory");
-}
-
-MOIETY_DEVICE void store_shared(u32 to, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(to), "f"(value) : "memory");
 }
 
 }  // namespace moiety::ptx

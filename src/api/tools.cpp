@@ -44,24 +44,26 @@ void add_with_fewer_adapters(std::vector<ops::Layer::Problem>& problems) {
 
 // All of a family's tactics are compiled, so a few batches stand for the rest: those of 1, 8, 64 and so on,
 // and the largest.
-void plan_training(const ops::ProfileBackend& backend, const std::vector<ops::Layer::Problem>& problems,
-                   const ops::Layer::Options& options) {
+std::vector<cuda::PlanMaker> training_plans(const std::vector<ops::Layer::Problem>& problems,
+                                            const ops::Layer::Options& options) {
   const auto tokens_of = [](const ops::Layer::Problem& problem) {
     return static_cast<u32>(problem.block.tokens);
   };
   const u32 most = tokens_of(std::ranges::max(problems, {}, tokens_of));
+  std::vector<cuda::PlanMaker> plans;
   for (const ops::Layer::Problem& problem : problems) {
     const u32 tokens = tokens_of(problem);
     if (tokens == most || (std::has_single_bit(tokens) && std::countr_zero(tokens) % 3 == 0))
-      ops::plan_training(backend, problem, options);
+      plans.emplace_back([=](const Backend& backend) { ops::plan_training(backend, problem, options); });
   }
+  return plans;
 }
 
 // A layer that is given its ids and has no shared expert is `fused_moe`.
-void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& model, i64 max_tokens) {
+std::vector<cuda::PlanMaker> plans_of_every_batch(const DeviceProfile& card, const moiety_model& model,
+                                                  i64 max_tokens) {
   if (max_tokens < 1) fail(MOIETY_BAD_VALUE, "max_tokens is ", max_tokens, "; expected 1 or more");
-  const ModelArguments arguments(model, Device::first_gpu, backend.profile().tensor_cores(), max_tokens,
-                                 "max_tokens");
+  const ModelArguments arguments(model, Device::first_gpu, card.tensor_cores(), max_tokens, "max_tokens");
   std::vector<ops::Layer::Problem> problems;
   std::vector configs{arguments.layer()};
   for (moiety_layer_config config : arguments.layers_with_shared()) {
@@ -82,18 +84,23 @@ void plan_every_batch(const ops::ProfileBackend& backend, const moiety_model& mo
   }
   add_with_fewer_adapters(problems);
   const ops::Layer::Options options{.max_sms = read_max_sms(model.max_sms)};
-  if (model.backward != 0) plan_training(backend, problems, options);
+  std::vector<cuda::PlanMaker> plans;
+  if (model.backward != 0) plans = training_plans(problems, options);
+  const auto add = [&](const ops::Layer::Problem& problem) {
+    plans.emplace_back([=](const Backend& backend) { const ops::Layer planned(backend, problem, options); });
+  };
   for (ops::Layer::Problem& problem : problems) {
-    const ops::Layer planned(backend, problem, options);
+    add(problem);
     if (!is_fp8(problem.block.experts.up.codes)) continue;
     for (const bool has_hidden_scale : {true, false}) {
       for (ops::FeedForward* experts : {&problem.block.experts, &problem.block.shared}) {
         experts->up.static_scale = is_fp8(experts->up.codes);
         experts->down.static_scale = is_fp8(experts->down.codes) && has_hidden_scale;
       }
-      const ops::Layer with_static_scales(backend, problem, options);
+      add(problem);
     }
   }
+  return plans;
 }
 
 int gpu_index(const char* device) {
@@ -199,7 +206,7 @@ moiety_status moiety_warm(const moiety_model* model, const char* device, int64_t
   return api::guard("warm", [&] {
     const moiety_model checked = api::whole("model", model);
     const moiety::cuda::Warming warming{
-        [&](const auto& backend) { api::plan_every_batch(backend, checked, max_tokens); },
+        [&](const auto& card) { return api::plans_of_every_batch(card, checked, max_tokens); },
         &api::required("path", path),
         [&](int64_t done, int64_t total) {
           if (progress.report != nullptr && progress.report(progress.context, done, total) != 0)
@@ -222,8 +229,8 @@ moiety_status moiety_layer_prepare_backward(const moiety_layer* layer, int64_t m
     const auto problems = bound.problems(max_tokens, {}, weights_dtype);
     const api::Device device = problems.front().device;
     if (device == api::Device::cpu) return;
-    moiety::cuda::precompile(static_cast<int>(device), [&](const auto& backend) {
-      api::plan_training(backend, problems, bound.options());
+    moiety::cuda::precompile(static_cast<int>(device), [&](const auto& /*card*/) {
+      return api::training_plans(problems, bound.options());
     });
   });
 }

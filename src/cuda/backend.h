@@ -15,8 +15,10 @@ const Backend& backend(int index);
 void add_nvrtc_folder(const std::string& folder);
 void add_bundle(const std::string& path);
 
-// Makes, on the back end that it is given, the plans whose kernels are wanted.
-using Planning = std::function<void(const ops::ProfileBackend&)>;
+// Makes a plan or a few on the back end that it is given. It is called again for each choice that they meet.
+using PlanMaker = std::function<void(const ops::ProfileBackend&)>;
+// Lists those whose kernels are wanted for a card.
+using Planning = std::function<std::vector<PlanMaker>(const DeviceProfile&)>;
 
 struct Warming {
   Planning plan;

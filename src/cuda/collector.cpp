@@ -12,26 +12,30 @@
 namespace moiety::cuda {
 namespace {
 
-// The products that choose for themselves whether to run in FP8. A shared expert's lead to few other kernels.
-enum Product : u8 { kGatheringGemm, kOtherGemm, kWgradOfDout, kOtherWgrad, kShared, kProducts };
-
-// The answers that one round of planning gets, where others would lead to other kernels.
-struct Answers {
-  bool may_requantize;
-  std::bitset<kProducts> gain;  // by FP8
+// What a plan may ask, where the other answer would lead to other kernels. Four products each choose whether
+// to run in FP8, and a shared expert's may choose the opposite.
+enum Question : u8 {
+  kForgoesRequantizing,
+  kGatheringGemm,
+  kOtherGemm,
+  kWgradOfDout,
+  kOtherWgrad,
+  kSharedDiffers,
+  kQuestions
 };
+using Questions = std::bitset<kQuestions>;
 
 // Notes the kernels of each step that it is asked for.
 class Collector final : public ops::ProfileBackend {
  public:
-  Collector(const DeviceProfile& profile, Wanted& wanted, Tactics tactics, Answers answers)
-      : ProfileBackend(profile), wanted_(wanted), tactics_(tactics), answers_(answers) {
+  Collector(const DeviceProfile& profile, Wanted& wanted, Tactics tactics, Questions affirmed)
+      : ProfileBackend(profile), wanted_(wanted), tactics_(tactics), affirmed_(affirmed) {
     // For separate weights, which need the same kernels otherwise.
     want(upload_source(kFewUploadWords));
     want(upload_source(kMostUploadWords));
   }
 
-  bool was_asked_of_fp8() const { return was_asked_of_fp8_; }
+  Questions asked() const { return asked_; }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view name) const override {
     if (problem.spec.codes != DType::none) {  // for weights that are quantized or dequantized on the card
@@ -48,7 +52,7 @@ class Collector final : public ops::ProfileBackend {
   }
   // As if a tactic were named that cannot quantize its output, which then takes a pass of its own.
   bool has_tensor_cores_for(const GemmProblem& problem, std::string_view name) const override {
-    return (answers_.may_requantize || !problem.spec.requantizes) &&
+    return !(problem.spec.requantizes && answer(kForgoesRequantizing)) &&
            ProfileBackend::has_tensor_cores_for(problem, name);
   }
   std::unique_ptr<Step<RouteParams>> route(const RouteProblem& problem) const override {
@@ -153,9 +157,13 @@ class Collector final : public ops::ProfileBackend {
   }
 
  private:
-  bool is_to_gain(i32 groups, Product product) const {
-    was_asked_of_fp8_ = true;
-    return answers_.gain[groups > 1 ? product : kShared];
+  bool answer(Question question) const {
+    asked_.set(question);
+    return affirmed_[question];
+  }
+
+  bool is_to_gain(i32 groups, Question product) const {
+    return answer(product) != (groups == 1 && answer(kSharedDiffers));
   }
 
   template <class Tactic>
@@ -173,18 +181,26 @@ class Collector final : public ops::ProfileBackend {
 
   Wanted& wanted_;
   Tactics tactics_;
-  Answers answers_;
-  mutable bool was_asked_of_fp8_ = false;
+  Questions affirmed_;
+  mutable Questions asked_;
 };
 
 }  // namespace
 
-void collect(Wanted& wanted, const DeviceProfile& profile, const Planning& plan, Tactics tactics) {
-  for (u32 gainers = 0; gainers < 1U << kProducts; ++gainers) {
-    for (const bool may_requantize : {true, false}) {
-      const Collector collector(profile, wanted, tactics, {may_requantize, gainers});
-      plan(collector);
-      if (!may_requantize && !collector.was_asked_of_fp8()) return;
+// An answer may lead to further questions, so a plan is made until all that it has asked have had every
+// answer.
+void collect(Wanted& wanted, const DeviceProfile& profile, const Planning& planning, Tactics tactics) {
+  for (const PlanMaker& make : planning(profile)) {
+    std::vector<Questions> rounds(1);
+    Questions asked;
+    for (size_t round = 0; round < rounds.size(); ++round) {
+      const Collector collector(profile, wanted, tactics, rounds[round]);
+      make(collector);
+      for (size_t question = 0; question < kQuestions; ++question) {
+        if (asked[question] || !collector.asked()[question]) continue;
+        asked.set(question);
+        for (Questions earlier : std::vector(rounds)) rounds.push_back(earlier.set(question));
+      }
     }
   }
 }

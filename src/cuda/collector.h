@@ -14,6 +14,6 @@ using Wanted = std::map<std::string, KernelSource>;  // by kernel_key
 // Either is more than the planner's choice, which follows the batch, a tuning file and the card's clocks.
 enum class Tactics : u8 { all, of_chosen_families };
 
-void collect(Wanted& wanted, const DeviceProfile& profile, const Planning& plan, Tactics tactics);
+void collect(Wanted& wanted, const DeviceProfile& profile, const Planning& planning, Tactics tactics);
 
 }  // namespace moiety::cuda
