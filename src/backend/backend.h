@@ -75,6 +75,7 @@ struct UploadParams {
 };
 
 class FormatBackend;
+struct DeviceProfile;
 
 class Backend {
  public:
@@ -82,6 +83,8 @@ class Backend {
 
   // Such as "NVIDIA H100 80GB HBM3", or "CPU".
   virtual std::string name() const = 0;
+  // Null for the CPU.
+  virtual const DeviceProfile* card() const { return nullptr; }
 
   // An empty `tactic` leaves the choice to the back end. An unknown or refused one is MOIETY_BAD_VALUE.
   virtual std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const = 0;

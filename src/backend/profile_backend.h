@@ -16,6 +16,7 @@ class ProfileBackend : public Backend {
   [[noreturn]] void refuse_to_run() const;
 
   std::string name() const override { return profile_.name; }
+  const DeviceProfile* card() const override { return &profile_; }
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const override;
   std::unique_ptr<WgradStep> wgrad(const WgradProblem& problem, std::string_view tactic) const override;
   std::unique_ptr<Step<LoraStepParams>> lora(const LoraProblem& problem) const override;

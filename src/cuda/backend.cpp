@@ -26,6 +26,7 @@ class CudaBackend final : public Backend {
   const Device& device() const { return device_; }
 
   std::string name() const override { return device_.profile().name; }
+  const DeviceProfile* card() const override { return &device_.profile(); }
 
   std::unique_ptr<GemmStep> gemm(const GemmProblem& problem, std::string_view tactic) const override {
     const auto [name, chooser] = settle(problem.plain_part(), tactic);

@@ -91,19 +91,21 @@ def test_a_callers_workspace_is_the_cap(backend, share):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("with_router", [False, True])
-def test_the_workspace_that_fp8_weights_ask_for_holds_the_whole_batch(with_router):
+@pytest.mark.parametrize("tokens", [1, 8, 4000])
+def test_the_workspace_that_fp8_weights_ask_for_holds_the_whole_batch(tokens):
     """Where the up GEMM quantizes its output, that is less than other tactics would need."""
     settings = random_moe("cuda", hidden=256, width=256)
     w1, w2 = (moiety.quantize(settings[name], "fp8_block") for name in ("w1", "w2"))
-    x = torch.zeros(4000, 256, dtype=settings["w1"].dtype).cuda()
-    if with_router:
-        explain = partial(moiety.explain, moiety.MoE(w1, w2, 3, router_weight=settings["router_weight"]), x)
-    else:
-        routing = random_ids(4000, 3, 6).cuda(), torch.ones(4000, 3).cuda()
-        explain = partial(moiety.explain, moiety.fused_moe, x, w1, w2, *routing)
-    workspace = torch.empty(explain().workspace_bytes, dtype=torch.uint8).cuda()
-    assert explain(workspace=workspace).chunks == 1
+    x = torch.zeros(tokens, 256, dtype=settings["w1"].dtype).cuda()
+    routing = random_ids(tokens, 3, 6).cuda(), torch.ones(tokens, 3).cuda()
+
+    def explain_block(**options):
+        return moiety.explain(moiety.MoE(w1, w2, 3, router_weight=settings["router_weight"], **options), x)
+
+    for explain in (explain_block, partial(moiety.explain, moiety.fused_moe, x, w1, w2, *routing)):
+        needed = explain(batch_invariant=True).workspace_bytes
+        capped = explain(batch_invariant=True, max_workspace_bytes=needed)
+        assert (capped.chunks, capped.workspace_bytes) == (1, needed)
 
 
 @pytest.mark.parametrize("share", [0.2, 2])

@@ -58,18 +58,18 @@ Layer::Parts::Parts(const Backend& backend, const Problem& problem, const Option
   bytes = tokens == 0 ? 0 : layout.bytes();
 }
 
-// No back end needs more workspace for a chunk than the oldest card does, whose profile compiles nothing.
-// With FP8 weights it may need less, so it is asked about the whole batch.
+// No back end needs more workspace for a chunk than the oldest card does, whose profile compiles nothing. Its
+// own card may need less, so that is asked about the whole batch.
 i32 Layer::tokens_at_once(const Backend& backend, const Problem& problem, const Options& options) {
   const MoeProblem& p = problem.block;
   if (options.max_workspace_bytes == 0) return p.tokens;
-  const ProfileBackend sizer(named_profiles().front());
-  const Options uncapped{0, options.max_sms, options.batch_invariant};
-  const bool may_need_less = p.experts.down.form.is_fp8() || p.experts.down.may_quantize;
+  const auto bytes_on = [&](const DeviceProfile& card, i32 tokens) {
+    return Parts(ProfileBackend(card), problem, {0, options.max_sms, options.batch_invariant}, tokens).bytes;
+  };
   return chunk_tokens(p.tokens, p.saves, options.max_workspace_bytes, [&](i32 tokens) {
-    const size_t most = Parts(sizer, problem, uncapped, tokens).bytes;
-    if (!may_need_less || tokens < p.tokens || most <= options.max_workspace_bytes) return most;
-    return lesser(most, Parts(backend, problem, uncapped, tokens).bytes);
+    const size_t most = bytes_on(named_profiles().front(), tokens);
+    const bool asks = backend.card() != nullptr && tokens == p.tokens && most > options.max_workspace_bytes;
+    return asks ? lesser(most, bytes_on(*backend.card(), tokens)) : most;
   });
 }
 

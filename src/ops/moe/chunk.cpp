@@ -108,7 +108,9 @@ ChunkScratch::ChunkScratch(const MoeProblem& problem, i32 chunk_tokens, bool req
     shared.y = layout.reserve<std::byte>(
         std::max(tokens * shared.y_stride * element_bytes, OrderedInput::bytes(problem.shared.up, tokens)));
   }
-  routed = reserve_inputs(layout, problem, problem.experts, tokens, rows, requantizes);
+  // A few tokens get the same room whichever pipeline takes them.
+  routed = reserve_inputs(layout, problem, problem.experts, tokens, rows,
+                          requantizes && chunk_tokens > small_batch::kMaxTokens);
 
   const size_t rest = layout.bytes(), column_bytes = rows * element_bytes;
   const size_t whole = column_bytes * routed.y_stride;

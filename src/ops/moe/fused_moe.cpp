@@ -1,7 +1,5 @@
 #include "src/ops/moe/fused_moe.h"
 
-#include "kernels/moe/small_batch/plan.h"
-
 namespace moiety::ops {
 namespace {
 
@@ -13,9 +11,8 @@ bool may_recode_x(const MoeProblem& problem, const FeedForward& experts) {
 // An up GEMM that requantizes needs less. That is worked out only for the whole batch, so that the workspace
 // which a call asks for always holds it.
 i32 tokens_at_once(const Backend& backend, const MoeProblem& problem, const MoeOptions& options) {
-  const bool is_sorted = problem.saves || problem.tokens > small_batch::kMaxTokens;
   return chunk_tokens(problem.tokens, problem.saves, options.max_workspace_bytes, [&](i32 tokens) {
-    return options.max_workspace_bytes > 0 && is_sorted && tokens == problem.tokens
+    return options.max_workspace_bytes > 0 && tokens == problem.tokens
                ? SortedPipeline::bytes_at_once(backend, problem, options)
                : ChunkScratch(problem, tokens, false).bytes;
   });
