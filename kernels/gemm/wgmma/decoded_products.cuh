@@ -51,13 +51,12 @@ class DecodedProducts {
   static constexpr bool kScalesSums = kTactic.scales_sums;
   using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
   static constexpr int kFragments = packed::kDepth / 16;
-  // Of instructions. Two consumers of one block cover each other's waits, if they decode quickly.
+  // Two consumers of one block cover each other's waits, if they decode quickly.
   static constexpr bool kTakesWholeStages =
       kTactic.consumers == 2 && kTactic.max_tokens <= 64 && packed::folds_scales(kSpec.input, kSpec.unit());
-  static constexpr int kBatch = (kTakesWholeStages                    ? kFragments
-                                 : kTokens > (kScalesSums ? 32 : 128) ? 1
-                                                                      : 2) *
-                                kBlocks;
+  static constexpr int kFittingSteps = kTokens > (kScalesSums ? 32 : 128) ? 1 : 2;
+  static constexpr int kBatch =
+      (kTakesWholeStages ? kFragments : kFittingSteps) * kBlocks;  // of instructions
 
   static MOIETY_DEVICE constexpr u32 sheet_of(int k) { return k / kDepth * kTactic.max_tokens * kRowBytes; }
 
@@ -101,6 +100,7 @@ class DecodedProducts {
                               rows[i % kBlocks].next(first + i / kBlocks), tokens.matrices + i / kBlocks * 2);
       }
     }
+    if constexpr (!kSpec.gather) ptx::fence_async_proxy();  // TMA writes these tokens next
   }
 
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {

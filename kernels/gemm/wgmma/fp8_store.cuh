@@ -38,8 +38,9 @@ class Fp8Store {
   static constexpr int kRows = kTactic.flipped ? kBlockRows : kSliceRows;
   static constexpr int kPassRows = 2 * kWarpgroupThreads / fp8::kBlockLanes;
   static_assert(!kSpec.requantizes || kRows % kPassRows == 0);
+  static_assert(!kSpec.requantizes || kSpec.preactivation == DType::none || kTactic.flipped);
 
-  // Only a flipped tactic is offered for that.
+  // Only FlippedOutputs can.
   template <class AnyOutputs>
   MOIETY_DEVICE void keep(const AnyOutputs& outputs, const Sums& sums, int first) const {
     if constexpr (requires { outputs.keep(0, sums, first); })

@@ -9,6 +9,7 @@
 namespace moiety::wgmma {
 
 // One thread's part of a tile. Half a warp lies across the consumer's columns, so a slice takes two passes.
+// It is a template so that other GEMMs do not compile it.
 template <DType kType = kSpec.output>
 class GradientStore {
  public:

@@ -1,7 +1,8 @@
 // Grouped GEMM for SM90: persistent, warp-specialised, with weights on wgmma's M side and tokens on its N
 // side; but see flipped.cuh.
 //
-//   warp 0           draws tiles, pushes them to the tile queue, and loads their weights by TMA
+//   warp 0           draws tiles, pushes them to the tile queue, and loads their weights by TMA;
+//                    and a gradient's preactivation
 //   warps 1 to 3     load the tokens: one warp by TMA, or all three by cp.async when rows are gathered;
 //                    and the scales of an FP8 product, by cp.async
 //   warpgroups 1, 2  each multiply 128 weight rows by all of a tile's tokens, and store the result

@@ -3,11 +3,12 @@
 
 #include "kernels/gemm/slice_store.cuh"
 #include "kernels/gemm/wgmma/multiply.cuh"
-#include "kernels/ptx/store.cuh"
+#include "kernels/ptx/async_copy.cuh"
 
 namespace moiety::wgmma {
 
-// Registers cannot be indexed at run time, so there is a case for every slice. A binary search finds it.
+// Registers cannot be indexed at run time, so there is a case for every slice. A binary search finds it, and
+// the stores are in PTX so that the compiler does not merge the cases.
 template <int kFirst = 0, int kEnd = kTactic.max_tokens / kRawSliceRows>
 MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_token, int thread) {
   if constexpr (constexpr int kMiddle = (kFirst + kEnd) / 2; kMiddle > kFirst) {
@@ -22,7 +23,7 @@ MOIETY_DEVICE void write_raw_slice(RawSlice& slice, const Sums& sums, int first_
 #pragma unroll
       for (int i = 0; i < kRawSliceRows / 2; ++i) {
         const int place = (i / 4 * 8 + i % 2) * kRawSlicePitch + block * kBlockStride + i / 2 % 2 * 8;
-        ptx::store_shared(corner + place * sizeof(float), sums[block][kFirst * kRawSliceRows / 2 + i]);
+        ptx::store_word(corner + place * sizeof(float), sums[block][kFirst * kRawSliceRows / 2 + i]);
       }
     }
   }
