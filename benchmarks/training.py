@@ -2,6 +2,7 @@
 
 import copy
 import statistics
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ from torch import Tensor
 from work import CHECKED_TOKENS, Batch, Layer, error, normal, swiglu
 
 STEPS = 5
+REST_SECONDS = 0.3  # so that no contender starts at the clock that the one before has left
 CHECKED_EXPERTS = 2
 PRECISIONS = ["bf16", "moiety", "copies"]  # the last two are FP8: weights quantized in each call, or once
 
@@ -52,6 +54,8 @@ def saved_mib(call: LayerCall) -> float:
 
 def step_us(call: LayerCall, leaves: Sequence[Tensor], dout: Tensor) -> dict[str, float]:
     """Medians over steps that follow one another with no synchronisation, after one to warm up."""
+    torch.cuda.synchronize()
+    time.sleep(REST_SECONDS)
     steps = [[torch.cuda.Event(enable_timing=True) for _ in range(3)] for _ in range(1 + STEPS)]
     for start, middle, end in steps:
         start.record()

@@ -64,6 +64,9 @@ __device__ unsigned long long atomicMax(unsigned long long*, unsigned long long)
 template <class T>
 __device__ T __ldcs(const T*);
 template <class T>
+__device__ void __stcs(T*, T);
+__device__ bool __isGlobal(const void*);
+template <class T>
 __device__ T __ldca(const T*);
 __device__ unsigned long __cvta_generic_to_shared(const void*);
 

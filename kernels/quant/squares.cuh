@@ -304,7 +304,7 @@ class Patch {
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < kPatch; ++i) codes.lines[i] = lines[i][down()][across() ^ down()];
-    turned_place(p, band, across(), down()).store<kInUnits, false>(p.turned, codes);
+    turned_place(p, band, across(), down()).template store<kInUnits, false>(p.turned, codes);
   }
 
   // Of the patch that lies so many down and across in this square.
