@@ -151,7 +151,7 @@ def test_the_layer_has_the_bits_of_its_parts(backend):
 
 
 @pytest.mark.parametrize(("layout", "limit"), [("gate_up", None), ("up_gate", 0.7)])
-@on([backend for backend in TACTICS if backend.tactic.startswith("wgmma_256x128")])
+@on([backend for backend in TACTICS if "wgmma_256x128" in str(backend)])
 def test_an_epilogue_that_quantizes_also_saves(backend, layout, limit):
     """The width ends after one consumer's part. Skipped slots leave rows that must be zeroed."""
     call, _ = fp8_layer("fp8_block", 200, width=192)
