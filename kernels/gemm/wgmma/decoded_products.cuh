@@ -42,6 +42,8 @@ class DecodedProducts {
     } else {
       multiply_by_warpgroup(rows, stage, place);
     }
+    // A load that no wgmma has waited for may still be in flight, and TMA writes there next.
+    if constexpr (kByWarps || kScalesSums) ptx::fence_async_proxy();
     stage.release();
     if constexpr (kScalesSums) add_partial(rows);
   }
@@ -100,7 +102,6 @@ class DecodedProducts {
                               rows[i % kBlocks].next(first + i / kBlocks), tokens.matrices + i / kBlocks * 2);
       }
     }
-    if constexpr (!kSpec.gather) ptx::fence_async_proxy();  // TMA writes these tokens next
   }
 
   MOIETY_DEVICE PackedRows<Row> rows_of(const Stage& stage, int block) const {
