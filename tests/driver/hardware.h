@@ -30,6 +30,8 @@ class Hardware {
   virtual void launch(const std::string& image, const std::string& entry, const CUlaunchConfig& config,
                       void** arguments) = 0;
   virtual void synchronize() = 0;
+  // Of the default stream.
+  virtual bool is_capturing() = 0;
 };
 
 // For every GPU, from before the first call to the end of the process.

@@ -91,7 +91,8 @@ CUctx_st& current() {
 }
 
 bool is_capturing(CUstream stream) {
-  return stream != nullptr && reinterpret_cast<Stream*>(stream)->capturing;
+  if (stream == nullptr) return machine.hardware != nullptr && machine.hardware->is_capturing();
+  return reinterpret_cast<Stream*>(stream)->capturing;
 }
 
 CUctx_st& context_of(CUstream stream) {

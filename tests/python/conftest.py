@@ -49,6 +49,7 @@ def pytest_configure(config):
     if card := config.getoption("simulate"):
         from support import simulated_torch, simulator
 
+        simulator.compile_to_ptx()
         simulated_torch.install(simulator.start(card, config.getoption("sms")))
     if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (10, 0):
         os.environ.setdefault("MOIETY_FAMILIES", "all")
@@ -88,8 +89,10 @@ def pytest_runtest_call(item):
     """A simulated kernel runs only when its results are needed, so it may fault after a test's last line."""
     if not item.config.getoption("simulate"):
         return (yield)
-    from support import forms, simulator
+    from support import forms, process, simulator
 
+    card = item.config.getoption("simulate"), item.config.getoption("sms")
+    process.simulated_card = card if item.get_closest_marker("gpu") else None
     timing = item.config.getoption("timing")
     timing = zlib.crc32(item.name.encode()) % 1024 if timing is None else timing
     item.add_report_section("call", "simulator", f"--timing {timing}")

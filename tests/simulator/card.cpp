@@ -72,7 +72,20 @@ void Card::launch(const std::string& image, const std::string& entry, const CUla
     kernel = std::make_shared<Kernel>(parse(edit_ ? edit_(image.c_str()) : image.c_str(), entry, decode));
     for (const Instruction& instruction : kernel->instructions) environment_.forms.insert(instruction.opcode);
   }
-  stream_.add(launch_of(kernel, config, arguments));
+  Launch launch = launch_of(kernel, config, arguments);
+  if (is_capturing_ && config.hStream == nullptr) return captured_.back().push_back(std::move(launch));
+  stream_.add(std::move(launch));
+}
+
+size_t Card::take_captured() {
+  const std::scoped_lock lock(mutex_);
+  captured_.emplace_back();
+  return captured_.size() - 2;
+}
+
+void Card::replay(size_t number) {
+  const std::scoped_lock lock(mutex_);
+  for (const Launch& launch : captured_[number]) stream_.add(launch);
 }
 
 void Card::drain() {

@@ -1,6 +1,7 @@
 // The simulated card, as the mock driver and the tests see it. Any thread may call it.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 
 #include "tests/driver/hardware.h"
@@ -20,6 +21,13 @@ class Card final : public mock::Hardware {
               void** arguments) override;
   // It throws the first Fault since it was last called.
   void synchronize() override;
+  bool is_capturing() override { return is_capturing_; }
+
+  // Meanwhile, launches on the default stream are kept and do not run.
+  void set_capturing(bool captures) { is_capturing_ = captures; }
+  // Returns a number for those since the last call, by which they can be replayed.
+  size_t take_captured();
+  void replay(size_t number);
 
   // Memory that another allocator owns.
   void adopt(u64 address, u64 bytes);
@@ -45,6 +53,8 @@ class Card final : public mock::Hardware {
   Edit edit_ = nullptr;
   std::map<std::pair<const std::string*, std::string>, std::shared_ptr<const Kernel>> kernels_;
   std::string fault_;
+  std::atomic<bool> is_capturing_ = false;
+  std::vector<std::vector<Launch>> captured_{1};  // the last is still growing
 };
 
 }  // namespace moiety::simulator

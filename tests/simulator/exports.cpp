@@ -31,6 +31,9 @@ void simulator_set_timing(u64 number) { card->set_timing(Timing(number)); }
 int simulator_set_most_steps(int steps) { return card->set_most_steps(steps); }
 void simulator_set_edit(Card::Edit edit) { card->set_edit(edit); }
 void simulator_set_tritons_rules(bool holds) { card->set_rules(holds ? Rules::tritons : Rules::isa); }
+void simulator_set_capturing(bool captures) { card->set_capturing(captures); }
+int simulator_take_captured() { return card->take_captured(); }
+void simulator_replay(int number) { card->replay(number); }
 const char* simulator_take_forms() { return (answer = card->take_forms()).c_str(); }
 
 // The fault, or null.

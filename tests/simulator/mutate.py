@@ -30,6 +30,7 @@ MUTANTS = [
     ),
     ("instructions/bulk_copy.cpp", "kVectorBytes, map_.swizzle_bytes);", "kVectorBytes, 16);", "tma"),
     ("machine/shared_memory.cpp", "Milestone::committed", "Milestone::issued", "tcgen05 and written"),
+    ("machine/shared_loads.cpp", "(is_used[result] && !in_all_lanes)", "is_used[result]", "found and unused"),
     ("machine/grid.cpp", "fence->second > time", "fence->second > time + 1", "global"),
     (
         "instructions/tcgen05.cpp",

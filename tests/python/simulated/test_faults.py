@@ -51,6 +51,13 @@ COPY = "@first tcgen05.cp.cta_group::1.32x128b.warpx4 [r+16], d;"
 WAIT_AGAIN = WAIT.replace(", 0;", ", 1;")
 COMMITTED_AGAIN = COMMITTED.replace(WAIT, WAIT_AGAIN)
 SYNC_PAIR = "barrier.cluster.arrive; barrier.cluster.wait;"
+RELEASE = "setp.eq.u32 p, %tid.x, 32; @p mbarrier.arrive.shared.b64 _, [done];"
+
+
+# The upper warp loads `s0` from `room`, and releases it in `body`. The lower one then refills it after `wait`.
+def refilled(body, wait=WAIT):
+    refill = f"{wait} {EXPECT} 64; {LOAD} [room], [map, {{0}}], [done]; {WAIT_AGAIN}"
+    return f"@lower bra refill; ld.shared.u32 s0, [room]; {body} ret; refill: {refill}"
 
 
 def sharing(body):
@@ -100,6 +107,11 @@ FAULTS = [
     ("no proxy fence", f"<{WRITE} {FENCE}|{FENCE} {WRITE}> {SYNC} {STORE} {STORED}"),
     ("no proxy fence", f"{WRITE} <@!lower|@lower> {FENCE} {SYNC} {STORE} {STORED}"),
     ("no proxy fence", f"{WRITE} <{FENCE}|> {SYNC} {MULTIPLY} {MULTIPLIED}"),
+    ("unused load", refilled(f"<{FENCE} {RELEASE}|{RELEASE} {FENCE}>")),
+    ("unused load", refilled(RELEASE, f"<{WAIT} {FENCE}|{FENCE} {WAIT}>")),
+    ("unused load", refilled(f"add.u32 s1, s0, 1; st.shared.u32 [room+64], <s1|7>; {RELEASE}")),
+    ("unused load", refilled(f"mov.u32 <s1|s0>, 7; st.shared.u32 [room+64], s0; {RELEASE}")),
+    ("unused load", refilled(f"setp.eq.u32 p, <s0|room>, 0; @p bra on; on: {RELEASE}")),
     ("is written while", f"{STORE} <{STORED}|> {SYNC} {WRITE} {STORED}"),
     ("is written while", f"{MULTIPLY} <{MULTIPLIED}|> {SYNC} {WRITE} {MULTIPLIED}"),
     ("ends while", f"{STORE} <{STORED}|>"),

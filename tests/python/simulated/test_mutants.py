@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from support import oracle, simulator
-from support.arrays import BF16, FP32
+from support.arrays import BF16, FP16, FP32
 from support.backends import TACTICS, Backend
 from support.backward_gemms import scaled_operands
 from support.calls import ids_with_counts, integer_gemm, integer_layer
@@ -33,11 +33,11 @@ def gemm(tactic):
     return lambda: backend_like(tactic).grouped_gemm(**call, out_dtype=FP32), oracle.grouped_gemm(**call)
 
 
-def quantized_gemm(tactic, format, **options):
+def quantized_gemm(tactic, format, counts=(20, 0, 49), dtype=BF16, **options):
     """Other tests check its values. Here it must repeat the bits that it has with nothing broken."""
-    call = integer_gemm("cuda", [20, 0, 49], n=264, k=3072, tail=0) | options
-    call["w"] = moiety.quantize(call["w"].cpu() * torch.rand(3072).to(BF16), format).to("cuda")
-    run = partial(Backend("cuda", tactic, "tcgen05").grouped_gemm, **call, max_sms=2)
+    call = integer_gemm("cuda", counts, n=264, k=3072, dtype=dtype, tail=0) | options
+    call["w"] = moiety.quantize(call["w"].cpu() * torch.rand(3072).to(dtype), format).to("cuda")
+    run = partial(Backend("cuda", tactic, tactic.split("_")[0]).grouped_gemm, **call, max_sms=2)
     return run, run()
 
 
@@ -53,6 +53,8 @@ CALLS = {
     "wgmma": lambda: layer(r"wgmma_128x\d+"),
     "pair": lambda: layer(r"wgmma_.*_pair"),
     "split": lambda: gemm(r"wgmma_.*_split"),
+    "decoding by warps": lambda: quantized_gemm("wgmma_128x32", "mxfp4", [5, 0, 8], out_dtype=FP32),
+    "scaled sums": lambda: quantized_gemm("wgmma_128x32", "int4", [20, 9], FP16, out_dtype=FP32),
     "mma": lambda: gemm(r"mma_128x32"),
     "simt": lambda: gemm(r"simt_128x16"),
     "scaled_mma": lambda: layer(r"scaled_mma_128x64"),
@@ -84,16 +86,17 @@ WARP_SPECIALISED = {
     "no expected bytes": (r"mbarrier\.arrive\.expect_tx(\S+ _, \[\S+\]),[^;]*;", r"mbarrier.arrive\1;"),
     "arrivals that do not wait for copies": (r"cp\.async\.(mbarrier\.arrive)\.noinc(\S+)", r"\1\2 _,"),
 }
+PROXY_FENCES = {"no proxy fences": without(r"fence\.proxy\.async\.shared")}
 TENSOR_MEMORY = {
     "no fences before barriers": without(r"tcgen05\.fence::before"),
     "no fences after barriers": without(r"tcgen05\.fence::after"),
     "no waits for loads": without(r"tcgen05\.wait::ld"),
-    "no proxy fences": without(r"fence\.proxy\.async\.shared"),
+    **PROXY_FENCES,
 }
 MUTANTS = {
     "wgmma": {
         **WARP_SPECIALISED,
-        "no proxy fences": without(r"fence\.proxy\.async\.shared"),
+        **PROXY_FENCES,
         "no waits for products": without(r"wgmma\.wait_group"),
         "no waits for stores' reads": without(r"cp\.async\.bulk\.wait_group\.read"),
         "stores that do not transpose": (r"(stmatrix\S*)\.trans", r"\1"),
@@ -103,6 +106,8 @@ MUTANTS = {
         "no last cluster barrier": (r"(?s)(.*)barrier\.cluster\.arrive; barrier\.cluster\.wait;", r"\1"),
         "no multicast": (r"\.multicast::cluster(.*), %rs\d+,", r"\1,"),
     },
+    "decoding by warps": PROXY_FENCES,
+    "scaled sums": PROXY_FENCES,
     "split": {"no mbarrier waits": NO_WAITS},
     "mma": {
         "no waits for copies": without(r"cp\.async\.wait_group"),
@@ -125,7 +130,7 @@ MUTANTS = {
     },
     "tcgen05 pair": {
         "no cluster barriers": without(r"barrier\.cluster"),
-        "no proxy fences": without(r"fence\.proxy\.async\.shared"),
+        **PROXY_FENCES,
         "commits that only block 0 sees": (
             r"(tcgen05\.commit\S+)\.multicast::cluster(\S+ \[\S+\]),[^;]*",
             r"\1\2",
@@ -134,7 +139,7 @@ MUTANTS = {
     "tcgen05 decoding": {"no waits for decoded weights": without(r"tcgen05\.wait::st")},
     "tcgen05 with block scales": {
         "no copies of scales": without(r"tcgen05\.cp"),
-        "no proxy fences": without(r"fence\.proxy\.async\.shared"),
+        **PROXY_FENCES,
     },
     "tcgen05 wgrad": {
         **{name: change for name, change in WARP_SPECIALISED.items() if name != "no first barrier"},

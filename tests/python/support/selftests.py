@@ -17,10 +17,7 @@ CHILD = "from support.selftests import serve; serve()"
 
 
 def start_card():
-    cache = os.environ["MOIETY_CACHE_DIR"]
-    card = simulator.start("B200", 4, l2_bytes=4096, memory_bytes_per_second=1e9)  # little to flush
-    os.environ["MOIETY_CACHE_DIR"] = cache
-    return card
+    return simulator.start("B200", 4, l2_bytes=4096, memory_bytes_per_second=1e9)  # little to flush
 
 
 def command(*arguments, program=CHILD):

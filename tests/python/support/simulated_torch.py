@@ -2,7 +2,7 @@
 
 A tensor on it is a CPU tensor whose storage the simulator has adopted, and which says that it is on cuda:0.
 torch's own operators run on the CPU, once the card's kernels have. A test is skipped when it asks for more:
-streams, graphs, or the allocator's counts.
+streams, or the allocator's counts.
 """
 
 import ctypes
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from support import simulator
 from support.arrays import POISON
 from support.dlpack import CUDA, capsule_pointer
+from support.simulated_graphs import Graph, capture
 
 CARD = torch.device("cuda", 0)
 ANSWERS = {
@@ -79,9 +80,10 @@ def moved(tensor, *args, copy=False, **options):
         device = CARD
     to_card = is_on_card(tensor) if device is None else device.type == "cuda"
     copy |= to_card != is_on_card(tensor)
-    result = tensor.to(
-        None if to_card else device, dtype, copy=copy, memory_format=layout or torch.preserve_format
-    )
+    with (to_card and Graph.capturing) or nullcontext():
+        result = tensor.to(
+            None if to_card else device, dtype, copy=copy, memory_format=layout or torch.preserve_format
+        )
     return put_on_card(result) if to_card and result is not tensor else result
 
 
@@ -116,7 +118,10 @@ def computed(function, args, options):
             result.untyped_storage().fill_(POISON)
         return put_on_card(result)
 
-    with backward_on_card() if on_card and function in AUTOGRAD else nullcontext():
+    is_backward = on_card and function in AUTOGRAD
+    if is_backward and Graph.capturing:
+        pytest.skip("the simulated card has no graphs of backward passes")
+    with backward_on_card() if is_backward else (on_card and Graph.capturing) or nullcontext():
         results = function(*args, **options)
     return tree_map_only(Tensor, placed, results) if on_card else results
 
@@ -154,7 +159,7 @@ def install(card):
     )
     vars(torch.cuda).update(
         is_available=lambda: True,
-        is_current_stream_capturing=lambda: False,
+        is_current_stream_capturing=lambda: Graph.capturing is not None,
         device_count=lambda: 1,
         current_device=lambda: 0,
         device=lambda device: nullcontext(),
@@ -163,8 +168,9 @@ def install(card):
         get_device_properties=lambda device=None: properties,
         get_device_capability=lambda device=None: (major, minor),
         Stream=lacking("second stream"),
-        CUDAGraph=lacking("graphs"),
-        make_graphed_callables=lacking("graphs"),
+        CUDAGraph=Graph,
+        graph=capture,
+        make_graphed_callables=lacking("graphs of backward passes"),
         memory_allocated=lacking("caching allocator"),
         get_rng_state=lacking("generator, which torch.compile saves"),
         _sleep=lacking("clock"),

@@ -30,6 +30,12 @@ def library():
     return loaded
 
 
+def compile_to_ptx():
+    """In this process and those that it starts."""
+    os.environ["MOIETY_NVRTC"] = str(BUILT / "libmoiety_nvrtc_to_ptx.so")
+    os.environ["MOIETY_CACHE_DIR"] = str(BUILT / "kernels")  # or PTX would take the place of real kernels
+
+
 def start(name, sms, **changes):
     """Returns its profile. With few SMs, small problems take several waves. Memory slows down to match."""
     profiles = {profile["name"]: profile for profile in json.loads(_native.profiles())}
@@ -46,8 +52,6 @@ def start(name, sms, **changes):
         ctypes.c_double(card["clock_hz"]),
         ctypes.c_double(card["memory_bytes_per_second"] * sms / card["sms"]),
     )
-    os.environ["MOIETY_NVRTC"] = str(BUILT / "libmoiety_nvrtc_to_ptx.so")
-    os.environ["MOIETY_CACHE_DIR"] = str(BUILT / "kernels")  # or PTX would take the place of real kernels
     return card | {"sms": sms}
 
 
@@ -81,6 +85,19 @@ def set_timing(number):
 def synchronize():
     if fault := library().simulator_synchronize():
         raise Fault(fault.decode())
+
+
+def set_capturing(captures):
+    library().simulator_set_capturing(captures)
+
+
+def take_captured():
+    """A number for the launches that were captured since the last call, which `replay` takes."""
+    return library().simulator_take_captured()
+
+
+def replay(number):
+    library().simulator_replay(number)
 
 
 def take_forms():

@@ -52,7 +52,10 @@ u8* locate(Warp& warp, u32 lane, Space space, u64 address, u32 bytes, Access acc
     case Space::own_shared:
     case Space::cluster_shared: {
       Block& block = block_at(warp, space, address);
-      if (access == Access::read) return const_cast<u8*>(block.shared.read(address, bytes));
+      if (access == Access::read) {
+        if (&block == &warp.block) warp.note_shared_load(address);
+        return const_cast<u8*>(block.shared.read(address, bytes));
+      }
       if (block.is_paired_with(warp.block)) block.shared.require_committed(address, warp.clocks);
       return block.shared.write(address, bytes, &block == &warp.block ? warp.now() : Stamp{});
     }

@@ -104,8 +104,9 @@ Action barrier(Statement& s) {
   return s.take_one({"arrive", "wait"}) == 0 ? arrive_in_cluster : wait_for_cluster;
 }
 
-// It covers only the writes of its own block.
+// It covers only the accesses of its own block.
 void fence_shared_proxy(Warp& warp) {
+  warp.loads.clear();
   const u32 first = warp.seat - warp.index;
   std::copy_n(&warp.release().seen[first], kMostWarps, &warp.clocks.fenced[first]);
 }

@@ -124,7 +124,10 @@ void start_load(const Warp& warp, const Region& region, u32 to, u32 barrier) {
   Vectors vectors = region.vectors_from(to);
   Block& owner = cluster.owner_of(to);
   for (const u32 vector : vectors) {
-    if (owner.is_paired_with(warp.block)) owner.shared.require_committed(vector, warp.clocks);
+    if (owner.is_paired_with(warp.block)) {
+      owner.shared.require_committed(vector, warp.clocks);
+      owner.shared.require_loaded(vector, warp.clocks);
+    }
     std::memset(owner.shared.write(vector, kVectorBytes), kPoison, kVectorBytes);
   }
   cluster.start_copy([=, &cluster, places = std::move(vectors)] {

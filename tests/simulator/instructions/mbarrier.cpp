@@ -25,6 +25,7 @@ Action arrive(Statement& s, Space space) {
   const Address address = s.address();
   const Value operand = expects_bytes || s.has_operand() ? s.value() : s.constant(1);
   return [=](Warp& warp, Mask lanes) {
+    warp.leave_loads_in_flight();
     const Clocks known = warp.release();
     for (const u32 lane : LanesOf{lanes}) {
       const u32 at = address_in(warp, address, lane), amount = warp[operand][lane];

@@ -40,6 +40,14 @@ void SharedMemory::require_committed(u32 address, const Clocks& writer) const {
           read.who().c_str());
 }
 
+void SharedMemory::require_loaded(u32 vector, const Clocks& writer) const {
+  const u32 index = index_of(vector);
+  if (const Stamp load = uses_[index].load; !writer.fenced.covers(load)) {
+    fault("no proxy fence lies between an unused load of shared byte %u by %s and this write",
+          index * kVectorBytes, load.who().c_str());
+  }
+}
+
 void SharedMemory::make_mbarrier(u32 address, u32 arrivals) {
   require(address % kMbarrierBytes == 0, "an mbarrier is misaligned");
   mbarriers_.insert_or_assign(offset_of(address, kMbarrierBytes), Mbarrier(arrivals));

@@ -1,5 +1,5 @@
 // A block's shared memory. For each 16-byte vector it also knows the last ordinary write, and whether an
-// asynchronous instruction is still reading it.
+// instruction is still reading it.
 #pragma once
 
 #include <map>
@@ -48,6 +48,11 @@ class SharedMemory {
   // write.
   void read_until_commit(const Vectors& vectors, const Clocks& reader, Stamp stamp);
   void require_committed(u32 address, const Clocks& writer) const;
+  // An ordinary load that may be in flight. TMA may write only after a proxy fence; see SharedLoads.
+  void read_until_fence(u32 address, Stamp stamp) {
+    uses_[offset_of(address, 1) / kVectorBytes].load = stamp;
+  }
+  void require_loaded(u32 vector, const Clocks& writer) const;
 
   void make_mbarrier(u32 address, u32 arrivals);
   void end_mbarrier(u32 address);
@@ -55,7 +60,7 @@ class SharedMemory {
 
  private:
   struct Use {
-    Stamp write, tensor_read;
+    Stamp write, tensor_read, load;
     u32 readers = 0;
   };
 

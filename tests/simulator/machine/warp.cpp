@@ -91,6 +91,12 @@ Clocks Warp::release() {
   return known;
 }
 
+void Warp::leave_loads_in_flight() {
+  if (!loads.any()) return;
+  for (const u32 address : loads.take_unused(kernel_.registers))
+    block.shared.read_until_fence(address, now());
+}
+
 bool Warp::lacks_members(const Instruction& instruction, Mask lanes) const {
   if (!instruction.members) return false;
   const Lanes& members = (*this)[*instruction.members];
@@ -139,6 +145,7 @@ void Warp::step(size_t path) {
     if (outcome_ == Outcome::stalled) return;
     ++paths_[path].next;
   }
+  if (loads.any()) loads.follow(instruction, lanes == alive_);
   if (paths_.size() > 1) merge_paths();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tests/simulator/machine/in_flight.h"
+#include "tests/simulator/machine/shared_loads.h"
 #include "tests/simulator/machine/tensor_order.h"
 
 namespace moiety::simulator {
@@ -55,6 +56,11 @@ class Warp {
   Stamp now() const { return {clocks.seen[seat], seat}; }
   // What it knows so far, for a barrier to pass on. Its later writes are not part of that.
   Clocks release();
+  void note_shared_load(u32 address) {
+    if (kernel_.has_mbarriers) loads.add(address);
+  }
+  // Before it arrives on an mbarrier. TMA must then not overwrite what it may still be loading.
+  void leave_loads_in_flight();
 
   Block& block;
   const u32 index, seat;
@@ -62,6 +68,7 @@ class Warp {
   TensorOrder tensor_order;
   Mask issuing_lanes = 0;        // of the tcgen05 products and copies that no commit covers
   std::vector<u8> local_memory;  // one lane's after another's
+  SharedLoads loads;
   CommitGroups<Copy> copies;
   CommitGroups<BulkStore> stores;
   Products products;

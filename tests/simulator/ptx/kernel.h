@@ -39,6 +39,7 @@ struct Instruction {
   std::optional<Value> members;  // the lanes that must execute it together
   std::vector<u32> targets;      // of a branch; if it has a register, that chooses among them
   std::vector<u32> registers;    // all that its operands name, in their order
+  u32 results = 0;               // how many of those it writes; they come first
   std::string opcode;
   u32 line = 0;
 };
@@ -70,6 +71,7 @@ struct Kernel {
   u32 parameter_bytes = 0, static_shared_bytes = 0, local_bytes = 0;
   u32 least_threads = 1, most_threads = 1024;
   std::optional<u32> cluster;  // if it is compiled for one size
+  bool has_mbarriers = false;
 };
 
 }  // namespace moiety::simulator

@@ -224,6 +224,7 @@ class Parser {
     if (tokens_.take_if(":")) return read_after_label(word);
 
     read.opcode = opcode_ = word;
+    kernel_.has_mbarriers |= word.starts_with("mbarrier");
     Instruction& instruction = kernel_.instructions.emplace_back(std::move(read));
     if (is_one_of(word, {"bra", "bra.uni", "brx.idx", "brx.idx.uni"})) {
       read_branch(instruction, word.starts_with("brx"));

@@ -7,16 +7,6 @@
 #include "tests/simulator/ptx/tokens.h"
 
 namespace moiety::simulator {
-namespace {
-
-void require_registers(const std::vector<Value>& values) {
-  for (const Value value : values) {
-    require(!value.is_constant && (value.index == kSink || value.index >= kSpecials),
-            "a result must be a register");
-  }
-}
-
-}  // namespace
 
 Statement::Statement(std::string_view opcode, Tokens& tokens, Names& names, Instruction& instruction)
     : names_(names), instruction_(instruction), name_(opcode.substr(0, opcode.find('.'))) {
@@ -138,23 +128,31 @@ const Statement::Operand& Statement::take_operand(std::initializer_list<Operand:
   return operands_[next_++];
 }
 
+void Statement::count_results(const std::vector<Value>& values) {
+  for (const Value value : values) {
+    require(!value.is_constant && (value.index == kSink || value.index >= kSpecials),
+            "a result must be a register");
+  }
+  instruction_.results += values.size();
+}
+
 Value Statement::result() { return results(1)[0]; }
 
 std::array<Value, 2> Statement::results_with_predicate() {
   const std::vector<Value>& values = take_operand({Operand::Form::single, Operand::Form::pair}).values;
-  require_registers(values);
+  count_results(values);
   return {values[0], values.size() == 2 ? values[1] : Value{kSink}};
 }
 
 std::vector<Value> Statement::results() {
   std::vector<Value> values = list();
-  require_registers(values);
+  count_results(values);
   return values;
 }
 
 std::vector<Value> Statement::results(size_t count) {
   std::vector<Value> values = list(count);
-  require_registers(values);
+  count_results(values);
   return values;
 }
 

@@ -84,6 +84,7 @@ class Statement {
   void read_list(Tokens& tokens, std::vector<Value>& values);
   Operand read_operand(Tokens& tokens);
   const Operand& take_operand(std::initializer_list<Operand::Form> forms);
+  void count_results(const std::vector<Value>& values);
 
   Names& names_;
   Instruction& instruction_;
