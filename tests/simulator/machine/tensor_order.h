@@ -15,7 +15,8 @@ struct TensorUse {
   const char* name() const;
 };
 
-// What Triton's kernels leave to the card: every tcgen05.fence, and that a copy follows the MMAs before it.
+// What Triton's kernels leave to the card: every tcgen05.fence, that a copy follows the MMAs before it, and
+// that a load ends before TMA overwrites it.
 enum class Rules : u8 { isa, tritons };
 
 // One warp's side.

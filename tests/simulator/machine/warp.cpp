@@ -91,6 +91,10 @@ Clocks Warp::release() {
   return known;
 }
 
+void Warp::note_shared_load(u32 address) {
+  if (kernel_.has_mbarriers && block.grid.environment.rules == Rules::isa) loads.add(address);
+}
+
 void Warp::leave_loads_in_flight() {
   if (!loads.any()) return;
   for (const u32 address : loads.take_unused(kernel_.registers))

@@ -56,9 +56,7 @@ class Warp {
   Stamp now() const { return {clocks.seen[seat], seat}; }
   // What it knows so far, for a barrier to pass on. Its later writes are not part of that.
   Clocks release();
-  void note_shared_load(u32 address) {
-    if (kernel_.has_mbarriers) loads.add(address);
-  }
+  void note_shared_load(u32 address);
   // Before it arrives on an mbarrier. TMA must then not overwrite what it may still be loading.
   void leave_loads_in_flight();
 
