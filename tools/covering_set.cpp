@@ -176,7 +176,9 @@ void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
       const std::string name = concat(", ", format.name, ", ", variant.name);
       jobs.push_back({"small_batch" + name, device.target(), small_batch_source({{spec}})});
       for (const GemmTactic& tactic : tactics_of(spec, device)) {
-        if (!tactic.refused() && tactic.registers > 0 && tactic.report.blocks_per_sm > 1)
+        const bool is_tight =
+            tactic.report.blocks_per_sm > 1 || (spec.gather && tactic.report.name == "wgmma_256x64");
+        if (!tactic.refused() && tactic.registers > 0 && is_tight)
           jobs.push_back(job_of(tactic.report.name + name, tactic, device));
       }
     }

@@ -22,7 +22,7 @@ static_assert(kTactic.warps() * sizeof(Slice) <= kSlicesBytes);
 
 // An even share of the registers is too few for the widest tile's sums, so the loaders hand some over.
 constexpr int kLoaderRegisters = 72;
-constexpr int kConsumerRegisters = kEvenRegisters + (kEvenRegisters - kLoaderRegisters) / kConsumers;
+constexpr int kConsumerRegisters = ptx::grown_registers(kEvenRegisters, kLoaderRegisters, kConsumers);
 
 MOIETY_DEVICE void produce(const Launch& launch, int warp) {
   const GemmParams& p = launch.routed().params;

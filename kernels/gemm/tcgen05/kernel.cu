@@ -20,7 +20,7 @@ constexpr int kFirstFinisherWarp = kWarpgroupWarps, kFirstDecoderWarp = kFirstFi
 
 constexpr int kLoaderRegisters = 88;
 constexpr int kFinisherRegisters =
-    kTactic.even_registers(kSpec) + (kTactic.even_registers(kSpec) - kLoaderRegisters) / kTactic.finishers;
+    ptx::grown_registers(kTactic.even_registers(kSpec), kLoaderRegisters, kTactic.finishers);
 
 // The first warpgroup's roles.
 MOIETY_DEVICE void feed(const Launch& launch, ptx::TensorAddress memory, int warp) {

@@ -27,12 +27,14 @@ namespace moiety::wgmma {
 // With several consumers on an SM, an even share of its registers is too few for the sums, so the loaders
 // hand over what they can spare. With one there are enough for all.
 constexpr bool kMovesRegisters = kTactic.moves_registers();
-constexpr int kLoaderRegisters = !kSpec.gather                                       ? 40
-                                 : kTactic.scales_sums || kTactic.blocks_per_sm == 3 ? 48
-                                 : kTactic.flipped && kTactic.consumers == 2         ? 72
-                                                                                     : 56;
+constexpr bool kLacksRegisters =
+    kTactic.consumers == 1 && (kTactic.scales_sums || kTactic.blocks_per_sm == 3);
+constexpr int kLoaderRegisters = !kSpec.gather                               ? 40
+                                 : kLacksRegisters                           ? 48
+                                 : kTactic.flipped && kTactic.consumers == 2 ? 72
+                                                                             : 56;
 constexpr int kConsumerRegisters =
-    kTactic.even_registers() + (kTactic.even_registers() - kLoaderRegisters) / kTactic.consumers;
+    ptx::grown_registers(kTactic.even_registers(), kLoaderRegisters, kTactic.consumers);
 
 // In this order, so that the next kernel can count on everything before this one being complete.
 MOIETY_DEVICE void wait_and_allow_next_kernel() {

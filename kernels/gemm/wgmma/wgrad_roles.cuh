@@ -59,7 +59,7 @@ MOIETY_DEVICE void consume(const Arguments& args, int consumer) {
 template <Roles kRoles>
 MOIETY_DEVICE void play(const Arguments& args) {
   constexpr int kConsumerRegisters =
-      Shape::kEvenRegisters + (Shape::kEvenRegisters - kRoles.loader_registers) / Shape::kConsumers;
+      ptx::grown_registers(Shape::kEvenRegisters, kRoles.loader_registers, Shape::kConsumers);
   if (threadIdx.x == 0) {
     Stage::init_barriers(kRoles.load_arrivals, Shape::kConsumers);
     TaskQueue::init_barriers();
