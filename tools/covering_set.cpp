@@ -167,7 +167,7 @@ void add_quantized_gemms(std::vector<Job>& jobs, const DeviceProfile& device, st
   }
 }
 
-// 4-bit weights at a few tokens, whose kernels have the fewest registers to spare.
+// The kernels with the fewest registers to spare: packed weights at a few tokens, and in the widest tile.
 void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
   const Format with_zero_points{"uint4 with zero points", bf16, uint4x2, packed_form(fp16, 128, int16)};
   for (const Format& format : {kPackedFormats[0], kPackedFormats[1], with_zero_points}) {
@@ -181,6 +181,14 @@ void add_decoding(std::vector<Job>& jobs, const DeviceProfile& device) {
         if (!tactic.refused() && tactic.registers > 0 && is_tight)
           jobs.push_back(job_of(tactic.report.name + name, tactic, device));
       }
+    }
+  }
+  for (const auto& [format, variant] :
+       {std::pair{kPackedFormats[0], kVariants[0]}, {kPackedFormats[4], kVariants[1]}}) {
+    for (const GemmTactic& tactic : tactics_of(format.in(variant.spec), device)) {
+      if (tactic.report.name == "wgmma_256x160")
+        jobs.push_back(
+            job_of(concat(tactic.report.name, ", ", format.name, ", ", variant.name), tactic, device));
     }
   }
 }

@@ -56,7 +56,9 @@ class DecodedProducts {
   // Two consumers of one block cover each other's waits, if they decode quickly.
   static constexpr bool kTakesWholeStages =
       kTactic.consumers == 2 && kTactic.max_tokens <= 64 && packed::folds_scales(kSpec.input, kSpec.unit());
-  static constexpr int kFittingSteps = kTokens > (kScalesSums ? 32 : 128) ? 1 : 2;
+  // The widest tactic has no room for two even in its narrow loops: ptxas would spill, or serialize every
+  // wgmma.
+  static constexpr int kFittingSteps = kTactic.max_tokens > 128 || (kScalesSums && kTokens > 32) ? 1 : 2;
   static constexpr int kBatch =
       (kTakesWholeStages ? kFragments : kFittingSteps) * kBlocks;  // of instructions
 
