@@ -79,6 +79,8 @@ test-simulated: build-tests test-packages newest-packages
 	  -k '(merged_weights and several) or (test_every_form and wgmma and nvfp4)'
 	$(RUN) python -m pytest --simulate H100 -m gpu tests/python/test_fp8_training.py tests/python/test_fp8_rows.py \
 	  -k '(each_band and short) or (six_products and pair-False) or (products_are_exact and 256x160)'
+	$(RUN) python -m pytest --simulate H100 -m gpu tests/python/test_streams.py tests/python/test_kernel_cache.py \
+	  -k '(captured_gemm and wgmma_256x128 and not pair) or during_capture'
 	$(RUN) python -m pytest --simulate B200 -m gpu tests/python/test_lora.py -k 'pairs_of and 256x256'
 	$(RUN) python -m pytest --simulate 'RTX 5090' -m gpu tests/python/test_lora.py -k 'pairs_of and 128x192'
 	$(RUN) python -m pytest --simulate T4 -m gpu -k 'mma_128x32 and not backward' tests/python/test_sanitizer.py

@@ -54,7 +54,7 @@ SYNC_PAIR = "barrier.cluster.arrive; barrier.cluster.wait;"
 RELEASE = "setp.eq.u32 p, %tid.x, 32; @p mbarrier.arrive.shared.b64 _, [done];"
 
 
-# The upper warp loads `s0` from `room`, and releases it in `body`. The lower one then refills it after `wait`.
+# The upper warp loads `s0` from `room`, and releases it in `body`. The lower one refills it after `wait`.
 def refilled(body, wait=WAIT):
     refill = f"{wait} {EXPECT} 64; {LOAD} [room], [map, {{0}}], [done]; {WAIT_AGAIN}"
     return f"@lower bra refill; ld.shared.u32 s0, [room]; {body} ret; refill: {refill}"

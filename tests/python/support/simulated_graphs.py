@@ -1,4 +1,4 @@
-"""CUDA graphs on the simulated card. The card keeps the launches, and this keeps torch's operators between them.
+"""CUDA graphs on the simulated card. The card keeps the launches, and this keeps torch's operators.
 
 A graph holds on to every tensor that is made while it is captured, as its own pool of memory would.
 """
