@@ -173,7 +173,9 @@ class PackedRow {
     constexpr int kWordPairs = kUnit.word_pairs();
     const int word = 2 * index / kWordPairs;
     if (2 * index % (4 * kWordPairs) == 0) load_codes(word);
-    if constexpr (kScaled) {
+    if constexpr (kSharesScales) {
+      share_scales(index);
+    } else if constexpr (kScaled) {
       if (16 * index % kForm.group == 0) load_group(16 * index / kForm.group, index > 0);
     }
     if constexpr (kForm.in_order) return {value_in_order(2 * index), value_in_order(2 * index + 1)};
@@ -219,8 +221,8 @@ class PackedRow {
   static constexpr bool kAddsZeros = kForm.zeros != DType::none && !kHasZeroPoints;
   static constexpr u32 kExponentStep = Decoder::kBoth << Decoder::kFractionBits;
   static constexpr bool kFolds = packed::folds_scales(kType, kUnit) && !kScalesSums;
-  static constexpr bool kTakesTwoScales = kFolds || (kType == DType::bf16 && kForm.scales == DType::e4m3 &&
-                                                     kUnit.groups() > 1 && __CUDA_ARCH__ >= 890);
+  static constexpr bool kSharesScales = kForm.scales == DType::e4m3 && kForm.group == 16;
+  static constexpr bool kTakesTwoScales = kFolds || kSharesScales;
 
   static MOIETY_DEVICE constexpr bool has_more_digits(DType type) {
     return type == DType::fp32 || (type == DType::fp16 && kType == DType::bf16);
@@ -251,12 +253,23 @@ class PackedRow {
     words_[0] = vector.x, words_[1] = vector.y, words_[2] = vector.z, words_[3] = vector.w;
   }
 
+  MOIETY_DEVICE float times_power(float value, int exponent) const {
+    return value * float_of((127 + exponent - unit_exponent_) << 23);
+  }
+
+  // A row's lanes all need its eight scales, and conversions are slow. So each lane converts two for all.
+  MOIETY_DEVICE void share_scales(int group) {
+    if (group == 0) {
+      load_two_scales(kUnit.index_of(static_cast<int>(row_), lane_index() % packed::kRowLanes * 2));
+      own_scales_ = scale_.high;
+    }
+    if (group % 2 == 0) scale_.high = __shfl_sync(kAllLanes, own_scales_, group / 2, packed::kRowLanes);
+    second_scale_ = group % 2 != 0;
+  }
+
   // One that `follows` the group before it may find its scale loaded.
   MOIETY_DEVICE void load_group(u32 group, bool follows) {
     const u32 index = kUnit.index_of(static_cast<int>(row_), static_cast<int>(group));
-    const auto times_power = [&](float value, int exponent) {
-      return value * float_of((127 + exponent - unit_exponent_) << 23);
-    };
     if constexpr (kScalesSums) {
       scale_of_sums_ =
           times_power(load_scale(kForm.scales, unit_ + kUnit.scales(), index), Decoder::kDeficit);
@@ -293,10 +306,13 @@ class PackedRow {
       zero_.high = Decoder::fma(*reinterpret_cast<const Loaded*>(scales), minus_eight);
       scale_.rest = Decoder::fma(zero_.high, Decoder::power(126) | Decoder::kSigns);
       scale_.high = Decoder::fma(scale_.rest, Decoder::power(4));
-    } else {
+    } else if constexpr (kType == DType::bf16 && __CUDA_ARCH__ >= 890) {
       const u32 halves = ptx::e4m3_to_fp16(*reinterpret_cast<const u16*>(scales));
       scale_.high = Decoder::fma(pack(kType, fp16_to_float(halves), fp16_to_float(halves >> 16)),
                                  Decoder::kOnes + (Decoder::kDeficit - unit_exponent_) * kExponentStep);
+    } else {
+      scale_.high = pack(kType, times_power(load_scale(kForm.scales, scales, 0), Decoder::kDeficit),
+                         times_power(load_scale(kForm.scales, scales, 1), Decoder::kDeficit));
     }
   }
 
@@ -328,7 +344,7 @@ class PackedRow {
   u32 words_[4] = {};
   Term scale_, zero_;  // if folded, the scale's `rest` is that of the last two pairs
   bool second_scale_ = false;
-  u32 exponents_ = 0;
+  u32 own_scales_ = 0, exponents_ = 0;
   float scale_of_sums_ = 1;
   u32 offset_ = Decoder::offset_for(0);
 };

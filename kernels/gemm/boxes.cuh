@@ -49,11 +49,22 @@ MOIETY_DEVICE void prefetch_weights(const TensorMap& map, const GemmParams& p, c
   }
 }
 
-// Whoever dequantizes reads these at the tile's start, and would otherwise wait for memory with a full ring.
-MOIETY_DEVICE void prefetch_bounds(const GemmParams& p, const Tile& tile) {
+// A tile's few scales and biases lie apart from its weights. Whoever multiplies would wait for memory for
+// them, with a full ring. Called by a whole warp, for a tile of so many weight rows.
+template <int kWeightRows>
+MOIETY_DEVICE void prefetch_terms(const GemmParams& p, const Tile& tile) {
+  static_assert(kWeightRows <= 8 * kWarpSize);  // a lane for every sector of floats
+  const WeightScales& all = p.w_scales;
   if constexpr (decodes(kSpec) &&
                 (Bounds::unit_varies(kSpec.input, kSpec.unit()) || Bounds::marks_rows(kSpec.unit())))
-    ptx::prefetch_line(p.w_scales.bounds.of(tile.group));
+    ptx::prefetch_line(all.bounds.of(tile.group));
+  const int position = lane_index() * (kWeightRows / kWarpSize);
+  const i32 row = lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1);
+  if constexpr (kSpec.form.row_factors && !kSpec.transposed) {
+    if (RowFactor::has_scales(all, kSpec.form)) ptx::prefetch_line(all.scales.address(tile.group, row));
+    if (RowFactor::has_globals(all, kSpec.form)) ptx::prefetch_line(all.globals.address(tile.group, row));
+  }
+  if constexpr (kSpec.bias != DType::none) ptx::prefetch_line(p.bias.address(kSpec.bias, tile.group, row));
 }
 
 // One thread's loads of a stage's tokens, and its arrival on `full`. A sheet has room for `kMostTokens`, and

@@ -48,10 +48,13 @@ class FactorLoader {
 
  private:
   MOIETY_DEVICE float factor(i32 row, int panel) const {
-    const RowScales scales(p_->w_scales, expert_, row);
-    if (kFactorRows > 1)
-      return scales.of_block(lesser(first_column_ + panel * kPanelRows, p_->n - 1) / kFp8Block);
-    return scales.factor() * p_->w_scales.bounds.unit_for(kSpec.input, kSpec.unit(), expert_);
+    const WeightScales& all = p_->w_scales;
+    if (kFactorRows > 1) {
+      return RowScales(all, expert_, row)
+          .of_block(lesser(first_column_ + panel * kPanelRows, p_->n - 1) / kFp8Block);
+    }
+    return RowFactor::of(all, kSpec.form, expert_, row) *
+           all.bounds.unit_for(kSpec.input, kSpec.unit(), expert_);
   }
 
   const GemmParams* p_;

@@ -102,10 +102,12 @@ MOIETY_DEVICE void add_promoted(Sums& sums, const StageParts& stage, const Share
 }
 
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile, const Share& share) {
+  const int lane = ptx::fresh_thread_index() % kWarpSize;
+  float own = 0;  // each lane works out the factor of one of 32 weight rows
 #pragma unroll
   for (int row = 0; row < 2 * kRowFragments; ++row) {
-    const float factor =
-        sum_factor(p, tile, share.position(8 * row) + ptx::fresh_thread_index() % kWarpSize / 4);
+    if (row % 4 == 0) own = sum_factor(p, tile, share.position(8 * row + lane));
+    const float factor = __shfl_sync(kAllLanes, own, row % 4 * 8 + lane / 4);
 #pragma unroll
     for (int i = 0; i < 4 * kWarpSteps; ++i) {
       float& sum = sums[i / 4][i / 2 % 2][row / 2][row % 2 * 2 + i % 2];

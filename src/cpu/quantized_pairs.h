@@ -71,7 +71,7 @@ inline void scale_sums(const Block& block, const WeightScales& of_rows) {
   float* const factors = block.scratch.w;
   for (const Span& span : block.spans) {
     for (i32 n = 0; n < span.count; ++n)
-      factors[n] = RowScales(of_rows, block.expert, span.first + n).factor();
+      factors[n] = RowFactor::of(of_rows, {}, block.expert, span.first + n);
     for (i32 row = 0; row < block.rows; ++row) {
       float* const sums = block.sums(row) + span.position;
       for (i32 n = 0; n < span.count; ++n) sums[n] *= factors[n];

@@ -129,7 +129,7 @@ def test_the_same_call_gives_the_same_bits():
     call = random_layer("cuda", random_ids(8, 8, 16), experts=16, hidden=512, width=512)
     first = SMALL.fused_moe(**call)
     for _ in range(100):
-        assert_exact(moiety.fused_moe(**call), first)
+        assert_exact(moiety.fused_moe(**call, tactic=SMALL.tactic), first)
 
 
 def test_the_planner_chooses_it_for_small_layers_that_it_can_run():

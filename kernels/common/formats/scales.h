@@ -35,6 +35,9 @@ struct Grid {
   MOIETY_INLINE i64 start_of(i32 expert, i32 row) const {
     return (i64{expert} * rows + row / block_rows) * columns;
   }
+  MOIETY_INLINE const char* address(i32 expert, i32 row) const {
+    return static_cast<const char*>(data) + start_of(expert, row) * bytes_of(type);
+  }
 };
 
 // What the tensor cores' decoding of packed weights must know of their values. Packing works it out, and it
@@ -122,6 +125,48 @@ struct WeightScales {
   bool globals_divide;
   Bounds bounds;      // of packed weights
   ColumnOrder order;  // of sorted ones
+
+  MOIETY_INLINE float with_global(float scale, float global) const {
+    return globals_divide ? scale / global : scale * global;
+  }
+};
+
+// All the scales of a row that hold for the whole of it, for a form that has `row_factors`. Loading them is
+// apart from using them, so that a kernel can work meanwhile.
+class RowFactor {
+ public:
+  RowFactor() = default;
+
+  MOIETY_INLINE RowFactor(const WeightScales& all, const WeightForm& form, i32 expert, i32 row) {
+    if (has_globals(all, form)) global_ = *reinterpret_cast<const float*>(all.globals.address(expert, row));
+    if (!has_scales(all, form)) return;
+    const void* const scale = all.scales.address(expert, row);
+    const int bytes = bytes_of(all.scales.type);
+    scale_ = bytes == 4   ? *static_cast<const u32*>(scale)
+             : bytes == 2 ? *static_cast<const u16*>(scale)
+                          : *static_cast<const u8*>(scale);
+  }
+
+  MOIETY_INLINE float value(const WeightScales& all, const WeightForm& form) const {
+    const float scale = has_scales(all, form) ? scale_of_bits(all.scales.type, scale_) : 1;
+    return has_globals(all, form) ? all.with_global(scale, global_) : scale;
+  }
+
+  static MOIETY_INLINE float of(const WeightScales& all, const WeightForm& form, i32 expert, i32 row) {
+    return RowFactor(all, form, expert, row).value(all, form);
+  }
+
+  // The form alone often tells, and a kernel then has no code for them.
+  static MOIETY_INLINE bool has_scales(const WeightScales& all, const WeightForm& form) {
+    return form.scales == DType::none && all.scales.present();
+  }
+  static MOIETY_INLINE bool has_globals(const WeightScales& all, const WeightForm& form) {
+    return !form.is_fp8() && all.globals.present();
+  }
+
+ private:
+  u32 scale_ = 0;  // as it is stored
+  float global_ = 1;
 };
 
 // The scales of one row of one expert.
@@ -159,9 +204,6 @@ class RowScales {
     return at(unit, codes, row, column)(code);
   }
 
-  // All of its scales that hold for the whole row, if `scales` do.
-  MOIETY_INLINE float factor() const { return all_.scales.present() ? of_group(0).scale : with_global(1); }
-
   // The scale of its `block`th run of columns.
   MOIETY_INLINE float of_block(i32 block) const { return of_group(block).scale; }
 
@@ -183,13 +225,9 @@ class RowScales {
     return static_cast<i32>(lesser<u32>(groups_[column], all_.scales.columns - 1));
   }
 
-  MOIETY_INLINE float with_global(float scale) const {
-    return all_.globals_divide ? scale / global_ : scale * global_;
-  }
-
   MOIETY_INLINE Affine affine(DType scale_type, const void* scales, DType zero_type, const void* zeros,
                               i64 index) const {
-    Affine result{.scale = with_global(load_scale(scale_type, scales, index))};
+    Affine result{.scale = all_.with_global(load_scale(scale_type, scales, index), global_)};
     if (zero_type == DType::none) return result;
     const float zero = load_scale(zero_type, zeros, index);
     if (zero_type == DType::int16) {

@@ -127,4 +127,15 @@ MOIETY_INLINE float load_scale(DType type, const void* data, i64 index) {
   }
 }
 
+// Of a float type, once it has been loaded.
+MOIETY_INLINE float scale_of_bits(DType type, u32 bits) {
+  switch (type) {
+    case DType::fp32: return float_of(bits);
+    case DType::bf16: return bf16_to_float(static_cast<u16>(bits));
+    case DType::fp16: return fp16_to_float(static_cast<u16>(bits));
+    case DType::e8m0: return decode(DType::e8m0, bits);
+    default: return decode(DType::e4m3, bits);
+  }
+}
+
 }  // namespace moiety

@@ -46,7 +46,7 @@ MOIETY_INLINE float sum_factor(const GemmSpec& spec, const GemmParams& p, i32 ex
     if (column_has_nan(spec, p, expert, weight_row)) return float_of(kFloatNan);
     return spec.form.row_factors ? 1 : p.w_scales.bounds.unit_for(spec.input, spec.unit(), expert);
   }
-  float factor = spec.form.row_factors ? RowScales(p.w_scales, expert, weight_row).factor() : 1;
+  float factor = spec.form.row_factors ? RowFactor::of(p.w_scales, spec.form, expert, weight_row) : 1;
   if (spec.is_block_scaled()) return factor;  // the tensor cores read the codes and scales as they are
   factor *= p.w_scales.bounds.unit_for(spec.input, spec.unit(), expert);
   if (Bounds::marks_rows(spec.unit()) && p.w_scales.bounds.has_nan(expert, weight_row))

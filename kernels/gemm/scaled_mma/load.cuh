@@ -62,7 +62,7 @@ MOIETY_DEVICE void schedule_and_load_weights(const Launch& launch) {
     const Tile tile = queue.pop();
     if (tile.group < 0) return;
     const Arguments& args = launch.of(tile);
-    prefetch_bounds(args.params, tile);
+    prefetch_terms<kTactic.weight_rows()>(args.params, tile);
     load_weight_tile(args, tile, stage);
   }
 }

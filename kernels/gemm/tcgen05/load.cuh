@@ -61,7 +61,7 @@ MOIETY_DEVICE void schedule_and_load_weights(const Launch& launch) {
     }
     const Tile tile = queue.pop();
     if (tile.group < 0) return;
-    prefetch_bounds(launch.of(tile).params, tile);
+    prefetch_terms<kTactic.weight_rows()>(launch.of(tile).params, tile);
     load_weight_tile(launch.of(tile), tile, stage);
     if (Team::rank() == 0) number = draw_tile_number<kTactic.blocks>(routed.tile_counter, number);
   }

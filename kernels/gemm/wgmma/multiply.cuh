@@ -72,12 +72,14 @@ MOIETY_DEVICE void multiply_along_k(Sums& sums, Stage& stage, int consumer, cons
   }
 }
 
+// A warp has 32 weight rows, and each lane works out the factor of one.
 MOIETY_DEVICE void apply_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
-  const int thread = ptx::fresh_thread_index() % kWarpgroupThreads;
-  const int own_row = thread / kWarpSize * kWarpStride + thread % kWarpSize / 4;
+  const int thread = ptx::fresh_thread_index() % kWarpgroupThreads, lane = thread % kWarpSize;
+  const float own =
+      sum_factor(p, tile, thread / kWarpSize * kWarpStride + lane / 16 * kBlockStride + lane % 16);
 #pragma unroll
   for (int row = 0; row < 2 * kBlocks; ++row) {
-    const float factor = sum_factor(p, tile, row / 2 * kBlockStride + row % 2 * 8 + own_row);
+    const float factor = ptx::shuffle_sum(own, row * 8 + lane / 4);
 #pragma unroll
     for (int i = 0; i < kTactic.max_tokens / 4; ++i) {
       float& sum = sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2];

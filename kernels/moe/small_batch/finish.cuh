@@ -1,6 +1,7 @@
 // From a group's products to a unit's outputs.
 #pragma once
 
+#include "kernels/device/words.cuh"
 #include "kernels/moe/small_batch/ring.cuh"
 
 namespace moiety::small_batch {
@@ -42,40 +43,64 @@ struct RowTerms {
     return kRouted.form.row_factors || kShared.form.row_factors || has_biases(kRouted) || has_biases(kShared);
   }
 
-  float factors[2] = {1, 1};
-  float biases[2] = {-0.0F, -0.0F};  // the down GEMM's count once for each slot, and are weighted with it
-
   RowTerms() = default;
 
+  // Each lane takes one row, and only starts its loads.
   MOIETY_DEVICE RowTerms(const SmallBatchParams& params, Piece piece) {
     const GemmParams& p = piece.gemm(params);
+    const i32 row = own_row(p, piece);
     with_spec(piece.is_shared(), [&](const GemmSpec& spec) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        [[maybe_unused]] const i32 row = own_row(p, piece, half);
-        if (spec.form.row_factors) factors[half] = RowScales(p.w_scales, piece.expert(), row).factor();
-        if (has_biases(spec) && piece.ends != Ends::nothing)
-          biases[half] = p.bias.load(spec.bias, piece.expert(), row);
-      }
+      if (spec.form.row_factors) factor_ = {p.w_scales, spec.form, piece.expert(), row};
+      if (!has_biases(spec) || piece.ends == Ends::nothing) return;
+      const void* const bias = p.bias.address(spec.bias, piece.expert(), row);
+      bias_ = spec.bias == DType::fp32 ? *static_cast<const u32*>(bias) : *static_cast<const u16*>(bias);
     });
   }
 
-  // The rest of sum_factor. The warp has its expert's Bounds::Header already, so only a NaN costs a load.
-  MOIETY_DEVICE void apply_bounds(const GemmParams& p, Piece piece, float unit, bool any_nan) {
-    factors[0] *= unit, factors[1] *= unit;
-    if (!any_nan) return;
+  // Like sum_factor, and then the biases. The warp has its expert's Bounds::Header already, so only a NaN
+  // costs a load. The down GEMM's biases count once for each slot, and are weighted with it.
+  MOIETY_DEVICE Sums applied_to(Sums sums, const GemmParams& p, Piece piece, float unit, bool any_nan) const {
+    float factor = unit, bias = -0.0F;
+    with_spec(piece.is_shared(), [&](const GemmSpec& spec) {
+      if (spec.form.row_factors) factor *= factor_.value(p.w_scales, spec.form);
+      if (has_biases(spec) && piece.ends != Ends::nothing) bias = scale_of_bits(spec.bias, bias_);
+    });
+    if (any_nan && p.w_scales.bounds.has_nan(piece.expert(), own_row(p, piece))) factor = float_of(kFloatNan);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (p.w_scales.bounds.has_nan(piece.expert(), own_row(p, piece, half)))
-        factors[half] = float_of(kFloatNan);
+      const auto of_row = [&](bool varies, float own) {
+        return varies ? of_lane(own, Sums::row(2 * half)) : own;
+      };
+      const float row_factor = of_row(kHasFactors || PieceBounds::kMarksRows, factor);
+      const float row_bias = of_row(has_biases(kRouted) || has_biases(kShared), bias);
+#pragma unroll
+      for (int i = 2 * half; i < 2 * half + 2; ++i) sums.values[i] = sums.values[i] * row_factor + row_bias;
     }
+    return sums;
   }
 
  private:
-  static MOIETY_DEVICE i32 own_row(const GemmParams& p, Piece piece, int half) {
-    return lesser(weight_row(p, piece, Sums::row(2 * half)), p.n - 1);
+  static constexpr bool kHasFactors = kRouted.form.row_factors || kShared.form.row_factors;
+
+  static MOIETY_DEVICE i32 own_row(const GemmParams& p, Piece piece) {
+    return lesser(weight_row(p, piece, own_lane() % kRows), p.n - 1);
   }
+
+  RowFactor factor_;
+  u32 bias_ = 0;  // as it is stored
 };
+
+// The up GEMM reads its biases last of all, when nothing would cover a trip to memory.
+MOIETY_DEVICE void prefetch_biases(const SmallBatchParams& params, Piece piece) {
+  const GemmParams& p = piece.gemm(params);
+  with_spec(piece.is_shared(), [&](const GemmSpec& spec) {
+    const auto ask = [&](u32 row) {
+      ptx::prefetch_line(
+          p.bias.address(spec.bias, piece.expert(), lesser(weight_row(p, piece, row), p.n - 1)));
+    };
+    if (spec.bias != DType::none && piece.ends != Ends::nothing) ask(0), ask(kRows / 2);
+  });
+}
 
 MOIETY_DEVICE bool is_output(const SmallBatchParams& params, Piece piece, int i) {
   return Sums::token(i) < params.slots.tokens && Sums::row(i) < piece.columns;
@@ -146,14 +171,13 @@ struct Totals {
       gates[i] = params.gate.factor(lesser(Sums::token(i), params.slots.tokens - 1));
   }
 
-  MOIETY_DEVICE void add(const SmallBatchParams& params, const Sums& products, const RowTerms& terms,
-                         Piece piece) {
+  MOIETY_DEVICE void add(const SmallBatchParams& params, const Sums& products, Piece piece) {
     constexpr bool kAddsAdapter = kVariant.adapted && !kUp;
     const Sums adapter = kAddsAdapter ? adapter_products(params, piece) : Sums{};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int slot = table().slot_in_group[piece.group][Sums::token(i)];
-      float value = products.values[i] * terms.factors[i / 2] + terms.biases[i / 2];
+      float value = products.values[i];
       if (kAddsAdapter) value += adapter.values[i];
       if (slot == Table::kNoSlot) continue;
       const float weight = piece.is_shared() ? gates[i % 2] : table().weight_of_slot[slot];

@@ -109,6 +109,7 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       if (kVariant.has_shared && !kStoresSlots) totals.load_gates(params);
       totals.inherits = !first_lane(load.piece.starts_unit());
     }
+    if (kUp && lane < rest.length) prefetch_biases(params, load.piece);
     const float own_unit = bounds.unit();
     const u32 with_nans = PieceBounds::kMarksRows ? __ballot_sync(kAllLanes, bounds.any_nan()) : 0;
 #pragma unroll 1
@@ -116,7 +117,8 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       const u32 left = rest.length - turn;
       if (kUp && left == kLead) ptx::allow_next_kernel();
       const bool weighs = (weighted >> turn & 1) != 0;
-      RowTerms terms = RowTerms::vary() && weighs ? RowTerms(params, of_lane(load.piece, turn)) : RowTerms();
+      const RowTerms terms =
+          RowTerms::vary() && weighs ? RowTerms(params, of_lane(load.piece, turn)) : RowTerms();
       const float unit = PieceBounds::kUnitVaries ? of_lane(own_unit, turn) : own_unit;
       const bool shared = kVariant.mixed && __any_sync(kAllLanes, lane == turn && load.piece.is_shared());
       if (OutputPlaces::kVary && weighs) totals.places = {params, of_lane(load.piece, turn)};
@@ -132,8 +134,8 @@ MOIETY_DEVICE Totals take_run(const SmallBatchParams& params, Ring& ring, Remain
       if (!weighs) continue;
 
       const Piece piece = of_lane(load.piece, turn);
-      terms.apply_bounds(piece.gemm(params), piece, unit, (with_nans >> turn & 1) != 0);
-      totals.add(params, products, terms, piece);
+      const bool any_nan = (with_nans >> turn & 1) != 0;
+      totals.add(params, terms.applied_to(products, piece.gemm(params), piece, unit, any_nan), piece);
       products = {};
       if (left > 1) continue;
       totals.last = piece;

@@ -289,7 +289,7 @@ struct PackedWeights {
     using Row = PackedRow<kSpec.input, kSpec.codes, kSpec.form, kScalesSums>;
     constexpr int kSteps = (kScalesSums ? kSpec.form.group : packed::kDepth) / 16;  // under one scale
     constexpr int kChains = kSteps > 2 ? 2 : 1;
-#pragma unroll 1
+#pragma unroll(kUnrolls ? 2 : 1)
     for (u32 unit = 0; unit < kDepth / packed::kDepth; ++unit) {
       const auto row_at = [&](u32 half) -> Row {
         const u32 row = kAlternates ? Sums::row(0) * 2 + half : Sums::row(0);
@@ -317,6 +317,9 @@ struct PackedWeights {
   // A lane has 4 sums for its 64 weights in a unit.
   static constexpr bool kScalesSums =
       (packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order) || forgoes_folding(kSpec);
+  // The second unit's loads overlap the first one's products, where there are registers for both.
+  static constexpr bool kUnrolls =
+      !kScalesSums && !kVariant.has_shared && !kVariant.in_order && !kVariant.sorted_up.any();
 };
 
 template <const GemmSpec& kSpec, int kWideDepth>
