@@ -4,6 +4,7 @@
 #include "configuration.h"  // generated: kSpec
 #include "kernels/common/tiles/weight_boxes.h"
 #include "kernels/device/warp.cuh"
+#include "kernels/gemm/stage_scales.cuh"
 #include "kernels/ptx/tma.cuh"
 
 namespace moiety::operand_tile {
@@ -58,8 +59,7 @@ MOIETY_DEVICE void prefetch_terms(const GemmParams& p, const Tile& tile) {
   if constexpr (decodes(kSpec) &&
                 (Bounds::unit_varies(kSpec.input, kSpec.unit()) || Bounds::marks_rows(kSpec.unit())))
     ptx::prefetch_line(all.bounds.of(tile.group));
-  const int position = lane_index() * (kWeightRows / kWarpSize);
-  const i32 row = lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1);
+  const i32 row = present_row(p, tile, lane_index() * (kWeightRows / kWarpSize));
   if constexpr (kSpec.form.row_factors && !kSpec.transposed) {
     if (RowFactor::has_scales(all, kSpec.form)) ptx::prefetch_line(all.scales.address(tile.group, row));
     if (RowFactor::has_globals(all, kSpec.form)) ptx::prefetch_line(all.globals.address(tile.group, row));

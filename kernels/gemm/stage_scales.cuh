@@ -114,10 +114,14 @@ class ScaleLoader {
   const char* sources_[greater(kCopies, 1)];
 };
 
+// The weight row at a position in the tile, or the last one if that lies past it.
+MOIETY_DEVICE i32 present_row(const GemmParams& p, const Tile& tile, int position) {
+  return lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1);
+}
+
 // What multiplies the finished sums of row `position` of a tile's weights.
 MOIETY_DEVICE float sum_factor(const GemmParams& p, const Tile& tile, int position) {
-  return moiety::sum_factor(kSpec, p, tile.group,
-                            lesser(weight_row(kSpec, p.columns, tile.first_column, position), p.n - 1));
+  return moiety::sum_factor(kSpec, p, tile.group, present_row(p, tile, position));
 }
 
 }  // namespace moiety::operand_tile

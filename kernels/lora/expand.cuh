@@ -63,7 +63,6 @@ class Expansion {
   static constexpr bool kPresent = kSpec.lora.present() && Part::kFragments > 0;
   using Lora = Either<kPresent, LoraParams, NoLora>;
   using Walk = AdapterWalk<ceil_div(Part::kHalves, kRowLanes)>;
-  static constexpr bool kHasSpareRegisters = Part::kHalves * Part::kFragments <= 16;
   static constexpr int kBatch = 2 * kWarpSize / kHalfRows;  // of halves, which are two words of the walk
   using Weights = Quad[Part::kFragments][2];
 
@@ -108,7 +107,7 @@ class Expansion {
                        matrix.row_stride, column >= 0 ? ranks - first_rank : 0);
       }
     };
-    kHasSpareRegisters&& has_adjacent_ranks(type, matrix, ranks) ? load_all(true) : load_all(false);
+    has_adjacent_ranks(type, matrix, ranks) ? load_all(true) : load_all(false);
   }
 
   // Whether the batch from that half on has any of the present adapter's.
@@ -131,20 +130,38 @@ class Expansion {
 #pragma unroll
     for (int start = 0; start < Part::kHalves; start += kBatch) {
       if (Part::kHalves > kBatch && !has_tokens(walk, start)) continue;
+      Quad tokens[kBatch];
 #pragma unroll
-      for (int half = start; half < lesser(start + kBatch, int{Part::kHalves}); ++half) {
-        const u32 offset = lesser(first + part_.token(half) * row_bytes, last);
+      for (int i = 0; i < lesser(kBatch, Part::kHalves - start); ++i) {
+        const u32 offset = lesser(first + part_.token(start + i) * row_bytes, last);
         const uint2 words = *reinterpret_cast<const uint2*>(rows + offset);
-        const u32 own_tokens = kSpec.lora.by_row ? walk.rows_from(half) >> lane % kRowLanes * 2 : ~0U;
-#pragma unroll
-        for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
-          float* const sums = sums_of(half, fragment);
-          float added[] = {sums[0], sums[1], sums[2], sums[3]};
-          multiply(added, weights[fragment][0], weights[fragment][1], {{words.x, words.y}});
-#pragma unroll
-          for (int i = 0; i < 4; ++i) sums[i] = has_bit(own_tokens, i % 2) ? added[i] : sums[i];
-        }
+        tokens[i] = {{words.x, words.y}};
       }
+#pragma unroll
+      for (int i = 0; i < lesser(kBatch, Part::kHalves - start); ++i)
+        add_half([&](int fragment) { return sums_of(start + i, fragment); }, weights, tokens[i],
+                 walk.rows_from(start + i));
+    }
+  }
+
+  // A request's tokens are adjacent, so an adapter mostly has all of a half or none of it.
+  template <class SumsOf>
+  static MOIETY_DEVICE void add_half(const SumsOf& sums_of, const Weights& weights, const Quad& tokens,
+                                     u8 own_rows) {
+    const auto add = [&](u32 own_tokens) {
+#pragma unroll
+      for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
+        float* const sums = sums_of(fragment);
+        float added[] = {sums[0], sums[1], sums[2], sums[3]};
+        multiply(added, weights[fragment][0], weights[fragment][1], tokens);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums[i] = has_bit(own_tokens, i % 2) ? added[i] : sums[i];
+      }
+    };
+    if (own_rows == 0xff) {
+      add(~0U);
+    } else if (own_rows != 0) {
+      add(own_rows >> fresh_lane() % kRowLanes * 2);
     }
   }
 

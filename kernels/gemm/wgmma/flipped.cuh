@@ -58,12 +58,16 @@ class FlippedProducts {
   float partial_[kFlippedSums] = {};
 };
 
-// A lane works out the factors of four weight rows, for the whole warp.
+// A lane loads the factors of four weight rows together, for the whole warp. The scales of x are in the sums.
 MOIETY_DEVICE void apply_flipped_factors(Sums& sums, const GemmParams& p, const Tile& tile) {
   const int lane = ptx::fresh_thread_index() % kWarpSize;
+  RowFactor loaded[kPanelRows / kWarpSize];
+#pragma unroll
+  for (int first = 0; first < kPanelRows; first += kWarpSize)
+    loaded[first / kWarpSize] = {p.w_scales, kSpec.form, tile.group, present_row(p, tile, first + lane)};
 #pragma unroll
   for (int first = 0; first < kPanelRows; first += kWarpSize) {
-    const float own = sum_factor(p, tile, first + lane);
+    const float own = loaded[first / kWarpSize].value(p.w_scales, kSpec.form);
 #pragma unroll
     for (int i = 0; i < kWarpSize / 4; ++i) {
       const float factor = ptx::shuffle_sum(own, i / 2 * 8 + lane % 4 * 2 + i % 2);

@@ -318,8 +318,8 @@ struct PackedWeights {
   static constexpr bool kScalesSums =
       (packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order) || forgoes_folding(kSpec);
   // The second unit's loads overlap the first one's products, where there are registers for both.
-  static constexpr bool kUnrolls =
-      !kScalesSums && !kVariant.has_shared && !kVariant.in_order && !kVariant.sorted_up.any();
+  static constexpr bool kUnrolls = !kScalesSums && kSpec.form.zeros == DType::none && !kVariant.has_shared &&
+                                   !kVariant.in_order && !kVariant.sorted_up.any();
 };
 
 template <const GemmSpec& kSpec, int kWideDepth>

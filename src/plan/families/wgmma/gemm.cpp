@@ -101,8 +101,6 @@ std::string why_not(const Tactic& kernel, const GemmProblem& problem, const Devi
     if (packed::folds_scales(problem.spec.input, problem.spec.unit()) && !problem.spec.transposed &&
         !stores_rounded_vectors(problem))
       return "takes INT4 only with aligned 16-bit outputs";
-    if (problem.spec.lora.by_row && (problem.spec.lora.has(1) || problem.spec.codes != DType::none))
-      return "takes adapters by row only with 16-bit weights, and not in pairs";
   }
   if (problem.spec.requantizes && !can_requantize(kernel, problem)) return kCannotRequantize;
   return {};
