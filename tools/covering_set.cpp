@@ -341,11 +341,12 @@ void add_batched(std::vector<Job>& jobs, const DeviceProfile& device, size_t tur
 }
 
 // Serving several adapters, training, and beside each kind of quantized weights.
-std::array<Variant, 4> adapted_variants(const DeviceProfile& device) {
+std::array<Variant, 5> adapted_variants(const DeviceProfile& device) {
   return {{{"by row, up", adapted(kVariants[0].spec, bf16, false, true)},
            {"gradient", adapted(training_variants(bf16)[0].spec, fp32, false, false)},
            {"pair, int4, keeping",
             adapted(keeping(packed_formats(device)[0].in(kVariants[0].spec)), fp32, true, false)},
+           {"by row, pair, int4", adapted(packed_formats(device)[0].in(kVariants[0].spec), bf16, true, true)},
            {"by row, fp8_block, down", adapted(kFp8Formats[0].in(kVariants[1].spec), bf16, false, true)}}};
 }
 

@@ -77,6 +77,23 @@ def test_pairs_of_several_adapters_join_every_tactic(backend):
     check_exact(backend, call | {"lora": pair, "adapters": some_adapters(call["x"], 3)}, out_dtype=FP32)
 
 
+@on([backend for backend in tactics_of("cuda", "packed", choosy=True) if backend.family != "simt"])
+def test_runs_of_adapters_join_every_packed_tactic(backend):
+    """An adapter has all of some eights of rows, a part of others, and none of the rest. One is all NaN."""
+    call = integer_gemm(backend.device, k=128, sizes=(160, 43))
+    adapters = torch.tensor([2, 0, -1, 1, 3, 0]).repeat_interleave(torch.tensor([16, 61, 11, 40, 8, 69]))
+    lora = integer_lora(call, 8, count=4)
+    lora.b[3] = torch.nan
+    w = moiety.QuantizedWeights.from_integers(
+        call["w"].cpu().char(), torch.ones(2, 144, 1).to(call["x"].dtype), bits=4, group_size=128
+    )
+    out = backend.grouped_gemm(**call | {"w": w.to("cuda")}, lora=lora, adapters=adapters.cuda()).cpu()
+    lora.b[3] = 0
+    expected = reference.grouped_gemm(**on_cpu(call | {"lora": lora, "adapters": adapters})).detach()
+    assert out[adapters == 3].isnan().all()
+    assert_exact(out[adapters != 3], expected[adapters != 3])
+
+
 @once_on_the_cpu
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_either_of_a_pair_may_be_missing(backend, layout):

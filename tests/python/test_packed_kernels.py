@@ -9,7 +9,7 @@ from support.calls import random_ids, random_layer
 from support.card import CARD, half
 from support.checkpoints import MAKERS, imported
 from support.compare import assert_close, assert_exact, assert_layer_close
-from support.formats import E4M3, FORMATS, fp4_values, random_bytes, same_bits, spread, swizzled
+from support.formats import E4M3, E8M0, FORMATS, fp4_values, random_bytes, same_bits, spread, swizzled
 
 import moiety
 
@@ -187,3 +187,29 @@ def test_a_small_batch_from_every_checkpoint(kind):
     expected = oracle.fused_moe(**call, w1=values1.cuda(), w2=values2.cuda())
     for cap in (1, None):
         assert_layer_close(SMALL_BATCH.fused_moe(**call, w1=w1, w2=w2, max_sms=cap), expected)
+
+
+@needs_small_batch
+@pytest.mark.per_card
+@pytest.mark.parametrize("dtype", [FP32, BF16, FP16, E8M0], ids=name_of)
+def test_scales_of_whole_rows_in_every_dtype(dtype):
+    def weights(n, k):
+        codes, scales = (
+            integers(3, n, k, bound=7).float(),
+            torch.exp2(-torch.randint(3, 8, (3, n, 1)).float()),
+        )
+        w = moiety.QuantizedWeights.from_fp8(codes.to(E4M3), scales.to(dtype))
+        return w.to("cuda"), (codes * scales).cuda()
+
+    (w1, values1), (w2, values2) = weights(544, 272), weights(272, 272)
+    call = {
+        "x": torch.randn(3, 272).to("cuda", BF16),
+        "ids": torch.tensor([[0, 1], [2, 0], [1, 2]]).cuda(),
+        "weights": torch.rand(3, 2).cuda(),
+    }
+    expected = oracle.fused_moe(**call, w1=values1, w2=values2)
+    assert_layer_close(SMALL_BATCH.fused_moe(**call, w1=w1, w2=w2), expected)
+
+    x, offsets = integers(200, 272, bound=1).to("cuda", BF16) * 448, offsets_of([150, 9, 41], "cuda")
+    out = moiety.grouped_gemm(x, w1, offsets, out_dtype=FP32)
+    assert_exact(out, oracle.grouped_gemm(x, values1, offsets), offsets)
