@@ -1,12 +1,16 @@
 """A step of LoRA training on a model's experts: its time and peak memory, with PEFT alone and with Moiety.
 
 The model has Qwen3-30B-A3B's shape and random weights. It is cut so that PEFT over transformers' default
-experts fits in 80 GB. The whole model trains in INT4, with gradient checkpointing. A step is the forward
-pass, the loss, the backward pass and AdamW. Times are medians by the host's clock.
+experts fits in 80 GB. The whole model trains in INT4, with gradient checkpointing, and torch's allocator is
+then held to what a 24 GiB card has beside its context. To fit, it needs
+PYTORCH_ALLOC_CONF=expandable_segments:True.
+
+A step is the forward pass, the loss, the backward pass and AdamW. Times are medians by the host's clock.
 """
 
 import argparse
 import gc
+import math
 import statistics
 import time
 from typing import NamedTuple
@@ -29,6 +33,7 @@ class Case(NamedTuple):
     experts: str
     layers: int
     checkpoints: bool
+    most_gib: float = math.inf
 
 
 def built(shape: dict[str, object], case: Case) -> torch.nn.Module:
@@ -52,6 +57,9 @@ def measure(options: argparse.Namespace, case: Case) -> tuple[float, str]:
     """The milliseconds of a step, and the cells of a row that have the memory and the loss."""
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=options.rank, target_modules=[], target_parameters=targets)
+    if not options.tiny:
+        card_bytes = torch.cuda.get_device_properties().total_memory
+        torch.cuda.set_per_process_memory_fraction(min(1.0, case.most_gib * 2**30 / card_bytes))
     torch.manual_seed(0)
     with torch.device("cpu" if options.tiny else "cuda"):
         model = built(TINY if options.tiny else QWEN3_30B_A3B, case)
@@ -87,7 +95,7 @@ def cases(options: argparse.Namespace) -> list[Case]:
     plain, checkpointed = (
         [Case(experts, options.layers, checkpoints) for experts in LABELS] for checkpoints in (False, True)
     )
-    every = [*plain, Case("int4", options.whole, True), *checkpointed]
+    every = [*plain, Case("int4", options.whole, True, options.gib), *checkpointed]
     return [case for case in every if case.layers and case.experts in options.experts]
 
 
@@ -95,6 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=16, help="of the model that is cut; 0 leaves it out")
     parser.add_argument("--whole", type=int, default=48, help="the whole model's layers; 0 leaves it out")
+    parser.add_argument("--gib", type=float, default=23.25, help="that torch may take for the whole model")
     parser.add_argument("--experts", nargs="+", choices=LABELS, default=list(LABELS))
     parser.add_argument("--tokens", type=int, default=2048)
     parser.add_argument("--rank", type=int, default=8)
