@@ -317,9 +317,8 @@ struct PackedWeights {
   // A lane has 4 sums for its 64 weights in a unit.
   static constexpr bool kScalesSums =
       (packed::can_scale_sums(kSpec.input, kSpec.unit()) && !kVariant.in_order) || forgoes_folding(kSpec);
-  // The second unit's loads overlap the first one's products, where there are registers for both.
-  static constexpr bool kUnrolls = !kScalesSums && kSpec.form.zeros == DType::none && !kVariant.has_shared &&
-                                   !kVariant.in_order && !kVariant.sorted_up.any();
+  // The second unit's loads overlap the first one's products. Other codes leave too few registers for that.
+  static constexpr bool kUnrolls = kSpec.codes == DType::e2m1x2 && !kVariant.has_shared && !kVariant.in_order;
 };
 
 template <const GemmSpec& kSpec, int kWideDepth>
