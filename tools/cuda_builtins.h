@@ -45,7 +45,7 @@ __device__ int __any_sync(unsigned lanes, int predicate);
 __device__ unsigned __ballot_sync(unsigned lanes, int predicate);
 __device__ unsigned __match_any_sync(unsigned lanes, int value);
 template <class T>
-__device__ T __shfl_sync(unsigned lanes, T value, int lane);
+__device__ T __shfl_sync(unsigned lanes, T value, int lane, int width = 32);
 template <class T>
 __device__ T __shfl_up_sync(unsigned lanes, T value, unsigned distance);
 template <class T>
