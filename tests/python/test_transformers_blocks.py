@@ -54,6 +54,25 @@ def test_a_known_router_runs_in_the_layer(calls, family, settings):
     assert "MoE" in calls and "fused_moe" not in calls
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_router_runs_beside_quantized_experts_in_16_bits(calls, dtype):
+    model, _ = build("deepseek_v3", num_hidden_layers=1, **GROUPED)
+    quantize_experts(model.to(dtype), "int4")
+    block, x = model.model.layers[0].mlp, torch.randn(2, 9, 64, dtype=dtype)
+    block.gate.float()
+
+    def results():
+        out = block(given := x.clone().requires_grad_())
+        dx, drouter = torch.autograd.grad(out, [given, block.gate.weight], x)
+        with torch.no_grad():
+            return {"out": out.detach(), "dx": dx, "drouter": drouter, "inference": block(x)}
+
+    fused = results()
+    assert "MoE" in calls and "fused_moe" not in calls
+    block.experts.register_forward_hook(lambda *_: None)  # so that the model's own router runs
+    assert_near(fused, results(), BF16_LAYER)
+
+
 @pytest.mark.parametrize("family", ["qwen3_moe", "minimax_m2"])
 @pytest.mark.parametrize("checkpoints", [False, True])
 def test_the_auxiliary_loss_and_its_gradients(calls, family, checkpoints):

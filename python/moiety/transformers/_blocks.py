@@ -152,6 +152,7 @@ def _settings(kind: _Kind, block: Any, x: Tensor) -> Settings | None:
         "activation": activation,
         "router_weight": _adapters.of_router(weight, on_router),
         "top_k": router.top_k,
+        "dtype": x.dtype,
     }
     return _USUAL | _FIXED | own | kind.routing(block, router)
 
