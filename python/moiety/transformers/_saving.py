@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.trainer_callback import CallbackHandler
 
 from moiety._checkpoint.config import Config
+from moiety._checkpoint.draft import draft_in
 from moiety._checkpoint.stacks import Stack
 from moiety._checkpoint.writer import Writer, method_for
 from moiety.transformers import _modules
@@ -82,34 +83,25 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         attributes.update(before)
 
 
-@contextmanager
-def _without_stale_weights(folder: Path, variant: str | None) -> Iterator[None]:
-    """transformers leaves an earlier single file beside new shards, and would then load that file."""
-    infix = f".{variant}" if variant else ""
-    index = folder / f"model.safetensors.index{infix}.json"
-
-    def written_at() -> int | None:
-        return index.stat().st_mtime_ns if index.is_file() else None
-
-    before = written_at()
-    yield
-    if written_at() not in (before, None):
-        (folder / f"model{infix}.safetensors").unlink(missing_ok=True)
-
-
 def _save_pretrained(original: Callable[..., Any], model: Any, /, *arguments: Any, **keywords: Any) -> Any:
     """After `add_adapter`, transformers writes only the adapter. A quantizer would drop `state_dict`."""
     if not packed_in(model) or getattr(model, "_hf_peft_config_loaded", False):
         return original(model, *arguments, **keywords)
     call = inspect.signature(original).bind(model, *arguments, **keywords)
-    state = call.arguments.get("state_dict")
-    call.arguments["state_dict"], settings = _exported(model, model.state_dict() if state is None else state)
-    with (
-        _replaced(model.config, "quantization_config", settings),
-        _replaced(model, "hf_quantizer", None),
-        _without_stale_weights(Path(call.arguments["save_directory"]), call.arguments.get("variant")),
-    ):
-        return original(*call.args, **call.kwargs)
+    given = call.arguments.copy()
+    state = given.get("state_dict")
+    tensors, settings = _exported(model, model.state_dict() if state is None else state)
+
+    def write(folder: Any, *, push: bool) -> None:
+        call.arguments.update(save_directory=folder, state_dict=dict(tensors), push_to_hub=push)
+        original(*call.args, **call.kwargs)
+
+    with _replaced(model.config, "quantization_config", settings), _replaced(model, "hf_quantizer", None):
+        with draft_in(Path(given["save_directory"]), given.get("variant")) as draft:
+            write(draft, push=False)
+        if given.get("push_to_hub"):  # transformers uploads only what it has just written
+            write(given["save_directory"], push=True)
+    return None
 
 
 def _on_train_begin(
