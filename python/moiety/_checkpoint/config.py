@@ -10,6 +10,7 @@ from moiety._checkpoint.files import Files, is_hub_id, local_path, read_json
 DTYPES = ("bfloat16", "float16", "float32")
 DTYPE_KEYS = ("dtype", "torch_dtype")
 QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+WEIGHTS_KEY = "transformers_weights"
 
 # Each option's keys; the first that is set counts. Beside an expert's width, `intermediate_size` is that of
 # the dense layers, and beside a latent width, `hidden_size` is not what the experts see.
@@ -118,6 +119,11 @@ class Config:
 
     def quantization(self) -> object:
         return next(iter(self.written(QUANTIZATION_KEYS).values()), None)
+
+    def weights_file(self) -> str | None:
+        """A safetensors file or an index, which is read in place of the usual ones."""
+        file: str | None = self.setting((WEIGHTS_KEY,), str)
+        return file
 
     def require_understood(self, experts_only: bool) -> None:
         if unknown := list(keys.not_understood(self._values, experts_only, self.family.known)):

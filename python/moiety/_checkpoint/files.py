@@ -67,7 +67,8 @@ class Files:
     def names(self) -> list[str]:
         """Of them all, with a "/" after each subfolder."""
         if self.folder is not None:
-            paths = filter(Path.is_file, self.folder.rglob("*"))
+            tree = os.walk(self.folder, followlinks=True)
+            paths = filter(Path.is_file, (Path(parent, name) for parent, _, names in tree for name in names))
             return sorted(path.relative_to(self.folder).as_posix() for path in paths)
         try:
             return list(self._hub.list_repo_files(self.name, revision=self._revision))

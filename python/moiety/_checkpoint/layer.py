@@ -56,7 +56,7 @@ def load(
     routing = None if experts_only else routers.routing(config, given)
     quantization = Quantization(config.quantization(), files)
 
-    tensors = Tensors(files)
+    tensors = Tensors(files, named=config.weights_file())
     number, names = _chosen(layer, {at.number: place for at, place in blocks(tensors.names).items()})
     block = Block(tensors.names, names, family)
     contents = Contents(block, config, number, given, whole=not experts_only)

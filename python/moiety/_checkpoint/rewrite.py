@@ -14,7 +14,8 @@ from torch import Tensor
 
 from moiety._checkpoint import keys
 from moiety._checkpoint.block import Position
-from moiety._checkpoint.config import DTYPE_KEYS, QUANTIZATION_KEYS, Config
+from moiety._checkpoint.config import DTYPE_KEYS, QUANTIZATION_KEYS, WEIGHTS_KEY, Config
+from moiety._checkpoint.draft import UNFINISHED
 from moiety._checkpoint.files import Files, read_json
 from moiety._checkpoint.quantization import SETTINGS_FILES, Quantization
 from moiety._checkpoint.stacks import Recipe
@@ -24,6 +25,8 @@ from moiety._checkpoint.whole import Checkpoint
 from moiety._checkpoint.writer import Writer, method_for
 
 _WEIGHTS = (".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx")
+# Of the files with those endings, the whole model in another form, and an optimizer's state for it.
+_COPY = re.compile(r"((pytorch_|tf_|flax_)?model(_fsdp)?|consolidated|optimizer)[.-]|.*\.(gguf|onnx)$")
 
 
 class Outcome(NamedTuple):
@@ -44,7 +47,8 @@ def rewrite(
     out = out.resolve()
     out.parent.mkdir(parents=True, exist_ok=True)
     exists = out.exists()  # and then stays, since it may be a mount point or the working directory
-    with tempfile.TemporaryDirectory(prefix=f".{out.name}.", dir=out if exists else out.parent) as scratch:
+    parent, prefix = (out, UNFINISHED) if exists else (out.parent, f"{out.name}.{UNFINISHED}")
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as scratch:
         folder = Path(scratch) / "files"
         folder.mkdir()
         outcome = copy.write(folder, report)
@@ -67,7 +71,9 @@ class _Copy:
             raise ValueError(
                 f"it is a dense model: its config.json, of {config.family_name}, gives no experts"
             )
-        self._source = source = Checkpoint(Tensors(files), config, Quantization(config.quantization(), files))
+        tensors = Tensors(files, named=config.weights_file())
+        self._source = source = Checkpoint(tensors, config, Quantization(config.quantization(), files))
+        self._rewritten = {"config.json", *SETTINGS_FILES, *tensors.shards, config.weights_file() or INDEX}
         self._layers = {
             at: source.experts(at, config.size("experts", at.number)) for at in source.places if not at.stack
         }
@@ -83,7 +89,7 @@ class _Copy:
 
     def write(self, folder: Path, report: Callable[[int, int], None]) -> Outcome:
         """Each layer with experts is a shard, and the last has the rest."""
-        for name in _companions(self._files.names()):
+        for name in _companions(self._files.names(), self._rewritten):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(self._files.path(name), folder / name)
 
@@ -121,11 +127,11 @@ class _Copy:
         return self._writer.layer(prefix, position, up, down)
 
 
-def _companions(names: list[str]) -> list[str]:
+def _companions(names: list[str], rewritten: set[str]) -> list[str]:
     """What is copied. A subfolder with weights is another checkpoint, and a hidden one is a tool's."""
-    weights = {name for name in names if name.endswith(_WEIGHTS) and not name.startswith("adapter_model.")}
+    weights = {name for name in names if name.endswith(_WEIGHTS) and ("/" in name or _COPY.match(name))}
     skipped = {name.partition("/")[0] for name in names if name in weights or re.match(r"\..*/", name)}
-    skipped |= {"config.json", *SETTINGS_FILES}
+    skipped |= rewritten
     return [name for name in names if name.partition("/")[0] not in skipped]
 
 
@@ -133,7 +139,7 @@ def _unquantized(values: dict[str, Any]) -> dict[str, Any]:
     return {
         key: _unquantized(value) if key in keys.SECTIONS and isinstance(value, dict) else value
         for key, value in values.items()
-        if key not in QUANTIZATION_KEYS
+        if key not in (*QUANTIZATION_KEYS, WEIGHTS_KEY)
     }
 
 

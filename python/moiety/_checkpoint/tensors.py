@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from moiety._checkpoint.config import WEIGHTS_KEY
 from moiety._checkpoint.files import Files, one_line, read_json
 from moiety._extras import require
 
@@ -18,20 +19,25 @@ _LFS_POINTER = b"version https://git-lfs"
 class Tensors:
     """With an index, a shard is neither downloaded nor opened until one of its tensors is read."""
 
-    def __init__(self, files: Files, shards: list[str] | None = None) -> None:
-        """`shards` are the files that hold them, if the caller knows."""
+    def __init__(self, files: Files, shards: list[str] | None = None, *, named: str | None = None) -> None:
+        """`shards` are the files that hold them, if the caller knows. The config may have `named` one."""
         self._safetensors = require("safetensors", "reading a checkpoint", "checkpoints")
         self._files = files
         self._opened: dict[str, Any] = {}
         if shards is not None:
             self._places = self._listed(shards)
+        elif named is not None:
+            _require_inside(named, f"config.json's {WEIGHTS_KEY}")
+            self._places = (
+                _weight_map(files.path(named)) if named.endswith(".json") else self._listed([named])
+            )
         elif files.find(_SINGLE):
             self._places = self._listed([_SINGLE])
         elif index := files.find(INDEX):
             self._places = _weight_map(index)
         else:
             self._places = self._listed(self._unindexed())
-        self.names = list(self._places)
+        self.names, self.shards = list(self._places), set(self._places.values())
 
     def read(self, name: str, rows: slice | None = None) -> Any:
         """The tensor, or some of its first axis. It may be a view of the mapped file."""
@@ -63,6 +69,7 @@ class Tensors:
         """The files that are there, and those that their numbers say should be."""
         folder = self._files.folder
         found = {path.name for path in folder.glob("[!.]*.safetensors")} if folder else set()
+        found.discard("adapter_model.safetensors")
         if not found:
             doubt = "" if folder else ", or the Hub cannot be reached"
             raise FileNotFoundError(
@@ -107,6 +114,10 @@ def _weight_map(index: Path) -> dict[str, str]:
     if not (isinstance(places, dict) and all(isinstance(file, str) for file in places.values())):
         raise ValueError(f"{INDEX} must have a weight_map from tensors' names to files")
     for file in set(places.values()):
-        if Path(file).is_absolute() or ".." in Path(file).parts:
-            raise ValueError(f"{INDEX} names a file outside the checkpoint: {file}")
+        _require_inside(file, INDEX)
     return places
+
+
+def _require_inside(file: str, source: str) -> None:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise ValueError(f"{source} names a file outside the checkpoint: {file}")
