@@ -1,6 +1,7 @@
 """What `save_pretrained` does to a folder, and how `from_pretrained` finds one."""
 
 import errno
+import json
 from unittest import mock
 
 import pytest
@@ -75,3 +76,17 @@ def test_saving_to_a_file_is_an_error(tmp_path):
     with pytest.raises(FileExistsError, match="notes"):
         quantized().save_pretrained(tmp_path / "notes")
     assert contents(tmp_path) == {"notes": b"mine"}
+
+
+def test_a_name_may_begin_with_a_tilde(tmp_path, monkeypatch):
+    (model := quantized()).save_pretrained(tmp_path / "my model")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert torch.equal(logits(from_pretrained("~/my model")), logits(model))
+
+
+def test_a_missing_folder_is_named(tmp_path):
+    gone = tmp_path / "gone"
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(gone)}))
+    for name in (gone, tmp_path):
+        with pytest.raises(FileNotFoundError, match="gone is neither a folder nor a Hub id"):
+            from_pretrained(name)

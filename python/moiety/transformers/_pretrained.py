@@ -12,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from moiety._checkpoint import keys
 from moiety._checkpoint.config import QUANTIZATION_KEYS
-from moiety._checkpoint.files import read_json
+from moiety._checkpoint.files import Files, read_json
 from moiety._checkpoint.quantization import Quantization
 from moiety.transformers._config import MoietyConfig, recipe_of
 from moiety.transformers._importing import Import
@@ -46,6 +46,7 @@ def from_pretrained(
         )
 
     hub = {key: kwargs[key] for key in _OF_THE_HUB if key in kwargs}
+    name = _located(os.fspath(name))
     base = _base_of(name, hub)
     config, kwargs = _config_and_arguments(base, kwargs)
     stored = Quantization(_taken_quantization(config), _SideFiles(base, hub))
@@ -55,13 +56,18 @@ def from_pretrained(
     return (model_class or _class_of(config)).from_pretrained(name, config=config, **kwargs)
 
 
-def _base_of(name: Any, hub: dict[str, Any]) -> Any:
+def _located(name: str) -> str:
+    """transformers does not expand `~`, and takes any missing folder for a malformed Hub id."""
+    return str(Files(name).folder or name)
+
+
+def _base_of(name: str, hub: dict[str, Any]) -> str:
     """Where transformers will take the weights from. An adapter that lies beside no model names its own."""
     if Path(name, "config.json").exists() or not (adapter := _SideFiles(name, hub).find(_ADAPTER)):
         return name
     if not (base := read_json(adapter).get("base_model_name_or_path")):
         raise ValueError(f"{name} is an adapter that names no model; load the model, and then the adapter")
-    return base
+    return _located(base)
 
 
 def _config_and_arguments(name: Any, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
