@@ -233,6 +233,28 @@ def test_bad_requests_are_refused(tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize("lacking", ["experts.", "down_proj"])
+def test_experts_that_the_checkpoint_lacks_are_not_left_random_and_unquantized(tmp_path, lacking):
+    families.build("qwen3_moe").save_pretrained(tmp_path)
+    tensors = tensors_in(tmp_path)
+    rewrite(tmp_path, {name: w for name, w in tensors.items() if not re.search(f"1.mlp.*{lacking}", name)})
+    with raises(ValueError, "the checkpoint has no weights for model.layers.1.mlp.experts."):
+        AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=MoietyConfig("int4"))
+
+
+def test_a_loaded_models_config_is_not_taken_for_a_files(tmp_path, wide):
+    plain, saved = tmp_path / "plain", tmp_path / "saved"
+    wide.save_pretrained(plain)
+    (model := from_pretrained(plain, quantization_config=MoietyConfig("int4"))).save_pretrained(saved)
+    for config in (model.config, from_pretrained(saved).config):
+        with raises(ValueError, "describes a loaded model|AutoConfig"):
+            from_pretrained(saved, config=config)
+    config.save_pretrained(saved)
+    for load in (from_pretrained, moiety.load_layer):
+        with raises(ValueError, "describes a loaded model|the model's save_pretrained"):
+            load(saved)
+
+
 # Between them: Mixtral's names, stacks, interleaved rows in the model or only in its files, and no gate.
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "inkling", "llama4", "nemotron_h"])
 def test_every_way_to_quantize_a_family_gives_one_model(tmp_path, family):

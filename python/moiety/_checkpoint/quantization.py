@@ -67,6 +67,11 @@ def _method(settings: dict[str, Any]) -> str:
     given = settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else None)
     name = str(given).lower().replace("_", "-").removeprefix("intel/")
     name = "modelopt" if name.startswith("modelopt") else name
+    if name.startswith("moiety"):
+        raise ValueError(
+            f'the quant_method "{given}" describes a loaded model, and no files: take the config from '
+            "AutoConfig, and write config.json only with the model's save_pretrained"
+        )
     if name not in _METHODS:
         refuse(f"quant_method is {given}", ", ".join(_METHODS))
     return name

@@ -83,6 +83,8 @@ class MoietyQuantizer(ExpertsQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> None:
         """On the CPU, parameters are views of the files, and would keep the unquantized experts mapped."""
+        if missing := next((name for name, _ in model.named_parameters() if name in self.sizes), None):
+            raise ValueError(f"the checkpoint has no weights for {missing}, so it cannot be quantized")
         for parameter in model.parameters():
             if parameter.is_cpu:
                 parameter.data = parameter.data.clone()
