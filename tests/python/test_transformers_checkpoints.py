@@ -255,6 +255,14 @@ def test_a_loaded_models_config_is_not_taken_for_a_files(tmp_path, wide):
             load(saved)
 
 
+def test_num_parameters_counts_quantized_experts(wide):
+    quantize_experts(model := copy.deepcopy(wide), "int4")
+    assert model.num_parameters() == wide.num_parameters()
+    assert model.num_parameters(exclude_embeddings=True) == wide.num_parameters(exclude_embeddings=True)
+    trained = sum(parameter.numel() for parameter in model.parameters())
+    assert model.num_parameters(True) == model.num_parameters(only_trainable=True) == trained
+
+
 # Between them: Mixtral's names, stacks, interleaved rows in the model or only in its files, and no gate.
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "inkling", "llama4", "nemotron_h"])
 def test_every_way_to_quantize_a_family_gives_one_model(tmp_path, family):
