@@ -326,6 +326,16 @@ def test_a_model_that_has_been_saved_takes_an_adapter_of_its_dtype(tmp_path):
     assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
 
 
+@pytest.mark.parametrize(
+    ("loaded", "cast"), [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_an_adapter_has_the_dtype_that_the_model_was_cast_to(tmp_path, loaded, cast):
+    families.build("qwen3_moe").save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path, dtype=loaded, quantization_config=MoietyConfig("int4")).to(cast)
+    model = peft.get_peft_model(model, lora(), autocast_adapter_dtype=False)
+    assert {parameter.dtype for parameter in model.parameters()} == {cast}
+
+
 def test_the_experts_may_be_quantized_after_they_are_adapted():
     first, _ = adapted(models("int4"))
     torch.manual_seed(0)

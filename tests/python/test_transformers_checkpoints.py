@@ -263,6 +263,16 @@ def test_num_parameters_counts_quantized_experts(wide):
     assert model.num_parameters(True) == model.num_parameters(only_trainable=True) == trained
 
 
+def test_quantizing_anew_follows_a_cast_of_the_model(wide):
+    model = type(wide).from_pretrained(None, config=wide.config, state_dict=wide.state_dict(), dtype=BF16)
+    quantize_experts(model, "int8")
+    expected = [moiety.quantize(w.dequantize(torch.float32), "int4") for w in stacks(model)]
+    quantize_experts(model.float(), "int4")
+    assert all(
+        same_bits(a.dequantize(), b.dequantize()) for a, b in zip(stacks(model), expected, strict=True)
+    )
+
+
 # Between them: Mixtral's names, stacks, interleaved rows in the model or only in its files, and no gate.
 @pytest.mark.parametrize("family", ["mixtral", "granitemoe", "gpt_oss", "inkling", "llama4", "nemotron_h"])
 def test_every_way_to_quantize_a_family_gives_one_model(tmp_path, family):

@@ -111,6 +111,7 @@ def inject_adapter(
         if not hasattr(model, "peft_config"):  # transformers' add_adapter has marked it as adapted already
             vars(model).pop("_hf_peft_config_loaded", None)
         raise
+    _modules.update_dtype(model, filter(_modules.is_selected, experts.values()))
     try:
         for module in experts.values() if config.peft_type == "LORA" else ():
             _show_as_built(module)

@@ -1,10 +1,12 @@
 """Finding a model's experts, and what each module of them holds."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
+from transformers import PreTrainedModel
 
 from moiety._checkpoint.block import Position, place_of
 from moiety._quantized import QuantizedWeights
@@ -70,6 +72,14 @@ def model_dtype(module: Any) -> torch.dtype:
     """That of its experts, were they not quantized."""
     dtype = getattr(module.config, "dtype", None)  # which `save_pretrained` turns into its name
     return getattr(torch, dtype) if isinstance(dtype, str) else dtype or torch.float32
+
+
+def update_dtype(model: torch.nn.Module, experts: Iterable[Any]) -> None:
+    """`model_dtype` reads the config of those experts, which a cast of the model leaves as it was."""
+    configs = {id(module.config) for module in experts}
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and id(part.config) in configs:
+            part.config.dtype = part.dtype
 
 
 def packed_names(module: Any) -> list[str]:

@@ -19,7 +19,9 @@ def quantize_experts(
     The other arguments are those of `moiety.quantize`. The original parameters are dropped.
     """
     recipe = Recipe(format, group_size, zero_points)
-    _replace(model, _experts("quantize_experts", model), partial(_quantize, recipe))
+    modules = _experts("quantize_experts", model)
+    _modules.update_dtype(model, modules)
+    _replace(model, modules, partial(_quantize, recipe))
 
 
 def pack_experts(model: torch.nn.Module) -> None:
