@@ -20,12 +20,6 @@ MOIETY_DEVICE void pin(ptx::Fragment (&fragments)[kCount]) {
   for (int i = 0; i < 4 * kCount; ++i) ptx::pin(fragments[i / 4].matrices[i % 4]);
 }
 
-// However narrow it is, a wgmma keeps its warp's scheduler for about 13 cycles to read the weights, and no
-// decoding is issued meanwhile. So the narrowest tiles are left to mma.sync, which gives the same bits.
-constexpr int kWarpTileTokens = 8;
-constexpr bool kMultipliesByWarps =
-    decodes(kSpec) && !kSpec.x_zipped && !kSpec.transposed && kTactic.max_tokens <= 64;
-
 template <int kTokens>
 class DecodedProducts {
  public:

@@ -40,7 +40,7 @@ MOIETY_DEVICE void multiply_stages(Stage& stage, OwnK own, State&... state) {
 template <int kFewest = kTactic.token_step(), int kMost = kTactic.max_tokens, class... State>
 MOIETY_DEVICE void multiply_narrowest(int tokens, Stage& stage, OwnK own, State&... state) {
   if constexpr (kFewest == kMost) {
-    if constexpr (kMost == kTokenStep && kMultipliesByWarps) {
+    if constexpr (kMost == kTokenStep && multiplies_by_warps(kSpec, kTactic)) {
       if (tokens <= kWarpTileTokens) return multiply_stages<kWarpTileTokens>(stage, own, state...);
     }
     multiply_stages<kMost>(stage, own, state...);

@@ -47,6 +47,13 @@ MOIETY_INLINE constexpr TileShape tile_shape(const GemmSpec& spec, const Tactic&
   return shape;
 }
 
+// However narrow it is, a wgmma keeps its warp's scheduler for about 13 cycles to read the weights, and no
+// decoding is issued meanwhile. So the narrowest tiles are left to mma.sync, which gives the same bits.
+constexpr int kWarpTileTokens = 8;
+MOIETY_INLINE constexpr bool multiplies_by_warps(const GemmSpec& spec, const Tactic& tactic) {
+  return decodes(spec) && !spec.x_zipped && !spec.transposed && tactic.max_tokens <= 64;
+}
+
 // See Chain in fp8_decoded_products.cuh.
 constexpr i32 kChainDepth = 2048;
 MOIETY_INLINE constexpr bool adds_in_chains(const GemmSpec& spec) { return spec.x_zipped && !promotes(spec); }

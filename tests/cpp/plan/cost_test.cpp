@@ -45,6 +45,21 @@ TEST(Cost, OfFewRowsFollowsTheMemory) {
   EXPECT_GT(std::ranges::max(slowdowns(WgradProblem{kWgrad, 128, 64, 4096, 4096}, kMemory)), 1.8);
 }
 
+TEST(Cost, DecodesAGroupsWeightsAsFewTimesAsItCan) {
+  GemmSpec spec = kGemm;
+  spec.x_storage = spec.w_storage = spec.out_storage = Storage::row_major;
+  spec.codes = DType::int4x2;
+  spec.form = {.arrangement = Arrangement::packed, .scales = DType::bf16, .group = 128};
+  const auto tile_rows = [&](i32 groups, i32 rows_each) {
+    const GemmProblem problem{spec, groups * rows_each, groups, 4096, 3072};
+    return choose_tactic(problem, named_profile("H100"), "").tactic.tile.max_rows;
+  };
+  EXPECT_EQ(tile_rows(96, 3), 32);
+  EXPECT_EQ(tile_rows(96, 30), 64);
+  EXPECT_EQ(tile_rows(96, 140), 160);
+  EXPECT_GE(tile_rows(8, 200), 128);  // though that leaves only two waves of tiles
+}
+
 TEST(Cost, GivesAWgradPairsUnlessTheirSecondBlocksOftenHaveNothing) {
   const auto chosen = [](i32 n) {
     return WgradPlan({kWgrad, 131072, 128, n, 2048}, named_profile("H100"), {}).choice().tactic.report.name;

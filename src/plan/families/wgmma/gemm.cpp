@@ -143,25 +143,37 @@ bool gains_by_scaling_sums(const Tactic& kernel, const GemmProblem& problem) {
 }
 
 // FP8 takes half the time, so a step of it is like a 16-bit one.
+//
+// However many tokens there are, their products hide only a part of the decoding, and every further tile of a
+// group repeats it. So the widest tactic gains even with the fewest stages.
 Pace pace_of(const Tactic& kernel, const GemmSpec& spec, const DeviceProfile& device) {
   constexpr double kLoneGapCycles = 240;  // with no second consumer on the SM
+  constexpr double kDecodingGapCycles = 150, kDecodingIdleTiles = 0.5;
+  const bool decodes = spec.form.is_packed() || spec.transposed;
   const bool alone = kernel.consumers * kernel.blocks_per_sm == 1;
   const double promotion = promotes(spec) ? kPromotionCycles / (alone ? 1 : 2) : 0;
+  const double gap = alone ? kLoneGapCycles : (decodes ? kDecodingGapCycles : kGapCycles) * kernel.consumers;
+  const double idle_tiles = decodes ? kDecodingIdleTiles : kIdleTiles;
   return {.macs_per_cycle = macs_per_cycle(device) * (is_fp8(spec.input) ? 2 : 1),
-          .gap_cycles = promotion + (alone ? kLoneGapCycles : kGapCycles * kernel.consumers),
+          .gap_cycles = promotion + gap,
           .store_cycles = kStoreCycles * kernel.consumers,
-          .memory_stall = tma::memory_stall(kernel.stages * kernel.blocks_per_sm),
-          .idle_tiles = kernel.blocks_per_sm == 2 && !kernel.splits_k ? 1.5 * kIdleTiles : kIdleTiles,
+          .memory_stall = decodes ? 0 : tma::memory_stall(kernel.stages * kernel.blocks_per_sm),
+          .idle_tiles = kernel.blocks_per_sm == 2 && !kernel.splits_k ? 1.5 * idle_tiles : idle_tiles,
           .least_waves = kernel.blocks_per_sm == 3 ? 4.0 : 1};
 }
 
-// Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does. A
-// warp's decoding is bound by its instructions' latency, so a third consumer gains an eighth.
-int fewest_tokens(const Tactic& kernel, const GemmSpec& spec) {
+// Below it, reading the weights from shared memory takes longer than multiplying, or decoding them does. That
+// is quicker beside mma.sync, which takes most tiles if the groups have a few rows. A warp's decoding is
+// bound by its instructions' latency, so a third consumer gains an eighth.
+int fewest_tokens(const Tactic& kernel, const GemmProblem& problem) {
+  const GemmSpec& spec = problem.spec;
   if (spec.x_zipped) return 160;
+  if (kernel.flipped || spec.transposed) return 64;
+  if (!spec.form.is_packed()) return 48;
+  const bool by_warps =
+      multiplies_by_warps(spec, kernel) && problem.likely_rows() <= i64{kWarpTileTokens / 2} * problem.groups;
   const bool decodes_cheaply = kernel.scales_sums || packed::folds_scales(spec.input, spec.unit());
-  const int tokens =
-      kernel.flipped || spec.transposed || (spec.form.is_packed() && !decodes_cheaply) ? 64 : 48;
+  const int tokens = decodes_cheaply ? (by_warps ? 32 : 56) : (by_warps ? 48 : 64);
   return kernel.blocks_per_sm == 3 ? tokens * 7 / 8 : tokens;
 }
 
@@ -195,7 +207,7 @@ GemmTactic fit(Tactic kernel, const GemmProblem& problem, const DeviceProfile& d
   tactic.registers = kernel.moves_registers() ? kernel.even_registers() : 0;
   tactic.tile = tile_shape(spec, kernel);
   tactic.weight_rows = kernel.weight_rows();
-  tactic.fewest_tokens = fewest_tokens(kernel, spec);
+  tactic.fewest_tokens = fewest_tokens(kernel, problem);
   tactic.row_sum_parts = ceil_div(problem.n, kPanelRows);
   tactic.k_parts = kernel.k_parts();
   tactic.draws_tiles = !kernel.splits_k;
