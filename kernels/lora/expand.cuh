@@ -6,7 +6,6 @@
 #include "kernels/common/tiles/operand_tile.h"
 #include "kernels/lora/argument.cuh"
 #include "kernels/lora/fragments.cuh"
-#include "kernels/ptx/cache.cuh"
 #include "kernels/ptx/grid.cuh"
 
 namespace moiety::lora {
@@ -19,26 +18,6 @@ class Expansion {
   // `tile` is not empty.
   MOIETY_DEVICE Expansion(const Argument& lora, const GemmParams& p, const Tile& tile, const Part& part)
       : lora_(lora), p_(p), tile_(tile), part_(part) {}
-
-  // Call it before the main loop, once the tile is known. The lanes take two diagonals of each 16 by 16
-  // elements, which cross all its sectors in either major order.
-  MOIETY_DEVICE void prefetch() const {
-    if constexpr (kPresent) {
-      for (Walk walk = start_walk(); walk.next();) {
-        for_each_factor(walk.adapter(), [&](int part, const LoraFactor& factor, const Matrix& matrix) {
-          const int lane = fresh_lane(), row = lane % kRankStep,
-                    own_rank = row ^ lane / kRankStep * kHalfRows;
-#pragma unroll 2
-          for (int fragment = 0; fragment < Part::kFragments; ++fragment) {
-            const i32 column = column_at(part, fragment, row);
-#pragma unroll 1
-            for (i32 rank = own_rank; column >= 0 && rank < factor.rank; rank += kRankStep)
-              ptx::prefetch_line(matrix.address(factor_type(part), rank, column));
-          }
-        });
-      }
-    }
-  }
 
   // `sums_of(half, fragment)` points at a lane's four sums, in the order of ptx::mma.
   template <class SumsOf>

@@ -100,6 +100,12 @@ MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p,
   }
 }
 
+// In this order, since a GEMM that follows counts on everything before this kernel being complete.
+MOIETY_DEVICE void wait_and_allow_next_kernel() {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+}
+
 // With few tiles, several blocks take turns at each one's adapters. The first also has the rows with none.
 struct Turn {
   u32 own, count;
@@ -129,14 +135,16 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
                             [&](int token) { return token < tile.rows ? tile.first_row + token : -1; });
 
   // A warp takes its share in several trips, of which then only the first waits for memory.
-  for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 /*tokens*/) {
+  const u32 written = for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 /*tokens*/) {
     const DType type = factor_type(part);
     const i32 first = tile.first_column - factor.offset;
     prefetch_factor(type, factor.matrix(type, adapter, tile.group), factor.rank, p.lora.width, first,
                     lesser(first + kRankStep, factor.rank));
   });
+  if (written == 0) return;
+  if (p.only_x_pending) wait_and_allow_next_kernel();
   u32 summed = 0;
-  const u32 written = for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
+  for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
     float sums[kHalves][4] = {};
     const DType type = factor_type(part);
     if (kMayTurn && has_adjacent_ranks(type, factor.matrix(type, adapter, tile.group), factor.rank)) {
@@ -170,9 +178,7 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     moiety_lora_shrink(const __grid_constant__ LoraStepParams p) {
-  // In this order, since a GEMM that follows counts on everything before this kernel being complete.
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
+  if (!p.only_x_pending) wait_and_allow_next_kernel();
   const GemmParams grouped{
       .offsets = p.offsets, .rows = p.rows, .groups = p.groups, .columns = p.lora.shrunk_columns()};
   Schedule schedule(grouped, {.max_rows = kShrinkRows, .columns = kRankStep, .band = 1});
@@ -180,13 +186,15 @@ extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const u32 turns = kSpec.lora.by_row && tiles < gridDim.x ? gridDim.x / static_cast<u32>(tiles) : 1;
   for (u32 task = blockIdx.x;; task += gridDim.x) {
     const Tile tile = schedule.tile(task / turns);
-    if (tile.group < 0) return;
+    if (tile.group < 0) break;
 #pragma unroll
     for (int part = 0; part < kLoraParts; ++part) {
       if (has_part(part) && p.lora.factors[part].holds(tile.first_column))
         shrink_tile(p, tile, part, {task % turns, turns});
     }
   }
+  // Other blocks with no tile make room at once. One is enough to hold back the next kernel.
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();
 }
 
 }  // namespace moiety::lora

@@ -3,6 +3,7 @@
 
 #include "kernels/gemm/warp_operands.cuh"
 #include "kernels/lora/expand.cuh"
+#include "kernels/lora/prefetch.cuh"
 
 namespace moiety::warp_tile {
 
@@ -14,9 +15,10 @@ struct LoraShare {
   MOIETY_DEVICE int token(int half) const { return share.token(half / 2) + half % 2 * lora::kHalfRows; }
 };
 
-MOIETY_DEVICE void prefetch_lora(const lora::Argument& lora, const GemmParams& p, const Tile& tile,
-                                 const Share& share) {
-  lora::Expansion(lora, p, tile, LoraShare{share}).prefetch();
+// Called by all the warps that multiply.
+MOIETY_DEVICE void prefetch_lora(const lora::Argument& lora, const GemmParams& p, const Tile& tile) {
+  lora::prefetch_expansion<kTactic.warps() * kWarpSize, kTactic.max_tokens>(
+      lora, p, tile, tile_shape(kSpec, kTactic).columns);
 }
 
 MOIETY_DEVICE void add_lora(Sums& sums, const lora::Argument& lora, const GemmParams& p, const Tile& tile,

@@ -32,11 +32,9 @@ LaunchShape launch_shape(const LoraProblem& problem, const DeviceProfile& device
     return {std::min(lora::gradient_tasks(adapters, matrices, width, shrunk_columns, row_warps), most),
             lora::kThreads, sizeof(lora::GradientSums)};
   }
-  // A shrink's tiles are alike, and a block's first costs it a search through the offsets. So blocks stay,
-  // unless a second wave would finish the work.
+  // A shrink's tiles are alike, and a block's first costs it a search through the offsets. So blocks stay.
   const i64 tiles = lora::shrink_tiles(rows, groups, shrunk_columns), resident = 2 * i64{device.sms};
-  return {std::min({tiles * adapters, tiles < 2 * resident ? 2 * resident : resident, most}), lora::kThreads,
-          sizeof(lora::ShrinkSums)};
+  return {std::min({tiles * adapters, resident, most}), lora::kThreads, sizeof(lora::ShrinkSums)};
 }
 
 LaunchShape launch_shape(const RouteProblem& problem, const DeviceProfile& device) {

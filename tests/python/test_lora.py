@@ -77,6 +77,13 @@ def test_pairs_of_several_adapters_join_every_tactic(backend):
     check_exact(backend, call | {"lora": pair, "adapters": some_adapters(call["x"], 3)}, out_dtype=FP32)
 
 
+@every_tactic
+def test_a_tile_takes_many_steps_of_many_adapters(backend):
+    call = integer_gemm(backend.device, sizes=(1, 2, 171, 5))
+    call |= {"lora": integer_lora(call, 36, count=5), "adapters": some_adapters(call["x"], 5)}
+    check_exact(backend, call, out_dtype=FP32)
+
+
 @on([backend for backend in tactics_of("cuda", "packed", choosy=True) if backend.family != "simt"])
 def test_runs_of_adapters_join_every_packed_tactic(backend):
     """An adapter has all of some eights of rows, a part of others, and none of the rest. One is all NaN."""
@@ -136,6 +143,29 @@ def test_any_rank_and_strides(backend, rank, options, arrange):
     if "count" in options:
         call["adapters"] = some_adapters(call["x"], 2).int()
     check_exact(backend, call, out_dtype=FP32)
+
+
+@every_device
+def test_only_the_first_adapter_is_aligned(backend):
+    def spaced(factor):
+        room = factor.new_full((len(factor), factor[0].numel() + 1), torch.nan)
+        return room[:, :-1].view(factor.shape).copy_(factor)
+
+    call = integer_gemm(backend.device, sizes=(35, 2))
+    call["lora"] = each_factor(spaced, integer_lora(call, 8, count=3))
+    check_exact(backend, call | {"adapters": some_adapters(call["x"], 3)}, out_dtype=FP32)
+
+
+@every_device
+@pytest.mark.parametrize("max_sms", [1, None])
+def test_runs_of_adapters_in_many_uneven_groups(backend, max_sms):
+    """One block of the shrink takes every tile, or many take turns at a tile's adapters."""
+    sizes = (0, 300, *[0] * 40, *[1, 0, 2] * 14, 33, 17, 0)
+    call = integer_gemm(backend.device, n=8, k=1064, sizes=sizes)
+    adapters = some_adapters(call["x"], 2)
+    adapters[40:290] = torch.tensor([1, -1, 0]).repeat_interleave(torch.tensor([15, 35, 200]))
+    call |= {"lora": integer_lora(call, 20, count=2, scale=1.0), "adapters": adapters}
+    check_exact(backend, call, out_dtype=FP32, max_sms=max_sms)
 
 
 @every_device

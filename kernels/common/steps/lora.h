@@ -90,6 +90,7 @@ struct LoraStepParams {
   const i32* gather;  // null, or for each row that of x
   GroupSource offsets;
   i32 rows, groups;
+  bool only_x_pending;  // of a shrink, as in GemmParams
 
   MOIETY_INLINE i32 row_of_x(i32 row) const { return gather != nullptr ? gather[row] : row; }
   MOIETY_INLINE Groups grouping() const { return {offsets, groups, rows}; }

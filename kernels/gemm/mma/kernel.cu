@@ -75,7 +75,7 @@ MOIETY_DEVICE Tile compute_tiles(const Joined<GemmParams>& gemms, const lora::Ar
     const GemmParams& p = gemms.of(tile);
     const Share share(warp);
     Sums sums = {};
-    prefetch_lora(lora, gemms.routed(), tile, share);
+    prefetch_lora(lora, gemms.routed(), tile);
 
     // The next tile is drawn as late as can be, which evens out the blocks' work. One stage hides the round
     // trip to the counter.

@@ -67,7 +67,7 @@ MOIETY_DEVICE void consume(const Launch& launch, const lora::Argument& lora, int
     const GemmParams& p = launch.of(tile).params;
     const Share share(warp);
     if constexpr (kSpec.gradient.present) prefetch_preactivation(p, tile);
-    prefetch_lora(lora, p, tile, share);
+    prefetch_lora(lora, p, tile);
     Sums sums = {};
     multiply(sums, stage, share, p, tile);
     add_lora(sums, lora, p, tile, share);

@@ -7,6 +7,7 @@
 #include "kernels/gemm/tcgen05/sums.cuh"
 #include "kernels/gemm/zero_tail.cuh"
 #include "kernels/lora/expand.cuh"
+#include "kernels/lora/prefetch.cuh"
 
 namespace moiety::tcgen05 {
 
@@ -91,8 +92,7 @@ MOIETY_DEVICE void finish_tile(const GemmParams& p, const lora::Argument& lora, 
     if constexpr (kSpec.lora.present()) add_lora(raw, lora, p, panel, first, {thread});
   };
 
-  // A share has the tokens of only one slice, and so not all the adapters that rows name.
-  if constexpr (!kSpec.lora.by_row) lora::Expansion(lora, p, panel, LoraShare{finisher.thread}).prefetch();
+  lora::prefetch_expansion<kPanelRows, kTactic.max_tokens>(lora, p, panel, kPanelColumns);
   sums.wait(p, tile);
   if constexpr (kSpec.requantizes) {
     requantize_slices(p, tile, finisher, fill);

@@ -19,6 +19,7 @@
 #include "kernels/gemm/wgmma/thread_store.cuh"
 #include "kernels/gemm/wgmma/tma_store.cuh"
 #include "kernels/gemm/zero_tail.cuh"
+#include "kernels/lora/expand.cuh"
 #include "kernels/ptx/grid.cuh"
 #include "kernels/ptx/registers.cuh"
 

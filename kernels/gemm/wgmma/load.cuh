@@ -7,7 +7,7 @@
 #include "kernels/gemm/transposed.cuh"
 #include "kernels/gemm/wgmma/gradient_stages.cuh"
 #include "kernels/gemm/wgmma/handover.cuh"
-#include "kernels/lora/expand.cuh"
+#include "kernels/lora/prefetch.cuh"
 
 namespace moiety::wgmma {
 
@@ -83,20 +83,13 @@ MOIETY_DEVICE void schedule_and_load_weights(const Launch& launch) {
   }
 }
 
-// One of `kWarps` warps' part of a tile, for which it asks L2 for an adapter's factor. Finding the rows'
-// adapters takes two trips to memory, which the loaders of the tokens can spare at a tile's start, and the
-// consumers not.
+// Finding the rows' adapters takes two trips to memory, which the `kWarps` warps that load the tokens can
+// spare at a tile's start, and the consumers not.
 template <int kWarps>
-struct LoaderShare {
-  static constexpr int kAll = kTactic.weight_rows() / 16;
-  static constexpr int kFragments = ceil_div(kAll, kWarps), kHalves = kTactic.max_tokens / lora::kHalfRows;
-  int warp;
-
-  MOIETY_DEVICE int position(int fragment) const {
-    return lesser(warp * kFragments + fragment, kAll - 1) * 16;
-  }
-  static MOIETY_DEVICE int token(int half) { return half * lora::kHalfRows; }
-};
+MOIETY_DEVICE void prefetch_lora(const lora::Argument& lora, const GemmParams& p, const Tile& tile) {
+  lora::prefetch_expansion<kWarps * kWarpSize, kTactic.max_tokens>(lora, p, tile,
+                                                                   kTactic.consumers * kConsumerColumns);
+}
 
 MOIETY_DEVICE void load_tokens(const Launch& launch, const lora::Argument& lora) {
   TileQueue queue;
@@ -105,7 +98,7 @@ MOIETY_DEVICE void load_tokens(const Launch& launch, const lora::Argument& lora)
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
     const Arguments& args = launch.of(tile);
     const OwnK own = OwnK::of(args.params);
-    lora::Expansion(lora, args.params, tile, LoaderShare<1>{0}).prefetch();
+    prefetch_lora<1>(lora, args.params, tile);
     gate.wait_for(args.params, tile);
     const int rows = round_up<int>(tile.rows, kTokenStep);
 #pragma unroll 1
@@ -144,7 +137,7 @@ MOIETY_DEVICE void gather_tokens(const Launch& launch, const lora::Argument& lor
   TileQueue queue;
   Stage stage;
   for (Tile tile = queue.pop(); tile.group >= 0; tile = queue.pop()) {
-    lora::Expansion(lora, launch.of(tile).params, tile, LoaderShare<kGatherWarps>{warp}).prefetch();
+    prefetch_lora<kGatherWarps>(lora, launch.of(tile).params, tile);
     gather_tile<kGatherWarps, kTactic.max_tokens, AnyScaleLoader<kGatherWarps * kWarpSize>, OwnK>(
         launch.of(tile).params, tile, tile, warp, stage);
     GradientStages::pass(tile, stage);

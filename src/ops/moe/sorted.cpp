@@ -189,10 +189,11 @@ void SortedPipeline::run(const MoeProblem& problem, Chunk& chunk, const ChunkScr
                       scratch.routed.shrunk.down.in(workspace),
                       stream};
   const LoraParams up_expansion = lora1.shrink(shrinks_.up, Side::a, x, up.gather);
+  up.only_x_pending = shrinks_.up != nullptr && up.rows > 0;
   if (shared_ && joins_shared()) order_x(*shared_, chunk.shared, stream);
   order_x(routed_, chunk.routed, stream, &sort);
   gemms_.up->run_adapted(up, up_expansion, stream);
-  const LoraParams expansion = lora2.shrink(shrinks_.down, Side::a, down.x);
+  const LoraParams expansion = lora2.shrink(shrinks_.down, Side::a, down.x, nullptr, down.only_x_pending);
   routed_.hidden.run(down, down.rows, recoded_hidden, stream,
                      slots.experts > 0 ? &sort.offsets[slots.experts - 1] : nullptr);
   if (shared_ && joins_shared()) {

@@ -59,9 +59,10 @@ LoraParams LoraRun::params(Side side, const Lora::Operands& operands) const {
           .token_of_row = token_of_row};
 }
 
-LoraParams LoraRun::shrink(const LoraStep* step, Side side, const Matrix& x, const i32* gather) const {
+LoraParams LoraRun::shrink(const LoraStep* step, Side side, const Matrix& x, const i32* gather,
+                           bool only_x_pending) const {
   if (step == nullptr) return {};
-  step->run({params(side, factors), x, gather, offsets, rows, lora.experts}, stream);
+  step->run({params(side, factors), x, gather, offsets, rows, lora.experts, only_x_pending}, stream);
   return params(side == Side::a ? Side::b : Side::a, factors);
 }
 

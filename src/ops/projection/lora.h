@@ -104,7 +104,8 @@ struct LoraRun {
   Stream stream;
 
   // Returns what a GEMM needs to expand the result by the other factor.
-  LoraParams shrink(const LoraStep* step, Side side, const Matrix& x, const i32* gather = nullptr) const;
+  LoraParams shrink(const LoraStep* step, Side side, const Matrix& x, const i32* gather = nullptr,
+                    bool only_x_pending = false) const;
   // From the rows that were last shrunk, by the other factor.
   void differentiate(const LoraStep* step, Side side, const Lora::Operands& gradients, const Matrix& x,
                      const i32* gather = nullptr) const;
