@@ -45,19 +45,27 @@ TEST(Cost, OfFewRowsFollowsTheMemory) {
   EXPECT_GT(std::ranges::max(slowdowns(WgradProblem{kWgrad, 128, 64, 4096, 4096}, kMemory)), 1.8);
 }
 
-TEST(Cost, DecodesAGroupsWeightsAsFewTimesAsItCan) {
+GemmProblem of_int4(i32 groups, i32 rows_each, i32 n = 4096, i32 k = 3072) {
   GemmSpec spec = kGemm;
   spec.x_storage = spec.w_storage = spec.out_storage = Storage::row_major;
   spec.codes = DType::int4x2;
   spec.form = {.arrangement = Arrangement::packed, .scales = DType::bf16, .group = 128};
-  const auto tile_rows = [&](i32 groups, i32 rows_each) {
-    const GemmProblem problem{spec, groups * rows_each, groups, 4096, 3072};
-    return choose_tactic(problem, named_profile("H100"), "").tactic.tile.max_rows;
-  };
-  EXPECT_EQ(tile_rows(96, 3), 32);
-  EXPECT_EQ(tile_rows(96, 30), 64);
-  EXPECT_EQ(tile_rows(96, 140), 160);
-  EXPECT_GE(tile_rows(8, 200), 128);  // though that leaves only two waves of tiles
+  return {spec, groups * rows_each, groups, n, k};
+}
+
+i32 tile_rows(const GemmProblem& problem) {
+  return choose_tactic(problem, named_profile("H100"), "").tactic.tile.max_rows;
+}
+
+TEST(Cost, DecodesAGroupsWeightsAsFewTimesAsItCan) {
+  EXPECT_EQ(tile_rows(of_int4(96, 3)), 32);
+  EXPECT_EQ(tile_rows(of_int4(96, 30)), 64);
+  EXPECT_EQ(tile_rows(of_int4(96, 140)), 160);
+  EXPECT_GE(tile_rows(of_int4(8, 200)), 128);  // though that leaves only two waves of tiles
+}
+
+TEST(Cost, KeepsTheStagesOfManyShortGroupsBesideOneTallSharedExpert) {
+  EXPECT_EQ(tile_rows(of_int4(512, 20, 1024, 2048).joined_by(of_int4(1, 1024, 1024, 2048))), 64);
 }
 
 TEST(Cost, GivesAWgradPairsUnlessTheirSecondBlocksOftenHaveNothing) {

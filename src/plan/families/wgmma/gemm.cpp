@@ -174,6 +174,8 @@ int fewest_tokens(const Tactic& kernel, const GemmProblem& problem) {
       multiplies_by_warps(spec, kernel) && problem.likely_rows() <= i64{kWarpTileTokens / 2} * problem.groups;
   const bool decodes_cheaply = kernel.scales_sums || packed::folds_scales(spec.input, spec.unit());
   const int tokens = decodes_cheaply ? (by_warps ? 32 : 56) : (by_warps ? 48 : 64);
+  // Wide tactics have fewer stages, and fewer registers to decode ahead, which slows their narrow tiles.
+  if (kernel.max_tokens > 64) return tokens + (kernel.max_tokens > 128 ? 8 : 4);
   return kernel.blocks_per_sm == 3 ? tokens * 7 / 8 : tokens;
 }
 
