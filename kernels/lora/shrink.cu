@@ -100,12 +100,6 @@ MOIETY_DEVICE void sum_share(float (&sums)[kHalves][4], const LoraStepParams& p,
   }
 }
 
-// In this order, since a GEMM that follows counts on everything before this kernel being complete.
-MOIETY_DEVICE void wait_and_allow_next_kernel() {
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-}
-
 // With few tiles, several blocks take turns at each one's adapters. The first also has the rows with none.
 struct Turn {
   u32 own, count;
@@ -142,7 +136,7 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
                     lesser(first + kRankStep, factor.rank));
   });
   if (written == 0) return;
-  if (p.only_x_pending) wait_and_allow_next_kernel();
+  if (p.only_x_pending) ptx::wait_and_allow_next_kernel();
   u32 summed = 0;
   for_own_adapters(walk, tile, turn, [&](i32 adapter, u32 tokens) {
     float sums[kHalves][4] = {};
@@ -178,7 +172,7 @@ MOIETY_DEVICE void shrink_tile(const LoraStepParams& p, const Tile& tile, int pa
 
 extern "C" __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     moiety_lora_shrink(const __grid_constant__ LoraStepParams p) {
-  if (!p.only_x_pending) wait_and_allow_next_kernel();
+  if (!p.only_x_pending) ptx::wait_and_allow_next_kernel();
   const GemmParams grouped{
       .offsets = p.offsets, .rows = p.rows, .groups = p.groups, .columns = p.lora.shrunk_columns()};
   Schedule schedule(grouped, {.max_rows = kShrinkRows, .columns = kRankStep, .band = 1});

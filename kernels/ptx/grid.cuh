@@ -28,6 +28,12 @@ MOIETY_DEVICE void allow_next_kernel() {
 #endif
 }
 
+// In this order, so that the next kernel can count on everything before this one being complete.
+MOIETY_DEVICE void wait_and_allow_next_kernel() {
+  wait_for_previous_kernel();
+  allow_next_kernel();
+}
+
 // threadIdx.x, for code that runs between main loops. What is derived from it is then worked out each time,
 // and not held through those loops in registers that they need.
 MOIETY_DEVICE int fresh_thread_index() {

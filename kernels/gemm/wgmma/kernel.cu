@@ -37,12 +37,6 @@ constexpr int kLoaderRegisters = !kSpec.gather                               ? 4
 constexpr int kConsumerRegisters =
     ptx::grown_registers(kTactic.even_registers(), kLoaderRegisters, kTactic.consumers);
 
-// In this order, so that the next kernel can count on everything before this one being complete.
-MOIETY_DEVICE void wait_and_allow_next_kernel() {
-  ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
-}
-
 MOIETY_DEVICE void produce(const Launch& launch, const lora::Argument& lora, int warp) {
   const GemmParams& p = launch.routed().params;
   if (warp == 0) {
@@ -50,18 +44,18 @@ MOIETY_DEVICE void produce(const Launch& launch, const lora::Argument& lora, int
     if (!p.only_x_pending) ptx::wait_for_previous_kernel();
     schedule_and_load_weights(launch);
   } else if constexpr (kSpec.gather) {
-    wait_and_allow_next_kernel();
+    ptx::wait_and_allow_next_kernel();
     gather_tokens(launch, lora, warp - 1);
   } else if (warp == 1 || kLoadsScales) {
     // A down GEMM allows the combine only when few tiles are left. Its small blocks would otherwise all crowd
     // onto the first SM that falls free.
-    if (kSpec.is_up() || p.progress == nullptr) wait_and_allow_next_kernel();
+    if (kSpec.is_up() || p.progress == nullptr) ptx::wait_and_allow_next_kernel();
     if (warp == 1) {
       load_tokens(launch, lora);
     } else if constexpr (kLoadsScales) {
       load_scales(launch, warp - 2);
     }
-    wait_and_allow_next_kernel();
+    ptx::wait_and_allow_next_kernel();
   }
 }
 
