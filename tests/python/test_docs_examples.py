@@ -25,7 +25,7 @@ COUNTS = [40, 0, 131]
 RUN_ELSEWHERE = {
     "docs/checkpoints.md": "test_load_layer.py",
     "docs/distributed.md": "support/ranks.py",
-    "docs/fine-tuning.md": "test_transformers_adapters.py",
+    "docs/fine-tuning.md": "test_transformers_trainers.py",
     "docs/migration.md": "test_migration.py",
     "docs/quantized-models.md": "test_transformers_checkpoints.py",
     "docs/transformers.md": "test_transformers.py",

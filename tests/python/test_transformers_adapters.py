@@ -7,31 +7,20 @@ from functools import partial
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from support import families
+from support.adapted_models import ALL_LINEAR, BOTH, ERROR, IDS, logits, lora, watch_calls
 from support.compare import raises
-from support.experts import BF16_LAYER, FP32, assert_near
-from support.manual import ROOT, python_examples
+from support.experts import BF16_LAYER, assert_near
 from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import moiety
-from moiety import _dispatch
 from moiety.transformers import MoietyConfig, _modules, from_pretrained, quantize_experts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Could not find a config file")
 
-IDS = torch.arange(3, 21).view(2, 9)
-ERROR = 10 * FP32  # of a whole model
-BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 FORMATS = [None, "int4"]
-
-
-def lora(**settings):
-    """Neither of its factors starts as zeros."""
-    usual = {"r": 4, "lora_alpha": 6, "target_modules": [], "target_parameters": BOTH}
-    return peft.LoraConfig(**usual | {"init_lora_weights": False} | settings)
 
 
 def stacks(model):
@@ -72,27 +61,11 @@ def results(model, **options):
     return {"logits": out.logits.detach()} | gradients
 
 
-@torch.no_grad()
-def logits(model):
-    return model(IDS, use_cache=False).logits
-
-
 @pytest.fixture
 def calls(monkeypatch):
-    """The names of the operations that ran. PEFT may not form the weights of Moiety's experts."""
-    names, call, register = [], _dispatch.call, parametrize.register_parametrization
-
-    def checked(module, name, *more):
-        is_ours = hasattr(module, "config") and module.config._experts_implementation == "moiety"
-        assert getattr(module, name).ndim < 3 or not is_ours
-        return register(module, name, *more)
-
-    monkeypatch.setattr(_dispatch, "call", lambda name, *more: names.append(name) or call(name, *more))
-    monkeypatch.setattr(parametrize, "register_parametrization", checked)
-    return names
+    return watch_calls(monkeypatch)
 
 
-ALL_LINEAR = {"target_modules": "all-linear", "target_parameters": None}
 WITH_BIAS = {"target_parameters": [*BOTH, "experts.gate_up_proj_bias"]}
 CASES = {
     "both": ("qwen3_moe", {}, "MoE"),
@@ -434,66 +407,6 @@ def test_a_variant_that_is_not_two_factors_is_refused_and_changes_nothing(name):
         peft.get_peft_model(model, config())
     assert list(model.state_dict()) == keys
     assert torch.equal(logits(model), expected)
-
-
-def loaded_in_int4(folder):
-    families.build("qwen3_moe").save_pretrained(folder)
-    return from_pretrained(folder, quantization_config=MoietyConfig("int4", group_size=32))
-
-
-TRAINING = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "learning_rate": 0.02, "max_steps": 3}
-TRAINING |= {"gradient_checkpointing": True, "logging_steps": 1}
-
-
-def assert_trained_the_experts(trainer, plain, folder):
-    first, *_, last = (entry["loss"] for entry in trainer.state.log_history if "loss" in entry)
-    assert last < first
-    saved = load_file(folder / "adapter_model.safetensors")
-    assert [w.any() for name, w in saved.items() if ".experts." in name] == [True] * 8
-    reloaded = peft.PeftModel.from_pretrained(plain, folder)
-    assert torch.equal(logits(reloaded), logits(trainer.model.eval()))
-
-
-def test_a_trainer_trains_saves_and_resumes(calls, tmp_path):
-    plain, rows = loaded_in_int4(tmp_path / "plain"), [{"input_ids": ids, "labels": ids} for ids in IDS]
-
-    def trainer(**settings):
-        model = peft.get_peft_model(copy.deepcopy(plain), lora(init_lora_weights=True))
-        arguments = transformers.TrainingArguments(tmp_path, **TRAINING | settings)
-        return transformers.Trainer(model, arguments, train_dataset=rows)
-
-    trainer(max_steps=2).train()
-    (resumed := trainer()).train(resume_from_checkpoint=True)
-    assert_trained_the_experts(resumed, plain, tmp_path / "checkpoint-3")
-
-
-def test_the_manuals_examples(tmp_path, monkeypatch):
-    families.build("qwen3_moe", num_hidden_layers=1).save_pretrained(tmp_path / "plain")
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    names = {key: str(tmp_path / key) for key in ("folder", "merged_folder")}
-    names |= {"name": tmp_path / "plain", "dataset": [{"input_ids": ids, "labels": ids} for ids in IDS]}
-    for example in python_examples(ROOT / "docs/fine-tuning.md"):
-        exec(example, names)
-    assert all(p.any() for name, p in names["model"].named_parameters() if "lora_B" in name)
-    assert_near(logits(from_pretrained(names["merged_folder"])), logits(names["merged"]), ERROR)
-
-
-@pytest.mark.slow
-def test_trls_trainer(tmp_path):
-    import datasets
-    import trl
-
-    plain = loaded_in_int4(tmp_path / "plain")
-    rows = datasets.table.InMemoryTable.from_pydict({"input_ids": IDS.tolist()})
-    trainer = trl.SFTTrainer(
-        copy.deepcopy(plain),
-        trl.SFTConfig(tmp_path, bf16=False, **TRAINING),
-        train_dataset=datasets.Dataset(rows, fingerprint="rows"),
-        processing_class=families.tokenizer(),
-        peft_config=lora(init_lora_weights=True, **ALL_LINEAR),
-    )
-    trainer.train()
-    assert_trained_the_experts(trainer, plain, tmp_path / "checkpoint-3")
 
 
 def test_a_base_model_that_is_still_wrapped_is_not_saved(tmp_path):
