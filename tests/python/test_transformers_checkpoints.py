@@ -249,7 +249,11 @@ def test_a_loaded_models_config_is_not_taken_for_a_files(tmp_path, wide):
     for config in (model.config, from_pretrained(saved).config):
         with raises(ValueError, "describes a loaded model|AutoConfig"):
             from_pretrained(saved, config=config)
-    config.save_pretrained(saved)
+        before = (saved / "config.json").read_bytes()
+        with raises(ValueError, "would spoil|the model's save_pretrained"):
+            config.save_pretrained(saved)
+        assert (saved / "config.json").read_bytes() == before
+    config.to_json_file(saved / "config.json")
     for load in (from_pretrained, moiety.load_layer):
         with raises(ValueError, "describes a loaded model|the model's save_pretrained"):
             load(saved)
@@ -295,9 +299,8 @@ def test_every_way_to_quantize_a_family_gives_one_model(tmp_path, family):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_what_is_saved_loads_back_and_compressed_tensors_reads_it(tmp_path, wide, recipe):
     request = MoietyConfig(**RECIPES[recipe])
-    model = type(wide).from_pretrained(
-        None, config=wide.config, state_dict=wide.state_dict(), dtype=BF16, quantization_config=request
-    )
+    options = {"dtype": BF16, "quantization_config": request, "experts_implementation": "moiety"}
+    model = type(wide).from_pretrained(None, config=wide.config, state_dict=wide.state_dict(), **options)
     model.save_pretrained(tmp_path)
     again = from_pretrained(tmp_path)
     assert_same_experts(again, model)

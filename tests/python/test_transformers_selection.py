@@ -1,6 +1,7 @@
 """Asking for `experts_implementation="moiety"` takes effect, or an error says why it cannot."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from support.compare import raises
 from transformers import AutoModelForCausalLM
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from moiety.transformers import experts_forward, quantize_experts
+from moiety.transformers import MoietyConfig, experts_forward, quantize_experts
 
 IDS = torch.arange(5)[None]
 REASONS = {
@@ -168,3 +169,13 @@ def test_static_scales_are_loaded_or_their_absence_is_refused(tmp_path):
     ]
     rewrite(tmp_path, lambda tensors: tensors | {name: torch.full((4,), 1e-3) for name in names})
     assert (families.load_fp8(tmp_path)(IDS).logits - dynamic).norm() > 0.1 * dynamic.norm()  # they clip
+
+
+@pytest.mark.parametrize("model_class", [AutoModelForCausalLM, transformers.Qwen3MoeForCausalLM])
+@pytest.mark.parametrize("other", ["eager", "grouped_mm"])
+def test_quantizing_refuses_another_implementation(tmp_path, model_class, other):
+    families.build("qwen3_moe").save_pretrained(tmp_path)
+    load = partial(model_class.from_pretrained, tmp_path, quantization_config=MoietyConfig("int4"))
+    with raises(ValueError, f"experts_implementation is '{other}'|only Moiety"):
+        load(experts_implementation=other)
+    assert load(experts_implementation="moiety").config._experts_implementation == "moiety"

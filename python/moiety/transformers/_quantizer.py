@@ -1,10 +1,12 @@
 """What transformers' loader asks of a quantization method, and `MoietyConfig`'s answers."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import modeling_utils
 from transformers.core_model_loading import ConversionOps
 from transformers.integrations.accelerate import get_device
 from transformers.quantizers.auto import register_quantizer
@@ -14,6 +16,7 @@ from moiety._checkpoint.stacks import Recipe
 from moiety.transformers import _modules
 from moiety.transformers._config import recipe_of
 from moiety.transformers._packed import packed_in
+from moiety.transformers._patching import wrap
 
 
 class ExpertsQuantizer(HfQuantizer):
@@ -118,3 +121,20 @@ class _Quantize(ConversionOps):
             _modules.pack(module, projection, recipe(_modules.as_rows(module, values)))
             keywords["missing_keys"].discard(key)
         return input_dict
+
+
+def _get_hf_quantizer(original: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+    """Once the model is built, a request can no longer be told from transformers' default."""
+    quantizer, config, *_ = found = original(*arguments, **keywords)
+    if isinstance(quantizer, ExpertsQuantizer):
+        for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+            if (asked := getattr(part, "_experts_implementation", None)) not in (None, _modules.NAME):
+                raise ValueError(
+                    f"experts_implementation is {asked!r} in the arguments or the config, but only Moiety "
+                    f'runs the experts that it quantizes; pass experts_implementation="{_modules.NAME}"'
+                )
+    return found
+
+
+def install() -> None:
+    wrap(modeling_utils, "get_hf_quantizer", _get_hf_quantizer)

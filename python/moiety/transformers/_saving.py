@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.trainer_callback import CallbackHandler
 
@@ -104,6 +104,19 @@ def _save_pretrained(original: Callable[..., Any], model: Any, /, *arguments: An
     return None
 
 
+def _save_config(
+    original: Callable[..., Any], config: Any, /, save_directory: Any, *arguments: Any, **keywords: Any
+) -> Any:
+    """Only a saved model's own config.json says what format its files have."""
+    method = getattr(getattr(config, "quantization_config", None), "quant_method", None)
+    if method in (_modules.NAME, _modules.IMPORTED) and Path(save_directory, "config.json").exists():
+        raise ValueError(
+            f"this config describes a loaded model, and would spoil the config.json in {save_directory}; "
+            "use the model's save_pretrained, or edit the config that AutoConfig reads from there"
+        )
+    return original(config, save_directory, *arguments, **keywords)
+
+
 def _on_train_begin(
     original: Callable[..., Any], handler: Any, /, args: Any, *more: Any, **keywords: Any
 ) -> Any:
@@ -122,4 +135,5 @@ def _on_train_begin(
 
 def install() -> None:
     wrap(PreTrainedModel, "save_pretrained", _save_pretrained)
+    wrap(PreTrainedConfig, "save_pretrained", _save_config)
     wrap(CallbackHandler, "on_train_begin", _on_train_begin)
