@@ -117,6 +117,10 @@ Estimate estimate(const GemmProblem& problem, const GemmTactic& tactic, const De
       waves * sms / tactic.resident_blocks};
 }
 
+double estimate_products(double macs, const Pace& pace, const DeviceProfile& device) {
+  return macs / (pace.macs_per_cycle * device.sms * kSustainedClock * device.clock_hz);
+}
+
 // Reading and writing in turn costs memory about a tenth of its rate.
 double estimate_pass(double bytes, const DeviceProfile& device) {
   constexpr double kMixedBandwidth = 0.9;

@@ -18,6 +18,25 @@ bool is_faster(const Problem& plain, const Problem& fp8, double pass_bytes, cons
          kWorthRounding * (seconds(fp8) + kPasses * estimate_pass(pass_bytes / kPasses, device));
 }
 
+// For 4-bit weights that are decoded to FP8, by the warps that also multiply. The constants were measured on
+// an H100, and none depends on a problem's shape.
+bool is_faster_zipped(const GemmProblem& plain, double pass_bytes, const DeviceProfile& device) {
+  constexpr i64 kFewestRows = 48;  // in a group; below, reading and decoding the weights take all the time
+  constexpr double kSavedShare = 0.22;    // of the time of the 16-bit products
+  constexpr i32 kDepthWithoutGain = 128;  // a shallow tile waits for its epilogue either way
+  constexpr double kLostWaves = 0.25;     // that the GEMM would have run beside the one before it
+  if (plain.likely_rows() < kFewestRows * plain.groups) return false;
+
+  const std::vector<GemmTactic> tactics = list_tactics(plain, device);
+  const GemmTactic& tactic = fastest(tactics);
+  const auto seconds = [&](double macs) { return estimate_products(macs, tactic.pace, device); };
+  const double saved = seconds(kSavedShare * plain.likely_rows() * plain.n * (plain.k - kDepthWithoutGain));
+  // Rows that are gathered are quantized in the launch of their sort.
+  if (plain.spec.gather) return saved > estimate_pass(pass_bytes, device) - estimate_pass(0, device);
+  const double wave = seconds(1.0 * device.sms * tactic.weight_rows * tactic.tile.max_rows * plain.k);
+  return saved > estimate_pass(pass_bytes, device) + kLostWaves * wave;
+}
+
 }  // namespace
 
 // A product this large is bound by the tensor cores on any card.
@@ -36,8 +55,10 @@ Fp8Recipe fp8_recipe_of(const DeviceProfile& device) {
 
 bool gains(const GemmProblem& plain, const GemmProblem& fp8, double pass_bytes, const DeviceProfile& device,
            std::string_view name) {
-  return has_tensor_cores_for(fp8, device, name) &&
-         (!name.empty() || is_faster(plain, fp8, pass_bytes, device));
+  if (!has_tensor_cores_for(fp8, device, name)) return false;
+  if (!name.empty()) return true;
+  return fp8.spec.x_zipped ? is_faster_zipped(plain, pass_bytes, device)
+                           : is_faster(plain, fp8, pass_bytes, device);
 }
 
 bool gains(const WgradProblem& plain, const WgradProblem& fp8, double pass_bytes, const DeviceProfile& device,

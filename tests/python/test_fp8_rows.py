@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not CARD or CARD.architecture 
 every_format = pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
 TACTICS = [b for b in tactics_of("cuda", "packed") if b.family == "wgmma"]
 NARROW = Backend("cuda", "wgmma_128x32", "wgmma")
+WIDE = "wgmma_256x160"  # a named tactic takes FP8 rows even where they gain nothing
 FP8 = "float8_e4m3fn"
 SUMS_ERROR = 5e-3  # of sums that keep 14 bits along 2,048 columns, and are then carried in bfloat16
 ROW_ERROR = 0.027  # of rounding to e4m3
@@ -172,18 +173,26 @@ def assert_near(out, expected, format):
 
 
 @every_format
-def test_a_layer(format):
+@pytest.mark.parametrize(("down", "dtype"), [(WIDE, FP8), (None, "bfloat16")])
+def test_a_layer(format, down, dtype):
     call, plain = quantized(random_layer("cpu", ids_with_counts([170, 0, 90], 2), 3, 384, 128), format)
-    assert dtypes(moiety.fused_moe, **call, precision="fp8") == [FP8, FP8]
-    assert_near(Backend("cuda").fused_moe(**call, precision="fp8"), oracle.fused_moe(**plain), format)
+    call |= {"precision": "fp8", "tactic": (WIDE, down)}
+    assert dtypes(moiety.fused_moe, **call) == [FP8, dtype]
+    assert_near(moiety.fused_moe(**call), oracle.fused_moe(**plain), format)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "options"), [(30, {}), (200, {"group_size": 32}), (200, {"zero_points": True})]
+    ("tokens", "options", "dtype"),
+    [
+        (200, {}, FP8),
+        (30, {}, "bfloat16"),
+        (200, {"group_size": 32}, "bfloat16"),
+        (200, {"zero_points": True}, "bfloat16"),
+    ],
 )
-def test_what_gains_nothing_stays_weight_only(tokens, options):
-    call, _ = quantized(random_layer("cpu", random_ids(tokens, 2, 3), 3, 256, 128), "int4", **options)
-    assert dtypes(moiety.fused_moe, **call, precision="fp8") == ["bfloat16", "bfloat16"]
+def test_what_gains_nothing_stays_weight_only(tokens, options, dtype):
+    call, _ = quantized(random_layer("cpu", random_ids(tokens, 3, 3), 3, 384, 1024), "int4", **options)
+    assert dtypes(moiety.fused_moe, **call, precision="fp8") == [dtype, "bfloat16"]
 
 
 def test_an_fp8_x_is_not_widened():
@@ -199,21 +208,30 @@ def test_batched_rows():
     call, plain = quantized(random_layer("cpu", random_ids(300, 1, 3), 3, 256, 128), "mxfp4")
     counts = torch.tensor([100, 0, 61], dtype=torch.int32)
     given = {"x": call["x"].view(3, 100, -1), "w1": call["w1"], "w2": call["w2"], "counts": counts.cuda()}
-    given |= {"precision": "fp8", "expected_rows": 100}
+    given |= {"precision": "fp8", "tactic": WIDE}
     assert dtypes(moiety.batched_moe, **given) == [FP8, FP8]
     expected = oracle.batched_moe(plain["x"].view(3, 100, -1), counts, w1=plain["w1"], w2=plain["w2"])
     assert_near(moiety.batched_moe(**given), expected, "mxfp4")
 
 
-@pytest.mark.parametrize(("tokens", "dtype"), [(100, "bfloat16"), (200, FP8)])
-def test_a_shared_expert_joins_the_routed_ones_either_way(tokens, dtype):
-    settings = random_moe("cpu", hidden=256, width=256, shared_width=384)
+@pytest.mark.parametrize(
+    ("tokens", "shared_width", "invariant", "expected"),
+    [
+        (64, 3072, False, ["bfloat16", "bfloat16"]),  # alone, it would quantize x
+        (100, 256, False, [FP8, "bfloat16"]),  # and this one would not
+        (40, 384, True, [FP8, FP8]),
+    ],
+)
+def test_a_shared_expert_joins_the_routed_ones_either_way(tokens, shared_width, invariant, expected):
+    settings = random_moe("cpu", hidden=384, width=1024, shared_width=shared_width)
     shared, plain_shared = quantized(settings.pop("shared"), "int4")
     moved, plain = quantized(settings, "int4")
-    layer = moiety.MoE(**moved, shared=moiety.SharedExpert(**shared), precision="fp8")
-    x = torch.randn(tokens, 256).to(BF16)
+    layer = moiety.MoE(
+        **moved, shared=moiety.SharedExpert(**shared), precision="fp8", batch_invariant=invariant
+    )
+    x = torch.randn(tokens, 384).to(BF16)
     kernels = moiety.explain(layer, x.cuda()).kernels
-    assert [kernel.dtype for kernel in kernels if kernel.step.endswith(("up", "down"))] == [dtype, dtype]
+    assert [kernel.dtype for kernel in kernels if kernel.step.endswith(("up", "down"))] == expected
     assert_near(layer(x.cuda()), oracle.moe(x, **plain, shared=plain_shared), "int4")
 
 

@@ -1,4 +1,4 @@
-"""`precision=` where it changes nothing, and where it is refused."""
+"""`precision=` where it is used, where it changes nothing, and where it is refused."""
 
 import dataclasses
 import pickle
@@ -11,6 +11,7 @@ from support.calls import random_layer
 from support.compare import raises
 
 import moiety
+from moiety._cli.model import Model
 
 
 def quantized_layer(format, device="cpu"):
@@ -108,3 +109,23 @@ def test_explain_shows_the_dtype_of_each_gemm_only():
     explanation = moiety.explain(moiety.fused_moe, **random_layer("cpu", dtype=FP16))
     assert [kernel.dtype for kernel in explanation.kernels] == [None, "float16", "float16", None]
     assert "in float16" in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("shape", "rows_each", "quantized"),
+    [
+        ((128, 8, 4096, 1536), 32, []),  # decoding the weights takes all the time
+        ((128, 8, 4096, 1536), 128, ["up", "down"]),
+        ((128, 8, 2048, 768), 128, ["up"]),  # the activations' pass costs more than it saves
+        ((64, 6, 1536, 512), 1024, ["up"]),
+        ((8, 2, 4096, 14336), 128, ["up"]),  # a few long tiles would lose their overlap with the up GEMM
+        ((8, 2, 4096, 14336), 1024, ["up", "down"]),
+        ((16, 1, 5120, 256), 128, []),  # a row of x serves too few products
+    ],
+)
+def test_hopper_quantizes_the_rows_of_each_gemm_that_gains_by_it(shape, rows_each, quantized):
+    model = Model(
+        *shape, "bfloat16", moiety.Activation("swiglu"), False, False, None, format="int4", precision="fp8"
+    )
+    kernels = model.plan("H100", rows_each * model.experts // model.top_k).kernels
+    assert [kernel.step for kernel in kernels if kernel.dtype == "float8_e4m3fn"] == quantized

@@ -14,7 +14,7 @@ GroupedGemm::GroupedGemm(const Backend& backend, const Problem& problem, const O
   fp8_.add_step(steps(), "quantize w");
   shape = fp8_.in(shape);
   const Projection& w = fp8_.used() ? fp8_.projection() : problem.w;
-  x_ = RecodedInput(backend, w, shape, RecodedInput::usual_span(w), options.tactic);
+  x_ = RecodedInput(backend, w, shape, RecodedInput::usual_span(w), options.tactic, shape.rows);
   ordered_x_ = OrderedInput(backend, w, shape);
   std::unique_ptr<GemmStep> gemm = backend.gemm(shape, options.tactic);
 

@@ -56,15 +56,10 @@ std::optional<GemmProblem> block_scaled(const Projection& w, const GemmProblem& 
   return reading(gemm, {codes, ScaleSpan::micro});
 }
 
-// For weights that are decoded to FP8. With few rows in a group, reading and decoding the weights take all
-// the time either way, and quantizing would only add its passes.
-std::optional<GemmProblem> zipped(const Projection& w, const GemmProblem& gemm, std::string_view tactic) {
-  constexpr i64 kFewestRows = 80;
+// For weights that are decoded to FP8.
+std::optional<GemmProblem> zipped(const Projection& w, const GemmProblem& gemm) {
   const auto rows = fp8_rows(gemm.spec, ScaleSpan::row);
-  const bool gains = gemm.likely_rows() >= kFewestRows * gemm.groups;
-  const bool insists = is_fp8(gemm.spec.input) || gemm.batch_invariant || !tactic.empty();
-  if (w.precision == DType::none || rows.first == DType::none || gemm.k % recode::kLength != 0 ||
-      !(gains || insists))
+  if (w.precision == DType::none || rows.first == DType::none || gemm.k % recode::kLength != 0)
     return std::nullopt;
   GemmProblem recoded = reading(gemm, rows);
   recoded.spec.x_zipped = true;
@@ -89,9 +84,15 @@ std::optional<GemmProblem> for_tensor_cores(const Backend& backend, const GemmPr
 }  // namespace
 
 RecodedInput::RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span,
-                           std::string_view tactic)
+                           std::string_view tactic, WeighedRows weighed_rows)
     : columns_(gemm.k) {
   std::optional<GemmProblem> recoded = in_precision(backend, w, gemm, tactic);
+  // A batch-invariant call quantizes every batch alike.
+  if (recoded && recoded->spec.x_zipped && weighed_rows && !is_fp8(gemm.spec.input) &&
+      !gemm.batch_invariant) {
+    const double pass_bytes = 1.0 * *weighed_rows * gemm.k * (bytes_of(gemm.spec.input) + 1);
+    if (!backend.gains(gemm, *recoded, pass_bytes, tactic)) recoded.reset();
+  }
   if (!recoded) recoded = for_tensor_cores(backend, gemm, span);
   if (!recoded && w.static_scale) recoded = reading(gemm, {gemm.spec.input, ScaleSpan::none});
   if (!recoded) return;
@@ -108,8 +109,7 @@ RecodedInput::RecodedInput(const Backend& backend, const Projection& w, GemmProb
 
 std::optional<GemmProblem> RecodedInput::in_precision(const Backend& backend, const Projection& w,
                                                       const GemmProblem& gemm, std::string_view tactic) {
-  const std::optional<GemmProblem> recoded =
-      w.form.in_order ? block_scaled(w, gemm) : zipped(w, gemm, tactic);
+  const std::optional<GemmProblem> recoded = w.form.in_order ? block_scaled(w, gemm) : zipped(w, gemm);
   return recoded && backend.has_tensor_cores_for(*recoded, tactic) ? recoded : std::nullopt;
 }
 

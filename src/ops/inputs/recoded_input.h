@@ -3,7 +3,7 @@
 //
 // Weights that are in order also take rows with scales like their own, if a tactic has block-scaled MMA.
 // Those are rows that come so, or 16-bit ones that the projection's precision allows to be quantized. Other
-// 4-bit weights take FP8 rows if that precision allows it, and a tactic decodes them to FP8.
+// 4-bit weights take FP8 rows if that precision allows it, a tactic decodes them to FP8, and that is faster.
 //
 // A static scale takes effect on every device. Where the products are not in FP8, x keeps its dtype and is
 // rounded to the values that FP8 would have held.
@@ -15,13 +15,16 @@
 
 namespace moiety::ops {
 
+// The rows whose quantizing has to pay for itself, if weights are decoded to FP8. Without, it need not.
+using WeighedRows = std::optional<i32>;
+
 class RecodedInput {
  public:
   RecodedInput() = default;
   // Makes `gemm`, which is the product with `w`, read the result. `span` is that of the scales with which
   // 16-bit rows would be quantized for FP8 weights. `tactic` may be empty.
   RecodedInput(const Backend& backend, const Projection& w, GemmProblem& gemm, ScaleSpan span,
-               std::string_view tactic);
+               std::string_view tactic, WeighedRows weighed_rows = {});
 
   // What `gemm` would become, if packed weights then meet quantized rows.
   static std::optional<GemmProblem> in_precision(const Backend& backend, const Projection& w,

@@ -67,7 +67,7 @@ void BatchedMoe::add_steps(const Options& options) {
       gemm_of(experts.down, {.input = problem_.activations, .output = problem_.output});
 
   const ExpertGemms gemms(backend(), experts, {given_up, given_down},
-                          {options.up_tactic, options.down_tactic});
+                          {options.up_tactic, options.down_tactic}, {expected_rows, expected_rows});
   x_ = gemms.x;
   hidden_ = gemms.hidden;
   ordered_x_ = gemms.ordered_x;

@@ -136,8 +136,10 @@ ChunkScratch::ChunkScratch(const MoeProblem& problem, i32 chunk_tokens, bool req
   bytes = greater(layout.bytes(), adapted.bytes());
 }
 
-ChunkGemms::ChunkGemms(const MoeProblem& problem, const MoeOptions& options, i32 tokens, Storage x_storage)
-    : routed(problems_of(problem, options, problem.experts, tokens * problem.top_k, x_storage,
+ChunkGemms::ChunkGemms(const MoeProblem& problem, const MoeOptions& options, i32 chunk_tokens,
+                       Storage x_storage)
+    : tokens(chunk_tokens),
+      routed(problems_of(problem, options, problem.experts, tokens * problem.top_k, x_storage,
                          problem.preactivation_storage)) {
   routed.up.expected_rows = routed.down.expected_rows = problem.expected_slots(tokens);
   if (problem.has_shared())

@@ -40,8 +40,9 @@ struct ChunkScratch {
 
 struct ChunkGemms {
   // `x_storage` is that of the rows that the up GEMMs will read.
-  ChunkGemms(const MoeProblem& problem, const MoeOptions& options, i32 tokens, Storage x_storage);
+  ChunkGemms(const MoeProblem& problem, const MoeOptions& options, i32 chunk_tokens, Storage x_storage);
 
+  i32 tokens;
   UpAndDown<GemmProblem> routed;
   std::optional<UpAndDown<GemmProblem>> shared;
 };

@@ -16,7 +16,7 @@ struct UpAndDown {
 struct ExpertGemms : UpAndDown<GemmProblem> {
   // `given` read their rows as they come. The tactics may be empty.
   ExpertGemms(const Backend& backend, const FeedForward& experts, const UpAndDown<GemmProblem>& given,
-              UpAndDown<std::string_view> tactics);
+              UpAndDown<std::string_view> tactics, UpAndDown<WeighedRows> weighed_rows);
 
   // Whether `hidden` takes a launch. Otherwise it is not needed, or the up GEMM's epilogue does it.
   bool has_pass_between() const { return hidden.needed() && !up.spec.requantizes; }

@@ -26,16 +26,18 @@ void order_x(const ExpertGemms& planned, UpAndDown<GemmParams>& gemms, Stream st
   x.run(gemms.up, x.rows_in(static_cast<std::byte*>(gemms.down.out.data)), stream, sort);
 }
 
-// A shared expert has more rows than the others, and might alone take FP8 ones. It gains more by joining
-// them.
-FeedForward like_routed(const MoeProblem& problem, const ExpertGemms& routed) {
+// A shared expert has another shape than the others, and alone might choose other rows than they do. It gains
+// more by joining them.
+ExpertGemms shared_like_routed(const Backend& backend, const MoeProblem& problem, const ExpertGemms& routed,
+                               const UpAndDown<GemmProblem>& given) {
   FeedForward shared = problem.shared;
-  const auto follow = [](Projection& own, const Projection& theirs, const GemmProblem& gemm) {
+  const auto follow = [&](Projection& own, const Projection& theirs, const GemmProblem& gemm) {
     if (theirs.precision != DType::none && !is_narrow(gemm.spec.input)) own.precision = DType::none;
+    return gemm.spec.x_zipped ? WeighedRows{} : given.up.rows;
   };
-  follow(shared.up, problem.experts.up, routed.up);
-  follow(shared.down, problem.experts.down, routed.down);
-  return shared;
+  const UpAndDown weighed_rows{follow(shared.up, problem.experts.up, routed.up),
+                               follow(shared.down, problem.experts.down, routed.down)};
+  return {backend, shared, given, {}, weighed_rows};
 }
 
 Matrix columns_from(i32 first, Matrix matrix, DType type) {
@@ -47,14 +49,14 @@ Matrix columns_from(i32 first, Matrix matrix, DType type) {
 
 SortedPipeline::SortedPipeline(const Backend& backend, const MoeProblem& problem, const MoeOptions& options,
                                const ChunkGemms& gemms)
-    : routed_(backend, problem.experts, gemms.routed, {options.up_tactic, options.down_tactic}),
+    : routed_(backend, problem.experts, gemms.routed, {options.up_tactic, options.down_tactic},
+              {gemms.tokens, gemms.routed.down.likely_rows()}),
       x_storage_(gemms.routed.up.spec.x_storage) {
   if (problem.weight_on_input) routed_.up.spec.x_scale = DType::fp32;
   routed_.ordered_x.follow_sort(problem.top_k);
   routed_.ordered_hidden.follow_sort(problem.top_k);
   if (!gemms.shared) return;
-  ExpertGemms& shared =
-      shared_.emplace(backend, like_routed(problem, routed_), *gemms.shared, UpAndDown<std::string_view>{});
+  ExpertGemms& shared = shared_.emplace(shared_like_routed(backend, problem, routed_, *gemms.shared));
   join_shared(backend, problem, shared);
   shared.up.spec.gather = joins_shared();
 }
