@@ -18,9 +18,8 @@ bool is_faster(const Problem& plain, const Problem& fp8, double pass_bytes, cons
          kWorthRounding * (seconds(fp8) + kPasses * estimate_pass(pass_bytes / kPasses, device));
 }
 
-// For 4-bit weights that are decoded to FP8, by the warps that also multiply. The constants were measured
-// in `fused_moe` on an H100, and none depends on a problem's shape. Other calls lose no overlap, so for them
-// it errs towards the more exact products.
+// For 4-bit weights that are decoded to FP8, by the warps that also multiply. The constants were measured on
+// an H100, and none depends on a problem's shape.
 bool is_faster_zipped(const GemmProblem& plain, double pass_bytes, const DeviceProfile& device) {
   constexpr i64 kFewestRows = 48;  // in a group; below, reading and decoding the weights take all the time
   constexpr double kSavedShare = 0.22;    // of the time of the 16-bit products
